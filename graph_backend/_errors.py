@@ -1,0 +1,48 @@
+"""Every error that the package raises. Each message names the cause and the mend."""
+
+
+class GraphError(Exception):
+    """The base of every error that ascend-graph raises."""
+
+
+class SettingError(GraphError, ValueError):
+    """An option, a variable or a configuration file has a value that cannot be used."""
+
+
+class InputError(GraphError, ValueError):
+    """A prompt or a graph's arguments do not fit what was set up."""
+
+
+class ModelError(GraphError):
+    """A model cannot be loaded, or cannot be served correctly."""
+
+
+class TraceError(GraphError):
+    """A model's forward pass cannot be recorded as a graph."""
+
+
+class CompileError(GraphError):
+    """The compiler failed, or built a graph that disagrees with the model."""
+
+
+class CacheError(GraphError):
+    """The cache cannot do what was asked of it."""
+
+
+class CacheMissError(CacheError):
+    """A graph is missing, and compiling was ruled out."""
+
+
+class DamagedError(CacheError):
+    """A stored file is missing, or is not what was written."""
+
+
+class NewerFormatError(CacheError):
+    """A stored file comes from a later release."""
+
+
+def summary(error: BaseException) -> str:
+    """The first line of someone else's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    first = lines[0] if lines else ""
+    return first if isinstance(error, GraphError) else f"{type(error).__name__}: {first}"

@@ -1,0 +1,178 @@
+"""Values as people type them. `name` is the setting, as the error should spell it."""
+
+import ast
+import codecs
+import difflib
+import json
+import math
+import operator
+import re
+from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from graph_backend._errors import SettingError
+
+MAX_BUCKETS = 512
+
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+_QUANTITY = re.compile(r"([0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,24})\s*([a-zA-Z]*)")
+_SECONDS = {
+    spelling: seconds
+    for seconds, spellings in {
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _refuse(name: str, value: object, wanted: str) -> SettingError:
+    return SettingError(f"{name} is {repr(value)[:200]}; it must be {wanted}")
+
+
+def switch(name: str, value: object) -> bool:
+    meaning = _SWITCHES.get(str(value).strip().lower())
+    if meaning is None:
+        raise _refuse(name, value, "true or false")
+    return meaning
+
+
+def integer(name: str, value: Any, minimum: int = 1) -> int:
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = minimum - 1
+    if number < minimum or isinstance(value, bool):
+        raise _refuse(name, value, f"a whole number of at least {minimum}")
+    return number
+
+
+def number(name: str, value: Any) -> float:
+    try:
+        result = float(value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not 0 <= result < math.inf or isinstance(value, bool):
+        raise _refuse(name, value, "a number of at least 0")
+    return result
+
+
+def fraction(name: str, value: Any) -> float:
+    try:
+        if 0 < (result := number(name, value)) <= 1:
+            return result
+    except SettingError:
+        pass
+    raise _refuse(name, value, "a number above 0 and at most 1")
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    text = str(value).strip().lower()
+    if text not in choices:
+        raise _refuse(name, value, f"one of {', '.join(choices)}")
+    return text
+
+
+def size(name: str, value: object) -> int:
+    """Bytes. `GB` and `g` are decimal; `GiB` and `G` are binary, as in vLLM."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if match := _QUANTITY.fullmatch(str(value).strip()):
+        amount, unit = Decimal(match[1]), match[2]
+        if unit.lower() in ("", "b") and amount == int(amount):
+            return int(amount)
+        if re.fullmatch("[kmgt]i?b?", unit.lower()):
+            binary = "i" in unit.lower() or unit in ("K", "M", "G", "T")
+            return int(amount * (1024 if binary else 1000) ** ("kmgt".index(unit[0].lower()) + 1))
+    raise _refuse(name, value, "a size such as 500MB, 10GB or 1.5GiB")
+
+
+def age(name: str, value: object) -> float:
+    """Seconds. A unit is required, since a bare 30 could mean seconds or days."""
+    match = _QUANTITY.fullmatch(str(value).strip())
+    if not match or match[2].lower() not in _SECONDS:
+        raise _refuse(name, value, "an age such as 45m, 12h or 30d")
+    return float(match[1]) * _SECONDS[match[2].lower()]
+
+
+def batch_sizes(name: str, value: object) -> tuple[int, ...]:
+    """Sorted and distinct."""
+    if isinstance(value, str):
+        items: Iterable[object] = value.strip().strip("[]()").replace(",", " ").split()
+    else:
+        items = value if isinstance(value, Iterable) else [value]
+    sizes: set[int] = set()
+    for item in items:
+        sizes.add(integer(f"a size in {name}", item))
+        if len(sizes) > MAX_BUCKETS:
+            raise SettingError(f"{name} has more than {MAX_BUCKETS} sizes; list fewer")
+    if not sizes:
+        raise _refuse(name, value, "a list of batch sizes such as 1,2,4")
+    return tuple(sorted(sizes))
+
+
+def mapping(name: str, value: object) -> dict[str, Any]:
+    """A dict, or one written as JSON or as Python."""
+    parsed = value
+    if isinstance(value, str):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                parsed = parse(value.strip())
+                break
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    if not isinstance(parsed, Mapping) or not all(isinstance(key, str) for key in parsed):
+        raise _refuse(name, value, 'a JSON object such as {"enable_graph_mode": true}')
+    return dict(parsed)
+
+
+def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), names, n=1, cutoff=cutoff)), None)
+
+
+def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    for word in given:
+        if word not in known:
+            near = nearest(word, known)
+            mend = f"did you mean {near!r}?" if near else f"use one of {', '.join(known)}"
+            raise SettingError(f"unknown {what} {word!r}; {mend}")
+
+
+def text_file(name: str, path: Path, limit: int) -> str:
+    """A file's text with plain line ends, from UTF-8, UTF-16 or UTF-32."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise SettingError(f"cannot read {name} {path}: {error.strerror}") from error
+    if len(data) > limit:
+        raise SettingError(f"{name} {path} is over the limit of {limit >> 20} MiB; split it")
+    encoding = next((to for mark, to in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data:
+        # UTF-16 without a mark: spaces and line ends have their zero byte on one side.
+        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
+    try:
+        text = data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SettingError(
+            f"line {line} of {name} {path} is not UTF-8 or UTF-16; save the file as UTF-8"
+        ) from error
+    if "\0" in text:
+        raise SettingError(f"{name} {path} is not text; save it as UTF-8")
+    return re.sub(r"\r+\n|\r", "\n", text)

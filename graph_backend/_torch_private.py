@@ -1,0 +1,206 @@
+"""Every private torch name that we use, so that a torch upgrade has one file to check.
+
+The tracer's and the compiler's modules take seconds to import, so each function imports its own.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+OpOverload = torch._ops.OpOverload
+OPERATOR_TYPES = (OpOverload, torch._ops.OpOverloadPacket, torch._ops.HigherOrderOperator)
+autocast_is_on = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+without_function_modes = torch._C.DisableTorchFunction
+set_grad_enabled = torch._C._set_grad_enabled
+
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    module = torch.nn.modules.module
+    return [module._global_forward_pre_hooks, module._global_forward_hooks]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def has_operator_overrides(tensor: torch.Tensor) -> bool:
+    """True for fake tensors, and for subclasses such as quantised or sharded weights."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """One native call that tells if tensors still have these dtypes, shapes and strides."""
+    guards: Any = torch._C._dynamo.guards
+    check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check  # type: ignore[no-any-return]
+
+
+def written_arguments(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose tensors this node changes in place."""
+    written: list[fx.Node] = []
+    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        for index, formal in enumerate(node.target._schema.arguments):
+            if formal.alias_info and formal.alias_info.is_write:
+                given = node.args[index] if index < len(node.args) else node.kwargs.get(formal.name)
+                fx.map_arg(given, written.append)
+    return written
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """An operator call's arguments by name, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    formals = node.target._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def dynamo_frame_name() -> str:
+    """The class or function that Dynamo is compiling."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        frame = InstructionTranslator.current_tx()
+    except AttributeError:
+        return "graph"  # the backend was called directly
+    local = frame.f_locals.get("self") or frame.f_locals.get("fn")
+    return type(local).__name__ if isinstance(local, torch.nn.Module) else frame.f_code.co_name
+
+
+def is_wrapped_number(placeholder: fx.Node) -> bool:
+    argument = placeholder.meta.get("grapharg")
+    return bool(getattr(argument, "pass_arg_as_tensor", False)) and not argument.is_tensor  # type: ignore[union-attr]
+
+
+def fake_mode(*, symbolic: bool = False) -> Any:
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False) if symbolic else ShapeEnv()
+    return FakeTensorMode(shape_env=shapes)
+
+
+class FakeTracer:
+    """Records the ATen operators that a function runs on tensors without data."""
+
+    def __init__(self) -> None:
+        self.mode = fake_mode(symbolic=True)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        from torch._dispatch.python import enable_python_dispatcher
+        from torch.fx.experimental import _config
+
+        was_compiling = torch.compiler._is_compiling_flag
+        torch.compiler._is_compiling_flag = True
+        try:
+            # Size-oblivious tracing makes a model's own `if batch == 1` a recorded condition.
+            with (
+                _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+                torch.inference_mode(False),
+                torch.no_grad(),
+                enable_python_dispatcher(),
+                fx.traceback.preserve_node_meta(),
+                self.mode,
+            ):
+                yield
+        finally:
+            torch.compiler._is_compiling_flag = was_compiling
+
+    def symbol(self, hint: int) -> torch.SymInt:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        shapes, source = self.mode.shape_env, ConstantSource("batch")
+        symbol = shapes.create_symbol(
+            hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+        )
+        size: torch.SymInt = shapes.create_symintnode(symbol, hint=hint, source=source)
+        torch._check(size >= 1)
+        return size
+
+    def conditions(self) -> list[Any]:
+        """What the traced code assumed of the symbol, as sympy expressions."""
+        return [guard.expr for guard in self.mode.shape_env.guards]
+
+    def record(self, function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        return make_fx(lambda *given: function(*given))(*inputs)
+
+    def add_input(self, like: torch.Tensor) -> tuple[torch.Tensor, fx.Node]:
+        """Give the graph that is being recorded one more input."""
+        from torch.fx.experimental import proxy_tensor
+
+        mode: Any = proxy_tensor.get_proxy_mode()
+        with proxy_tensor.disable_proxy_modes_tracing(), self.mode:
+            fake = torch.empty_strided(
+                like.shape, like.stride(), dtype=like.dtype, device=like.device
+            )
+        name = f"weight_{len(mode.tracer.graph.nodes)}"
+        proxy = mode.tracer.create_proxy("placeholder", name, (), {})
+        proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=mode.tracer)
+        return fake, proxy.node
+
+
+class _Generated(BaseException):
+    """Stops Inductor once it has written its code. Not an Exception, which Inductor would wrap."""
+
+
+def inductor_source(
+    module: fx.GraphModule, inputs: Sequence[torch.Tensor], settings: Mapping[str, Any]
+) -> tuple[str, dict[str, torch.Tensor]]:
+    """Inductor's Python wrapper with its C++ kernels inline, and the constants that it names."""
+    from unittest.mock import patch
+
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+
+    def stop(source: str) -> None:
+        raise _Generated(source, dict(V.graph.constants))
+
+    try:
+        with (
+            compile_lock,
+            config.patch(dict(settings)),
+            autograd_config.patch(enable_autograd_cache=False),
+            patch.object(GraphLowering, "save_output_code", stop),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            without_autocast(),
+        ):
+            compile_fx(module, list(inputs))
+    except _Generated as generated:
+        return generated.args[0], generated.args[1]
+    # Inductor returns early from a graph that its passes have left with nothing to compute.
+    return "", {}
+
+
+def inductor_extern_kernel(name: str) -> Any:
+    from torch._inductor.select_algorithm import extern_kernels
+
+    return getattr(extern_kernels, name)
+
+
+def inductor_vector_flags() -> list[str]:
+    """The compiler flags for the vector instructions that Inductor writes code for."""
+    from torch._inductor import config
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    with config.patch({"cpp.vec_isa_ok": True}):
+        isa = pick_vec_isa()
+        return [*(f"-D{macro}" for macro in isa.build_macro()), *isa.build_arch_flags().split()]

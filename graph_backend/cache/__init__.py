@@ -1,0 +1,1 @@
+"""The cache on disk. Imports no torch, and never runs what it stores."""

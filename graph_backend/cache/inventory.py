@@ -1,0 +1,67 @@
+"""A survey of the entries under a root."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from graph_backend._errors import CacheError, DamagedError, NewerFormatError
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.manifest import Blob, Manifest
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: Path
+    manifest: Manifest
+    manifest_bytes: int
+    last_used: float
+
+    @property
+    def bytes(self) -> int:
+        """Counts the files that it shares with other entries too."""
+        return self.manifest_bytes + sum(blob.size for blob in self.manifest.blobs.values())
+
+
+@dataclass
+class Inventory:
+    """`damaged` and `newer` give the reason for each manifest that cannot be used."""
+
+    entries: list[Listed] = field(default_factory=list)
+    damaged: dict[Path, str] = field(default_factory=dict)
+    newer: dict[Path, str] = field(default_factory=dict)
+
+
+def survey(layout: Layout, *, check_files: bool = False) -> Inventory:
+    """Read every manifest, and with `check_files` every file that one names."""
+    inventory = Inventory()
+    sound: set[Blob] = set()
+    for path in layout.files("entries"):
+        try:
+            listed = _listed(layout, path)
+            for blob in set(listed.manifest.blobs.values()) - sound if check_files else ():
+                layout.read_blob(blob)
+                sound.add(blob)
+            inventory.entries.append(listed)
+        except FileNotFoundError:
+            continue  # pruned just now
+        except NewerFormatError as error:
+            inventory.newer[path] = str(error)
+        except DamagedError as error:
+            if path.exists():
+                inventory.damaged[path] = str(error)
+    return inventory
+
+
+def find(layout: Layout, prefix: str) -> Listed:
+    """The entry whose id starts with `prefix`."""
+    paths = [path for path in layout.files("entries") if path.stem.startswith(prefix.lower())]
+    if len(paths) > 1:
+        raise CacheError(f"{len(paths)} entries start with {prefix!r}; give more of the id")
+    with contextlib.suppress(IndexError, FileNotFoundError):
+        return _listed(layout, paths[0])
+    raise CacheError(f"no entry {prefix!r} in {layout.root}; `graph-cache list` shows the ids")
+
+
+def _listed(layout: Layout, path: Path) -> Listed:
+    status = path.stat()
+    return Listed(path, layout.read_manifest(path), status.st_size, status.st_mtime)

@@ -1,0 +1,35 @@
+"""Digests, and the key that names a graph."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import xxhash
+
+DIGEST_PATTERN = "[0-9a-f]{32}"
+
+
+def digest(data: bytes | memoryview | str) -> str:
+    if isinstance(data, str):
+        data = data.encode(errors="backslashreplace")
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest_json(value: object) -> str:
+    return digest(json.dumps(value, sort_keys=True, separators=(",", ":")))
+
+
+@dataclass(frozen=True)
+class GraphKey:
+    """All that is known to shape a graph before tracing. Named, so that a miss can be explained."""
+
+    ingredients: Mapping[str, str]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_json(dict(self.ingredients))
+
+    def entry_id(self, reads: Mapping[str, str]) -> str:
+        """One key can have several entries, whose traces read different things."""
+        return digest_json([self.digest, dict(reads)])

@@ -1,0 +1,59 @@
+"""Locks spare repeated work. Correctness never rests on them: some file systems have none."""
+
+import contextlib
+import fcntl
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from graph_backend._log import logger
+from graph_backend.cache.layout import Layout
+
+BUILD_PATIENCE = 3600
+STORE_PATIENCE = 120
+
+
+@contextlib.contextmanager
+def exclusive(layout: Layout, path: Path, patience: float, waiting: str = "") -> Iterator[None]:
+    """Hold a lock if it can be had within `patience` seconds, and go on without it otherwise."""
+    # A soft lock would outlive a killed holder, and block every later start.
+    lock = filelock.FileLock(path, fallback_to_soft=False)
+    try:
+        layout.make_folder(path.parent)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            if waiting:
+                logger.info("%s", waiting)
+            lock.acquire(timeout=patience)
+    except filelock.Timeout:
+        logger.warning("%s has been held for %d s; going on without it", path, patience)
+    except (OSError, NotImplementedError) as error:
+        logger.debug("going on without the lock %s: %s", path, error)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.release()
+
+
+def mark_in_use(path: Path, user: object) -> None:
+    """Share a lock on a manifest for as long as `user` lives. Needs no write access."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(user, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def in_use(path: Path) -> bool:
+    # NFS grants an exclusive lock only on a file that is open for writing.
+    mode = "r+b" if os.access(path, os.W_OK) else "rb"
+    try:
+        with path.open(mode) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

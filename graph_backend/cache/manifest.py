@@ -1,0 +1,85 @@
+"""What an entry is made of. docs/cache-format.md specifies the fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt, StringConstraints
+
+from graph_backend.cache.document import Digest, Document, Record
+from graph_backend.cache.key import digest
+
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]{0,200}$")]
+Files = Mapping[str, bytes]
+
+
+class Blob(Record):
+    """A reference to an immutable file that is named after its content."""
+
+    digest: Digest
+    size: NonNegativeInt
+
+    @classmethod
+    def of(cls, content: bytes) -> "Blob":
+        return cls(digest=digest(content), size=len(content))
+
+
+class PieceRecord(Document):
+    """One compiled part of a graph. Stored on its own too, for other entries to find."""
+
+    key: Digest
+    files: dict[FileName, Blob]
+
+    @classmethod
+    def of(cls, key: str, files: Files) -> "PieceRecord":
+        return cls(key=key, files={name: Blob.of(content) for name, content in files.items()})
+
+
+class Calling(Record):
+    """How to call an entry's program. Its inputs are `weights`, then the tensor arguments."""
+
+    weights: list[str]
+    written_inputs: list[int]
+    written_attributes: list[str]
+    precision: str
+    output_form: str
+    padded_sizes: list[int] = []
+    output_axes: list[list[int]] = []
+
+
+class Manifest(Document):
+    """One bucket's graph."""
+
+    id: Digest
+    key: Digest
+    model: str
+    batch_size: int
+    compiler: str
+    created: Annotated[float, Field(ge=0, lt=2**37)]
+    compile_seconds: float
+    kv_plan: Digest | None
+    ingredients: dict[str, str]
+    reads: dict[str, str]
+    calling: Calling
+    program: Blob
+    pieces: list[PieceRecord]
+
+    @property
+    def blobs(self) -> dict[str, Blob]:
+        files = (blob for piece in self.pieces for blob in piece.files.values())
+        return {blob.digest: blob for blob in (self.program, *files)}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A manifest with its files in memory, by digest. Nothing on disk can change it any more."""
+
+    manifest: Manifest
+    contents: Mapping[str, bytes]
+
+    @property
+    def program(self) -> str:
+        return self.contents[self.manifest.program.digest].decode()
+
+    def files(self, piece: PieceRecord) -> Files:
+        return {name: self.contents[blob.digest] for name, blob in piece.files.items()}

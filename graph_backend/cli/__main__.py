@@ -1,0 +1,3 @@
+from graph_backend.cli.main import main
+
+main()

@@ -1,0 +1,46 @@
+"""The entry point: commands, and the exit code of each kind of failure."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import graph_backend
+from graph_backend._errors import GraphError, SettingError
+from graph_backend.cli import looking, output, pruning, serving
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serving.warm)
+app.command()(serving.generate)
+app.command("list")(looking.list_entries)
+app.command()(looking.show)
+app.command()(pruning.prune)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"ascend-graph {graph_backend.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Build, serve and manage cached model graphs."""
+
+
+def main() -> None:
+    output.show_logs()
+    try:
+        app(prog_name="graph-cache")
+    except (GraphError, OSError) as error:
+        output.tell(f"error: {error}")
+        sys.exit(2 if isinstance(error, SettingError) else 1)

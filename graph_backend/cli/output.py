@@ -1,0 +1,68 @@
+"""Results on stdout; progress, logs and errors on stderr. Stored and typed text stays text."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+
+from rich import filesize
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from graph_backend._log import logger
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def plain(text: object) -> str:
+    """With escapes in place of the characters that a terminal would obey."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def say(text: object = "") -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def tell(text: object) -> None:
+    errors.print(plain(text).replace("\n", " "))
+
+
+def as_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = (Column(header, overflow="fold") for header in headers)
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(plain(cell)) for cell in row))
+    # In a pipe, one line a row: scripts cut and grep these.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+
+
+def size(count: int) -> str:
+    return filesize.decimal(count)
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def moment(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def show_logs() -> None:
+    logger.handlers = [_Handler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

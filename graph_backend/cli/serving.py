@@ -1,0 +1,148 @@
+"""The commands that load a model: `warm` and `generate`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich import progress
+
+from graph_backend import _parsing as parse
+from graph_backend._errors import SettingError
+from graph_backend.cli import output
+from graph_backend.cli.options import CacheDir, Json, text, with_model_options
+from graph_backend.runner.options import RunnerOptions
+from graph_backend.runner.request import Sampling
+
+if TYPE_CHECKING:
+    from graph_backend.graphs.provider import Progress
+    from graph_backend.runner.engine import Engine
+
+MAX_PROMPTS_BYTES = 64 * 2**20
+
+
+@with_model_options
+def warm(
+    given: dict[str, Any],
+    check: Annotated[
+        bool, typer.Option("--check", help="Build nothing; exit 1 if any graph would miss.")
+    ] = False,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Build every graph that serving will load."""
+    engine = open_engine(graph_options(given | {"cache_dir": cache_dir, "no_compile": False}))
+    engine.load(writable=not check)
+    if check:
+        engine.graphs = engine.provider().look()
+    else:
+        with _progress(engine) as advance:
+            engine.prepare(advance)
+    report = _report(engine)
+    if json:
+        output.as_json(report)
+    else:
+        rows = [(g["batch_size"], g["status"], (g["id"] or "-")[:12]) for g in report["graphs"]]
+        output.table(("Batch size", "Status", "Entry"), rows)
+        output.say(_summary(report))
+    if any(graph["status"] == "miss" for graph in report["graphs"]):
+        raise typer.Exit(1)
+
+
+@with_model_options
+def generate(
+    given: dict[str, Any],
+    prompt: Annotated[list[str] | None, text("--prompt", "TEXT", "A prompt. Repeats.")] = None,
+    prompts_file: Annotated[str | None, text("--prompts-file", "FILE", "One prompt a line.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template.")] = False,
+    max_tokens: Annotated[str, text("--max-tokens", "N", "New tokens, at most.")] = "16",
+    temperature: Annotated[str, text("--temperature", "T", "0 is greedy.")] = "0",
+    top_p: Annotated[str, text("--top-p", "P", "Sample from this much probability.")] = "1",
+    seed: Annotated[str | None, text("--seed", "N", "Makes sampling repeatable.")] = None,
+    enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Use no graphs.")] = False,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Fail on a miss.")] = False,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Serve prompts in graph mode, building what is missing."""
+    switches = {"enforce_eager": enforce_eager or None, "no_compile": no_compile or None}
+    given = given | switches | {"cache_dir": cache_dir}
+    options = RunnerOptions.create(given, graphs_by_default=True)
+    sampling = Sampling.create(max_tokens, temperature, top_p, seed)
+    prompts = [*(prompt or ()), *(_read_prompts(Path(prompts_file)) if prompts_file else ())]
+    if not prompts:
+        raise SettingError("no prompt was given; pass --prompt, or a --prompts-file with some")
+    engine = open_engine(options)
+    encoded = engine.encode(prompts, chat=chat)
+    engine.load()
+    with _progress(engine) as advance:
+        engine.prepare(advance)
+    output.tell(_summary(_report(engine)))
+    completions = engine.generate(encoded, sampling)
+    if json:
+        outputs = [dataclasses.asdict(completion) for completion in completions]
+        output.as_json(_report(engine) | {"outputs": outputs, "steps": engine.step_counts})
+        return
+    for number, completion in enumerate(completions, 1):
+        output.say(f"[{number}] {completion.text}" if len(completions) > 1 else completion.text)
+
+
+def graph_options(given: dict[str, Any]) -> RunnerOptions:
+    options = RunnerOptions.create(given, graphs_by_default=True)
+    if options.graphs is None or not options.graphs.use_cache:
+        raise SettingError("these settings turn graph mode or its cache off; remove that setting")
+    return options
+
+
+def open_engine(options: RunnerOptions) -> "Engine":
+    import transformers
+
+    from graph_backend.runner.engine import Engine
+
+    if not output.errors.is_terminal:
+        transformers.logging.disable_progress_bar()
+    return Engine(options)
+
+
+def _read_prompts(path: Path) -> list[str]:
+    lines = parse.text_file("the prompts file", path, MAX_PROMPTS_BYTES).split("\n")
+    return [line.lstrip("\ufeff") for line in lines if line.strip("\ufeff").strip()]
+
+
+@contextlib.contextmanager
+def _progress(engine: "Engine") -> Iterator["Progress"]:
+    columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
+    hidden = not output.errors.is_terminal or engine.options.graphs is None
+    with progress.Progress(
+        *columns, progress.TimeElapsedColumn(), console=output.errors, transient=True, disable=hidden
+    ) as bar:
+        task = bar.add_task("", total=len(engine.options.batch_sizes))
+
+        def advance(report: Any) -> None:
+            bar.advance(task)
+            if report.status == "compiled":
+                output.tell(f"compiled the graph for batch size {report.batch_size}")
+
+        yield advance
+
+
+def _report(engine: "Engine") -> dict[str, Any]:
+    return {
+        "model": engine.checkpoint.name,
+        "graphs": [dataclasses.asdict(graph) for graph in engine.graphs],
+        "kv_cache": engine.kv_cache.report(),
+        "seconds": {stage: round(seconds, 3) for stage, seconds in engine.seconds.items()},
+    }
+
+
+def _summary(report: dict[str, Any]) -> str:
+    statuses = [graph["status"] for graph in report["graphs"]]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+    took = f" in {seconds:.2f} s" if (seconds := report["seconds"]["graphs"]) else ""
+    cache = report["kv_cache"]
+    return (
+        f"Graphs: {counts or 'none (eager)'}{took}. KV cache: {output.size(cache['bytes'])} in "
+        f"{cache['num_blocks']} blocks ({'reused' if cache['reused'] else 'new'} size)."
+    )

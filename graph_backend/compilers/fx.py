@@ -1,0 +1,24 @@
+"""The compiler that builds nothing: it stores the traced operators and runs them one by one."""
+
+from collections.abc import Callable, Sequence
+
+from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.source import execute
+
+
+class FxCompiler:
+    name = "fx"
+    whole_graph = False
+
+    def identity(self) -> dict[str, str]:
+        return {}
+
+    def obstacle(self) -> str | None:
+        return None
+
+    def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
+        return lambda: [{} for _ in pieces]
+
+    def load(self, files: Files) -> Function:
+        forward: Function = execute(files["graph.py"], "piece", {})["forward"]
+        return forward

@@ -1,0 +1,90 @@
+"""Graphs as Python source: readable, hashable, and loaded with neither pickle nor a tracer."""
+
+import keyword
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from graph_backend._errors import TraceError
+from graph_backend._torch_private import OpOverload
+
+_HEADER = "import math\nimport operator\n\nimport torch\n\n"
+
+
+def render(graph: fx.Graph) -> str:
+    """A module that defines `forward`. Names follow position, so equal graphs give equal text."""
+    inputs = graph.find_nodes(op="placeholder")
+    names = {node: f"a{index}" for index, node in enumerate(inputs)}
+    last_user = {used: node for node in graph.nodes for used in node.all_input_nodes}
+    constants: list[str] = []
+    body: list[str] = []
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            names[node] = f"c{len(constants)}"
+            constants.append(f"{names[node]} = {literal(node.meta['constant'])}\n")
+        elif node.op == "output":
+            body.append(f"return {literal(node.args[0], names)}")
+        elif node.op != "placeholder":
+            names[node] = f"v{len(names)}"
+            arguments = [literal(value, names) for value in node.args]
+            arguments += [f"{name}={literal(value, names)}" for name, value in node.kwargs.items()]
+            callee = node.target if node.op == "call_module" else function_name(node.target)
+            body.append(f"{names[node]} = {callee}({', '.join(arguments)})")
+            done = (names[used] for used in node.all_input_nodes if last_user[used] is node)
+            if dead := [name for name in done if name.startswith("v")]:
+                body.append(f"del {', '.join(dead)}")
+    signature = f"\ndef forward({', '.join(names[node] for node in inputs)}):\n"
+    return _HEADER + "".join(constants) + signature + "".join(f"    {line}\n" for line in body)
+
+
+def execute(source: str | bytes, label: str, names: Mapping[str, Any]) -> dict[str, Any]:
+    namespace = dict(names)
+    exec(compile(source, f"<ascend_graph {label}>", "exec"), namespace)
+    return namespace
+
+
+def function_name(target: Any) -> str:
+    if isinstance(target, OpOverload):
+        operator, _, overload = str(target).rpartition(".")
+        if keyword.iskeyword(overload):
+            return f"getattr(torch.ops.{operator}, {overload!r})"
+        return f"torch.ops.{target}"
+    name = getattr(target, "__name__", "")
+    for module in ("operator", "math", "torch"):
+        if getattr(__import__(module), name, None) is target:
+            return f"{module}.{name}"
+    raise TraceError(
+        f"{name or target} cannot be stored in a graph; "
+        "write it with tensor operations, or wrap it with torch.library.custom_op"
+    )
+
+
+def literal(value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
+    if isinstance(value, fx.Node) and names is not None:
+        return names[value]
+    if value is None or type(value) in (bool, int, str):
+        return repr(value)
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
+    if isinstance(value, complex):
+        return f"complex({literal(value.real)}, {literal(value.imag)})"
+    if isinstance(value, list):
+        return f"[{', '.join(literal(item, names) for item in value)}]"
+    if isinstance(value, tuple):
+        return f"({''.join(literal(item, names) + ', ' for item in value).rstrip()})"
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return str(value)
+    if isinstance(value, torch.device):
+        return f"torch.device({value.type!r})"
+    if isinstance(value, torch.Tensor):
+        where = f"dtype={value.dtype}, device={value.device.type!r}"
+        empty = f"torch.empty_strided({list(value.shape)}, {list(value.stride())}, {where})"
+        values = f"torch.tensor({literal(value.flatten().tolist())}, {where})"
+        return f"{empty}.copy_({values}.view({list(value.shape)}))"
+    raise TraceError(
+        f"a {type(value).__name__} cannot be stored in a graph; "
+        "pass and return only tensors, numbers, strings and None, alone or in tuples, lists or dicts"
+    )

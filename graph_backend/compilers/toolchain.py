@@ -1,0 +1,90 @@
+"""Building shared libraries for this CPU, and loading them from memory."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from graph_backend import config
+from graph_backend._errors import CompileError
+
+# No fast-math and no contraction: rounding must stay that of the eager operators.
+_FLAGS = "-shared -fPIC -s -O2 -DNDEBUG -std=c++20 -fopenmp -fno-math-errno -ffp-contract=off"
+# Only features that a compiler uses unasked: flags for errata and power vary within a fleet.
+_FEATURE_PREFIXES = tuple(
+    "sse ssse avx amx fma f16c bmi abm popcnt movbe gfni "
+    "asimd fphp sve sme bf16 i8mm atomics lrcpc ilrcpc fcma frint sha3".split()
+)
+
+
+def find_compiler() -> list[str] | None:
+    for candidate in config.cxx_candidates():
+        command = [candidate] if shutil.which(candidate) else shlex.split(candidate)
+        if shutil.which(command[0]):
+            return command
+    return None
+
+
+def obstacle() -> str | None:
+    if find_compiler():
+        return None
+    tried = ", ".join(config.cxx_candidates())
+    return f"no C++ compiler was found (tried {tried}); install g++ or set CXX_COMPILER"
+
+
+@functools.cache
+def cpu_identity() -> dict[str, str]:
+    features: list[str] = []
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        with cpuinfo.open() as lines:
+            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+        features = sorted(flag for flag in listed.split() if flag.startswith(_FEATURE_PREFIXES))
+    return {
+        "platform": f"{sys.platform} {platform.machine()}",
+        "cpu.capability": torch.backends.cpu.get_cpu_capability(),
+        "cpu.features": " ".join(features),
+    }
+
+
+def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
+    compiler = find_compiler()
+    if compiler is None:
+        raise CompileError(obstacle())
+    target = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
+    command = [*compiler, "kernels.cpp", "-o", "kernels.so", *_FLAGS.split(), target, *flags]
+    try:
+        with tempfile.TemporaryDirectory(prefix="ascend-graph-") as folder:
+            Path(folder, "kernels.cpp").write_text(source)
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
+            )
+            if config.verbose_compiler():
+                print(shlex.join(command), done.stdout + done.stderr, sep="\n", file=sys.stderr)
+            if done.returncode == 0:
+                return Path(folder, "kernels.so").read_bytes()
+    except OSError as error:
+        raise CompileError(f"cannot run {compiler[0]} in a temporary folder: {error}") from error
+    errors = (line for line in done.stderr.splitlines() if "error" in line)
+    raise CompileError(
+        f"{compiler[0]} failed ({next(errors, f'exit status {done.returncode}')}); "
+        "set VERBOSE=1 to see its output, or use the compiler 'fx'"
+    )
+
+
+@functools.cache
+def load_library(content: bytes) -> ctypes.CDLL:
+    """Maps the bytes that were verified, so no later change to the cache can crash a server."""
+    # Never closed: the loader knows a library by its path, so the number must not be reused.
+    descriptor = os.memfd_create("ascend_graph")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

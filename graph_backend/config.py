@@ -1,0 +1,94 @@
+"""Graph settings. The only module that reads our environment variables, and it reads at use."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from graph_backend import _parsing as parse
+from graph_backend._errors import SettingError
+
+COMPILERS = ("auto", "inductor", "fx")
+TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
+
+
+def variable(name: str) -> str | None:
+    """A variable that is set but empty counts as unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def _switch(name: str, default: bool = False) -> bool:
+    return parse.switch(name, variable(name) or default)
+
+
+def cache_root(explicit: object = None) -> Path:
+    if explicit is not None and not (isinstance(explicit, str | os.PathLike) and explicit):
+        raise SettingError(f"the cache folder is {explicit!r}; it must be a path")
+    if chosen := explicit or variable("GRAPH_CACHE_DIR"):
+        root = Path(chosen)
+    elif torchair_home := variable("TORCHAIR_CACHE_HOME"):
+        root = Path(torchair_home, "ascend_graph")
+    else:
+        root = platformdirs.user_cache_path("ascend-graph")
+    root = root.expanduser().absolute()
+    if os.path.exists(root) and not os.path.isdir(root):
+        raise SettingError(f"the cache folder {root} is a file; choose a folder")
+    return root
+
+
+def kv_tolerance_bytes() -> int:
+    return int(parse.number(TOLERANCE_VARIABLE, variable(TOLERANCE_VARIABLE) or 64) * 2**20)
+
+
+def max_jobs() -> int:
+    if jobs := variable("MAX_JOBS"):
+        return parse.integer("MAX_JOBS", jobs)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 16)  # a C++ job takes up to 1 GB
+
+
+def cxx_candidates() -> tuple[str, ...]:
+    chosen = variable("CXX_COMPILER") or variable("CXX")
+    return (chosen,) if chosen else ("g++", "c++", "clang++")
+
+
+def verbose_compiler() -> bool:
+    # Other programs share this name and give it levels, so anything but "off" counts.
+    return (variable("VERBOSE") or "0").lower() not in ("0", "false", "no", "off")
+
+
+@dataclass(frozen=True)
+class GraphConfig:
+    """How graphs are built and where they are kept."""
+
+    cache_dir: Path
+    compiler: str = "auto"
+    use_cache: bool = True
+    no_compile: bool = False
+    compiler_options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def create(
+        cls,
+        cache_dir: object = None,
+        compiler: object = None,
+        *,
+        use_cache: bool = True,
+        no_compile: object = None,
+        compiler_options: Mapping[str, Any] | None = None,
+    ) -> "GraphConfig":
+        """From what a user gave; None takes the variable or the default."""
+        return cls(
+            cache_dir=cache_root(cache_dir),
+            compiler=parse.choice("compiler", "auto" if compiler is None else compiler, COMPILERS),
+            use_cache=use_cache,
+            no_compile=(
+                _switch("GRAPH_CACHE_NO_COMPILE")
+                if no_compile is None
+                else parse.switch("no_compile", no_compile)
+            ),
+            compiler_options=compiler_options or {},
+        )

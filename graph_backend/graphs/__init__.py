@@ -1,0 +1,1 @@
+"""From a module to cached graphs: fingerprint, trace, cut, build, check, serve."""

@@ -1,0 +1,138 @@
+"""Cutting a graph into pieces for a compiler, and the program that calls them in order.
+
+Whatever a compiler could get subtly wrong stays in the program and runs as in eager mode: other
+libraries' operators, random numbers, writes to inputs, and views whose aliasing can be observed.
+"""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx
+
+from graph_backend import _torch_private as private
+from graph_backend.compilers.protocol import Piece
+from graph_backend.compilers.source import render
+
+
+@dataclass(frozen=True)
+class Program:
+    """Python source whose `forward` calls `piece_0`, `piece_1`, ...: the distinct `pieces`."""
+
+    source: str
+    pieces: list[Piece]
+
+
+def cut(graph: fx.Graph, *, whole: bool) -> Program:
+    operations = [node for node in graph.nodes if node.op == "call_function"]
+    eager = set() if whole else _eager_nodes(graph, operations)
+    program = fx.Graph()
+    values: dict[fx.Node, Any] = {}
+    for node in graph.nodes:
+        if node.op in ("placeholder", "get_attr"):
+            values[node] = program.node_copy(node)
+    pieces: dict[str, tuple[int, Piece]] = {}
+    for is_eager, run in groupby(operations, eager.__contains__):
+        nodes = list(run)
+        if is_eager:
+            for node in nodes:
+                values[node] = program.node_copy(node, values.__getitem__)
+            continue
+        piece, inputs, outputs = _extract(nodes)
+        if outputs or whole:
+            index, _ = pieces.setdefault(piece.source, (len(pieces), piece))
+            call = program.create_node(
+                "call_module", f"piece_{index}", tuple(values[node] for node in inputs)
+            )
+            for position, node in enumerate(outputs):
+                values[node] = program.call_function(operator.getitem, (call, position))
+    program.node_copy(graph.output_node(), values.__getitem__)
+    return Program(render(program), [piece for _, piece in pieces.values()])
+
+
+def written_inputs(graph: fx.Graph) -> list[int]:
+    written = {storage for node in graph.nodes for storage in _written_storages(node)}
+    inputs = graph.find_nodes(op="placeholder")
+    return [index for index, node in enumerate(inputs) if node.meta["storages"][0] in written]
+
+
+def _extract(nodes: Sequence[fx.Node]) -> tuple[Piece, list[fx.Node], list[fx.Node]]:
+    inside = set(nodes)
+    used = (source for node in nodes for source in node.all_input_nodes)
+    inputs = list(dict.fromkeys(source for source in used if source not in inside))
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"a{index}") for index, node in enumerate(inputs)}
+    for node, placeholder in copies.items():
+        placeholder.meta["spec"] = node.meta["spec"]
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return Piece(graph), inputs, outputs
+
+
+def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node]) -> set[fx.Node]:
+    creators: dict[int, fx.Node] = {}
+    writers: dict[int, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for storage in node.meta.get("storages", ()):
+            creators.setdefault(storage, node)
+        for storage in _written_storages(node):
+            writers[storage].append(node)
+    returned = Counter(
+        storage for node in graph.output_node().all_input_nodes for storage in node.meta["storages"]
+    )
+
+    def is_observable(storage: int) -> bool:
+        is_input = creators[storage].op != "call_function"
+        return is_input or returned[storage] > 1 or any(w in eager for w in writers[storage])
+
+    def must_be_eager(node: fx.Node) -> bool:
+        here = run_of[node]
+        if any(run_of.get(creators[storage]) != here for storage in _written_storages(node)):
+            return True
+        if node.target is operator.getitem and node.args[0] in eager:
+            return True
+        if all(run_of.get(user) == here for user in node.users):
+            return False
+        if node.meta["spec"] is None:  # a list of tensors cannot leave a piece
+            return True
+        storage = node.meta["storages"][0]
+        source = node.args[0] if node.target is operator.getitem else node
+        is_view = creators[storage] is not source or source.meta["storages"].count(storage) > 1
+        return is_view and is_observable(storage)
+
+    eager = {node for node in operations if not _is_compilable(node)}
+    while True:  # each new cut can expose more
+        runs = enumerate(groupby(operations, eager.__contains__))
+        run_of = {node: index for index, (is_eager, run) in runs if not is_eager for node in run}
+        if not (more := {node for node in run_of if must_be_eager(node)}):
+            return eager
+        eager |= more
+
+
+def _is_compilable(node: fx.Node) -> bool:
+    for value in (node, *node.all_input_nodes):
+        spec = value.meta["spec"]
+        if not value.meta["static"] or (spec and spec.dtype.is_complex):
+            return False
+    if node.target is operator.getitem:
+        return True
+    if not isinstance(node.target, private.OpOverload) or not node.meta["storages"]:
+        return False
+    return node.target.namespace in ("aten", "prims") and not _is_random(node, node.target)
+
+
+def _is_random(node: fx.Node, target: private.OpOverload) -> bool:
+    if torch.Tag.nondeterministic_seeded not in target.tags:
+        return False
+    arguments = private.named_arguments(node)
+    return arguments.get("dropout_p") != 0 and arguments.get("train") is not False
+
+
+def _written_storages(node: fx.Node) -> list[int]:
+    return [s for written in private.written_arguments(node) for s in written.meta["storages"]]

@@ -1,0 +1,56 @@
+"""An entry made callable."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graph_backend import _torch_private as private
+from graph_backend.cache.manifest import Calling, Entry
+from graph_backend.compilers.protocol import Compiler
+from graph_backend.compilers.source import execute
+from graph_backend.graphs import buckets
+
+
+class Graph:
+    """Checks nothing: its callers make sure that the tensors are those that it was built for."""
+
+    def __init__(self, entry: Entry, compiler: Compiler) -> None:
+        self.manifest = entry.manifest
+        self.calling: Calling = entry.manifest.calling
+        self.pieces = [compiler.load(entry.files(piece)) for piece in entry.manifest.pieces]
+        names = {f"piece_{index}": piece for index, piece in enumerate(self.pieces)}
+        self._forward = execute(entry.program, "program", names)["forward"]
+        first = len(self.calling.weights)
+        self.written_arguments = [i - first for i in self.calling.written_inputs if i >= first]
+
+    def run(self, weights: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[Any]:
+        had_grad = torch.is_grad_enabled()
+        private.set_grad_enabled(False)  # a tenth of the cost of torch.no_grad()
+        try:
+            if private.autocast_is_on():
+                with private.without_autocast():  # its casts are in the graph
+                    return list(self._forward(*weights, *tensors))
+            return list(self._forward(*weights, *tensors))
+        finally:
+            private.set_grad_enabled(had_grad)
+
+    def run_fitted(
+        self,
+        weights: Sequence[torch.Tensor],
+        tensors: Sequence[torch.Tensor],
+        axes: buckets.Axes,
+        padding: torch.Tensor | None,
+        rows: int,
+    ) -> list[Any]:
+        """Run on contiguous copies that are padded to the bucket. Outputs keep their padding."""
+        fitted = [
+            (tensor if padding is None else buckets.pad(tensor, dims, padding)).contiguous()
+            for tensor, dims in zip(tensors, axes, strict=True)
+        ]
+        outputs = self.run(weights, fitted)
+        for index in self.written_arguments:
+            if fitted[index] is not tensors[index]:
+                with torch.no_grad():
+                    tensors[index].copy_(buckets.first_rows(fitted[index], axes[index], rows))
+        return outputs

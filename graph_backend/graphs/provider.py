@@ -1,0 +1,165 @@
+"""Getting a subject's graphs: from the cache where they are, and into it first where not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from graph_backend import compilers
+from graph_backend._counters import count
+from graph_backend._errors import CacheMissError, CompileError, InputError, summary
+from graph_backend._log import warn_once
+from graph_backend.cache.key import GraphKey
+from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.store import GraphStore
+from graph_backend.compilers.protocol import Compiler, TensorSpec
+from graph_backend.config import GraphConfig
+from graph_backend.graphs import buckets, fingerprint
+from graph_backend.graphs.check import Checker
+from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.subject import Subject
+from graph_backend.graphs.view import ModelView
+
+Status = Literal["hit", "compiled", "miss"]
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    batch_size: int
+    id: str | None
+    status: Status
+    compiler: str
+
+
+Progress = Callable[[GraphReport], None]
+
+
+class Provider:
+    def __init__(
+        self,
+        subject: Subject,
+        batch_sizes: Sequence[int],
+        config: GraphConfig,
+        store: GraphStore,
+        view: ModelView,
+    ) -> None:
+        self.graphs: dict[int, Graph] = {}
+        self.reports: dict[int, GraphReport] = {}
+        self.output_trees: dict[str, Any] = {}  # by `output_form`
+        self.subject, self.view = subject, view
+        self._config, self._store = config, store
+        self._checker = Checker(subject, view)
+        self._progress: Progress = lambda report: None
+        self._inputs = {size: _input_ingredient(subject, size) for size in batch_sizes}
+        tensors = [*subject.example(batch_sizes[0]).tensors, *view.tensors.values()]
+        self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        self._compilers = compilers.candidates(config, self.device)
+        self._shared = {
+            **fingerprint.toolchain(),
+            **fingerprint.modes(self.device),
+            **fingerprint.model(view.facts),
+            **subject.ingredients,
+        }
+
+    def key(self, size: int, compiler: Compiler) -> GraphKey:
+        own = {"batch_size": str(size), "inputs": self._inputs[size], "compiler": compiler.name}
+        return GraphKey(self._shared | compiler.identity() | own)
+
+    def look(self) -> list[GraphReport]:
+        """What a start would find. Runs no stored code."""
+        reports = []
+        for size in self._inputs:
+            if found := self._find(size):
+                reports.append(_report(found[0].manifest, "hit"))
+            else:
+                reports.append(GraphReport(size, None, "miss", self._compilers[-1].name))
+        return reports
+
+    def provide(self, progress: Progress | None = None) -> None:
+        self._progress = progress or self._progress
+        self._load_missing()
+        if self._missing() and self._config.no_compile:
+            count("misses", len(self._missing()))
+            raise CacheMissError(
+                f"{self.subject.label} has no cached graph for batch sizes {self._missing()}, and "
+                "compiling is ruled out; run `graph-cache warm` with the same settings"
+            )
+        if self._missing():
+            with self._store.building(GraphKey(self._shared).digest):
+                self._load_missing()  # another process may have built them meanwhile
+                if self._missing():
+                    self._build(self._missing())
+        if any(graph.manifest.compiler != self._compilers[0].name for graph in self.graphs.values()):
+            warn_once(f"serving graphs without native code (fx): {self._compilers[0].obstacle()}")
+
+    def _missing(self) -> list[int]:
+        return [size for size in self._inputs if size not in self.graphs]
+
+    def _find(self, size: int) -> tuple[Entry, Compiler] | None:
+        for compiler in self._compilers:
+            for manifest in self._store.manifests(self.key(size, compiler)):
+                if not self.view.differences(manifest.reads) and (
+                    entry := self._store.read(manifest)
+                ):
+                    return entry, compiler
+        return None
+
+    def _load_missing(self) -> None:
+        for size in self._missing():
+            while size not in self.graphs and (found := self._find(size)):
+                if graph := self._load(*found):
+                    count("hits")
+                    self._serve(graph, "hit")
+
+    def _load(self, entry: Entry, compiler: Compiler) -> Graph | None:
+        form = entry.manifest.calling.output_form
+        try:
+            graph = Graph(entry, compiler)
+            # One comparison finds a change that neither the key nor the reads caught. It also
+            # gives the result's structure, which could not be stored without pickling classes.
+            if form in self.output_trees:
+                self._checker.exercise(graph)
+            else:
+                self.output_trees[form] = self._checker.compare(graph)
+        except InputError:
+            raise
+        except Exception as error:
+            self._store.set_aside(entry.manifest, summary(error))
+            return None
+        return graph
+
+    def _build(self, sizes: list[int]) -> None:
+        from graph_backend.graphs.build import Builder  # a warm start never needs it
+
+        count("misses", len(sizes))
+        compiler = self._compilers[-1]
+        if obstacle := compiler.obstacle():
+            raise CompileError(f"cannot build with {compiler.name!r}: {obstacle}")
+        builder = Builder(self.subject, self.view, compiler, self._store.piece)
+        for built in builder.build({size: self.key(size, compiler) for size in sizes}):
+            count("compiles")
+            # Served as it was read back, so that the first start is like every later one.
+            published = self._store.publish(built)
+            entry = (published and self._store.read(published)) or built
+            graph = Graph(entry, compiler)
+            self._checker.exercise(graph)
+            self.output_trees |= builder.output_trees
+            self._serve(graph, "compiled")
+
+    def _serve(self, graph: Graph, status: Status) -> None:
+        size = graph.manifest.batch_size
+        self._store.mark_used(graph.manifest, graph)
+        self.graphs[size] = graph
+        self.reports[size] = _report(graph.manifest, status)
+        self._progress(self.reports[size])
+
+
+def _report(manifest: Manifest, status: Status) -> GraphReport:
+    return GraphReport(manifest.batch_size, manifest.id, status, manifest.compiler)
+
+
+def _input_ingredient(subject: Subject, size: int) -> str:
+    call = subject.example(size)
+    spelled = "; ".join(buckets.spelled(call, subject.axes))
+    if subject.axes:
+        return spelled  # always contiguous
+    return f"{spelled}; strides {[TensorSpec.of(tensor).stride for tensor in call.tensors]}"

@@ -1,0 +1,82 @@
+"""From a symbolic trace to the graph for one batch size.
+
+Each node gets `meta["spec"]` (see Piece), `meta["storages"]`, the memory that its tensors live
+in, and `meta["static"]`, which is false where a size or a number is known only at run time.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from graph_backend import _torch_private as private
+from graph_backend._errors import TraceError
+from graph_backend.compilers.protocol import TensorSpec
+from graph_backend.graphs.trace import Trace
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Sizes:
+    def __init__(self, symbol: Any, batch_size: int) -> None:
+        self._values = {} if symbol is None else {symbol: batch_size}
+        self._known: dict[Any, Any] = {}
+
+    def number(self, value: Any) -> Any:
+        """None if it depends on a tensor's values."""
+        if not isinstance(value, _SYMBOLIC):
+            return value
+        key = (value.node.expr, value.node.pytype)
+        if key not in self._known:
+            result = value.node.expr.subs(self._values)
+            self._known[key] = None if result.free_symbols else value.node.pytype(result)
+        return self._known[key]
+
+    def spec(self, tensor: torch.Tensor) -> TensorSpec | None:
+        shape = tuple(map(self.number, tensor.shape))
+        stride = tuple(map(self.number, tensor.stride()))
+        if None in shape or None in stride:
+            return None
+        # The stride of a dimension of one means nothing, and must not tell equal pieces apart.
+        stride = tuple(step if size > 1 else 1 for size, step in zip(shape, stride, strict=True))
+        return TensorSpec(shape, stride, tensor.dtype, tensor.device.type)
+
+
+def specialize(trace: Trace, batch_size: int) -> fx.Graph:
+    sizes = _Sizes(trace.symbol, batch_size)
+    graph = fx.Graph()
+    copies: dict[fx.Node, Any] = {}
+    rest = (node for node in trace.module.graph.nodes if node.op != "placeholder")
+    for node in (*trace.inputs, *rest):
+        value = node.meta.get("val")
+        if node.op == "output":
+            graph.output(tuple(fx.map_arg(node.args[0], copies.__getitem__)))  # type: ignore[arg-type]
+        elif isinstance(value, (*_SYMBOLIC, int, float)) and sizes.number(value) is not None:
+            copies[node] = sizes.number(value)
+        else:
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            copy.meta = {"stack_trace": node.meta.get("stack_trace")}
+            if node.op == "get_attr":
+                value = copy.meta["constant"] = _constant(trace.module, node)
+            _annotate(copy, value, sizes)
+    return graph
+
+
+def _constant(module: fx.GraphModule, node: fx.Node) -> torch.Tensor:
+    value = getattr(module, str(node.target))
+    if not isinstance(value, torch.Tensor) or private.has_operator_overrides(value):
+        user = next(iter(node.users), node)
+        raise TraceError(
+            f"{user.target} at {user.meta.get('stack_trace') or 'the model'} takes a "
+            f"{type(value).__name__}, which cannot be stored in a graph; use tensor operations there"
+        )
+    return value
+
+
+def _annotate(node: fx.Node, value: Any, sizes: _Sizes) -> None:
+    values = [v for v in (value if isinstance(value, list | tuple) else [value]) if v is not None]
+    tensors = [item for item in values if isinstance(item, torch.Tensor)]
+    specs = [sizes.spec(tensor) for tensor in tensors]
+    node.meta["spec"] = specs[0] if isinstance(value, torch.Tensor) else None
+    node.meta["storages"] = [private.storage_id(tensor) for tensor in tensors]
+    node.meta["static"] = len(tensors) == len(values) and None not in specs

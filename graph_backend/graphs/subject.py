@@ -1,0 +1,74 @@
+"""What is to be captured, and one call of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graph_backend._errors import InputError
+from graph_backend._torch_private import has_operator_overrides, pytree
+
+_SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class Call:
+    """Positional arguments as a flat list. `tree` is None where they are flat already."""
+
+    leaves: Sequence[Any]
+    tree: Any = None
+
+    @classmethod
+    def of(cls, arguments: Sequence[Any]) -> "Call":
+        for argument in arguments:
+            if not isinstance(argument, torch.Tensor) and not isinstance(argument, _SCALARS):
+                leaves, tree = pytree.tree_flatten(tuple(arguments))
+                return cls(leaves, tree)
+        return cls(arguments)
+
+    @property
+    def arguments(self) -> Sequence[Any]:
+        return self.leaves if self.tree is None else pytree.tree_unflatten(self.leaves, self.tree)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "Call":
+        new = iter(tensors)
+        leaves = [next(new) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+        return Call(leaves, self.tree)
+
+    def require_plain(self) -> None:
+        for index, leaf in enumerate(self.leaves):
+            if not (is_plain(leaf) if isinstance(leaf, torch.Tensor) else isinstance(leaf, _SCALARS)):
+                raise InputError(
+                    f"argument {index} is a {type(leaf).__name__} that a graph cannot take; use "
+                    "dense tensors, numbers, strings and None, alone or in tuples, lists or dicts"
+                )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Dense memory that native code can read as it is."""
+    special = tensor.is_quantized or tensor.is_nested or tensor.is_neg() or tensor.is_conj()
+    return tensor.layout == torch.strided and not special and not has_operator_overrides(tensor)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model and how to try it out.
+
+    `axes` holds each tensor argument's batch dimensions, or is None if sizes cannot be padded.
+    `scratch` narrows a tensor that the model writes to the part that the examples touch.
+    `vet` is called before the first trace, and raises if the model must not be served.
+    """
+
+    model: Callable[..., Any]
+    label: str
+    example: Callable[[int], Call]
+    axes: Sequence[Sequence[int]] | None = None
+    ingredients: Mapping[str, str] = field(default_factory=dict)
+    kv_plan: str | None = None
+    scratch: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    vet: Callable[[], None] = lambda: None

@@ -1,0 +1,159 @@
+"""Recording a forward pass once, for every batch size that takes the same path through it."""
+
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from graph_backend import _torch_private as private
+from graph_backend._counters import count
+from graph_backend._errors import GraphError, TraceError, summary
+from graph_backend._torch_private import pytree
+from graph_backend.compilers.source import literal
+from graph_backend.graphs import origin
+from graph_backend.graphs.reads import ReadRecorder
+from graph_backend.graphs.subject import Subject, is_plain
+from graph_backend.graphs.view import ModelView
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`inputs` are the graph's placeholders: one for each of `weights`, then the arguments'."""
+
+    module: fx.GraphModule
+    inputs: list[fx.Node]
+    weights: list[str]
+    reads: dict[str, str]
+    written_attributes: list[str]
+    output_tree: Any
+    batch_size: int
+    symbol: Any  # None if the graph is for `batch_size` alone
+    conditions: list[Any]
+
+    def holds_for(self, batch_size: int) -> bool:
+        if self.symbol is None:
+            return batch_size == self.batch_size
+        return all(condition.subs(self.symbol, batch_size) for condition in self.conditions)
+
+
+def trace(subject: Subject, view: ModelView, batch_size: int) -> Trace:
+    count("traces")
+    example = subject.example(batch_size)
+    tracer, recorder = private.FakeTracer(), ReadRecorder(view)
+    weights = _WeightsAsInputs(tracer, view, recorder)
+
+    trees: list[Any] = [None]
+
+    def forward(*tensors: torch.Tensor) -> list[Any]:
+        arguments = example.with_tensors(tensors).arguments
+        with weights, recorder.recording():
+            result = subject.model(*arguments)
+        leaves, trees[0] = pytree.tree_flatten(result)
+        return [_storable(weights.replace(leaf)) for leaf in leaves]
+
+    try:
+        with view.preserved() as written, tracer.active():
+            batch = tracer.symbol(batch_size) if subject.axes and batch_size > 1 else None
+            axes = subject.axes or [()] * len(example.tensors)
+            fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]
+            module = tracer.record(forward, fakes)
+    except GraphError:
+        raise
+    except Exception as error:
+        raise TraceError(_explained(subject.label, error)) from error
+    finally:
+        recorder.forget_memoized()
+
+    arguments = module.graph.find_nodes(op="placeholder")[: len(fakes)]
+    used = {path: node for path, node in weights.nodes.items() if node.users}
+    return Trace(
+        module=module,
+        inputs=[*used.values(), *arguments],
+        weights=list(used),
+        reads=recorder.reads,
+        written_attributes=sorted(written),
+        output_tree=trees[0],
+        batch_size=batch_size,
+        symbol=None if batch is None or batch.node.expr.is_number else batch.node.expr,
+        conditions=tracer.conditions(),
+    )
+
+
+def _storable(result: Any) -> Any:
+    if not isinstance(result, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
+        literal(result)
+    return result
+
+
+def _fake(like: torch.Tensor, axes: Sequence[int], batch: torch.SymInt | None) -> torch.Tensor:
+    with private.without_function_modes():
+        shape, stride, dtype, device = like.shape, like.stride(), like.dtype, like.device
+    if batch is None or not axes:
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+    sizes = [batch if axis in axes else size for axis, size in enumerate(shape)]
+    return torch.empty(sizes, dtype=dtype, device=device)
+
+
+class _WeightsAsInputs(TorchFunctionMode):
+    """Turns each real tensor that the model uses into an input of the graph, never a constant."""
+
+    def __init__(self, tracer: private.FakeTracer, view: ModelView, recorder: ReadRecorder) -> None:
+        self.nodes: dict[str, fx.Node] = {}
+        self._tracer, self._view, self._recorder = tracer, view, recorder
+        self._fakes: dict[int, torch.Tensor] = {}
+        self._paths: dict[int, str] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with self._recorder.paused():
+            fx.traceback.set_stack_trace([_model_line(sys._getframe(1))])
+            keywords = {name: self.replace(value) for name, value in (kwargs or {}).items()}
+            return func(*map(self.replace, args), **keywords)
+
+    def replace(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self.replace, value))
+        if not isinstance(value, torch.Tensor) or hasattr(value, "fake_mode"):
+            return value
+        if id(value) not in self._fakes:
+            path = self._path(value)
+            self._fakes[id(value)], self.nodes[path] = self._tracer.add_input(value)
+        return self._fakes[id(value)]
+
+    def _path(self, tensor: torch.Tensor) -> str:
+        if id(tensor) not in self._paths:  # a global, found since the last look
+            self._paths = {id(held): path for path, held in reversed(self._view.tensors.items())}
+        path = self._paths.get(id(tensor))
+        if path is None:
+            raise TraceError(
+                f"{_model_line(sys._getframe())} uses a tensor that the model does not hold; "
+                "register it as a buffer, or pass it as an argument"
+            )
+        if not is_plain(tensor):
+            raise TraceError(f"{path} is not a plain dense tensor; convert it, or run eagerly")
+        return path
+
+
+def _model_line(frame: FrameType | None) -> str:
+    while frame and origin.of_file(frame.f_code.co_filename) in origin.VERSIONED:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the model"
+
+
+def _explained(label: str, error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if origin.of_file(frame.filename) not in origin.VERSIONED]
+    where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    if "DataDependent" in type(error).__name__:
+        return (
+            f"cannot trace {label}: its Python{where} depends on a tensor's values; use tensor "
+            "operations such as torch.where there, or torch.compile(backend='ascend_graph')"
+        )
+    return f"cannot trace {label}{where}: {summary(error)}"

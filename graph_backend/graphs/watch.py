@@ -1,0 +1,89 @@
+"""The cheap check that takes the place of guards: is this still the model that was captured?"""
+
+from collections.abc import Mapping, Sequence
+from operator import getitem, is_
+
+import torch
+
+from graph_backend import _torch_private as private
+from graph_backend._errors import InputError
+from graph_backend.cache.manifest import Manifest
+from graph_backend.graphs.subject import is_plain
+from graph_backend.graphs.view import ModelView
+
+
+class ModelWatch:
+    """Follows weights that are replaced by others of the same kind, and refuses other changes.
+
+    With `weights_only`, for a model that no one else holds, attributes and hooks are not watched.
+    """
+
+    def __init__(
+        self, view: ModelView, manifests: Mapping[int, Manifest], *, weights_only: bool
+    ) -> None:
+        self._paths = {size: manifest.calling.weights for size, manifest in manifests.items()}
+        self._weights_only = weights_only
+        self._facts = view.facts
+        self._volatile = {p for m in manifests.values() for p in m.calling.written_attributes}
+        self._globals = {
+            name: value
+            for manifest in manifests.values()
+            for name, value in manifest.reads.items()
+            if name.startswith("global:") and not weights_only
+            if not any(_is_under(path, name) for path in self._volatile)
+        }
+        self._bind(view)
+
+    def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
+        try:
+            unchanged = (
+                all(map(is_, map(getitem, self._containers, self._keys), self._values))
+                and list(map(len, self._collections)) == self._lengths
+                and self._layouts_hold(*self._tensors)
+            )
+        except LookupError:
+            unchanged = False
+        if not unchanged:
+            self._rebind()
+        return self._weights[batch_size]
+
+    def _bind(self, view: ModelView) -> None:
+        self._view = view
+        self._weights = {n: [view.tensors[p] for p in paths] for n, paths in self._paths.items()}
+        used = {id(tensor): tensor for tensors in self._weights.values() for tensor in tensors}
+        self._tensors = tuple(used.values())
+        self._layouts_hold = private.layout_check(self._tensors)
+        slots = [
+            slot
+            for slot in view.slots
+            if id(slot.value) in used or not (self._weights_only or self._is_volatile(slot.path))
+        ]
+        self._containers = [slot.container for slot in slots]
+        self._keys = [slot.key for slot in slots]
+        self._values = [slot.value for slot in slots]
+        held = [] if self._weights_only else view.containers
+        self._collections = [found for path, found, _ in held if not self._is_volatile(path)]
+        self._lengths = list(map(len, self._collections))
+
+    def _rebind(self) -> None:
+        view = ModelView(self._view.model)
+        changed = [
+            f"{path} was {self._facts.get(path, 'absent')} and is {view.facts.get(path, 'absent')}"
+            for path in self._facts | view.facts
+            if self._facts.get(path) != view.facts.get(path) and not self._is_volatile(path)
+        ]
+        changed += [name.removeprefix("global:") for name in view.differences(self._globals)]
+        for path in {path for paths in self._paths.values() for path in paths}:
+            if path not in view.tensors or not is_plain(view.tensors[path]):
+                changed.append(f"{path} is no plain tensor")
+        if changed:
+            raise InputError(f"the model changed after capture ({changed[0]}); capture it again")
+        self._bind(view)
+
+    def _is_volatile(self, path: str) -> bool:
+        """Set by the forward pass itself, and shown not to matter when the graph was built."""
+        return any(_is_under(path, written) for written in self._volatile)
+
+
+def _is_under(path: str, parent: str) -> bool:
+    return path == parent or path.startswith(parent + ".")

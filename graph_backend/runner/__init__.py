@@ -1,0 +1,1 @@
+"""A small serving loop over transformers' own model classes."""

@@ -1,0 +1,98 @@
+"""Which models the runner can serve, and up to what length. The others are refused at start-up."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from graph_backend._errors import ModelError, SettingError, summary
+from graph_backend.runner import attention
+
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_UNSTATED_LENGTH = 2048
+
+
+def max_model_len(config: Any, wanted: int | None) -> int:
+    limits = {"the model's own limit": getattr(config, "max_position_embeddings", None)}
+    # Past these lengths, what a token computes depends on how long its sequence will be.
+    limits["the length of its attention chunks"] = getattr(config, "attention_chunk_size", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            length = parameters.get("original_max_position_embeddings")
+            limits["the length at which its rotary embedding changes"] = length
+    known = {reason: limit for reason, limit in limits.items() if limit and limit > 0}
+    for reason, limit in known.items():
+        if wanted and wanted > limit:
+            raise SettingError(f"max_model_len is {wanted}, over {reason} of {limit}; lower it")
+    return wanted or min(known.values(), default=_UNSTATED_LENGTH)
+
+
+def adapt(model: Any, name: str) -> list[attention.LayerShape]:
+    """Switch a model to paged attention. Returns the shape of each attention call."""
+    with refusing(name):
+        config = model.config.get_text_config(decoder=True)
+        other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
+        if getattr(model, "_is_stateful", False) or other_layers:
+            kinds = f" ({', '.join(sorted(other_layers))})" if other_layers else ""
+            raise ModelError(f"it keeps recurrent or other state beside keys and values{kinds}")
+        if not model.is_backend_compatible():
+            raise ModelError("it does not use transformers' attention interface")
+        for module in model.modules():
+            _fix_rope(module)
+        use_attention(model, attention.IMPLEMENTATION)
+        if hasattr(config, "_experts_implementation"):
+            config._experts_implementation = "batched_mm"
+        probe = attention.Probe()
+        tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        with torch.no_grad():
+            last_logits(model, tokens, tokens, probe)
+        if not probe.shapes:
+            raise ModelError("it has no attention layer")
+        return probe.shapes
+
+
+def last_logits(
+    model: Any, token_ids: torch.Tensor, positions: torch.Tensor, paged: attention.Pass
+) -> torch.Tensor:
+    output = model(
+        input_ids=token_ids,
+        position_ids=positions,
+        # Without one, transformers looks for packed sequences in the positions.
+        attention_mask=torch.ones_like(token_ids, dtype=torch.bool),
+        use_cache=False,
+        logits_to_keep=1,
+        paged=paged,
+    )
+    logits: torch.Tensor = output.logits[:, -1]
+    return logits
+
+
+def use_attention(model: Any, implementation: str) -> None:
+    for module in model.modules():
+        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+            config._attn_implementation = implementation  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ModelError(
+            f"the runner cannot serve {name}: {summary(error)}; choose another architecture"
+        ) from error
+
+
+def _fix_rope(module: Any) -> None:
+    """Within `max_model_len` these keep their first frequencies, but would test each position."""
+    kind = getattr(module, "rope_type", None)
+    if isinstance(kind, dict):
+        module.rope_type = {
+            layer: "default" if each in _LENGTH_DEPENDENT_ROPE else each
+            for layer, each in kind.items()
+        }
+    elif kind in _LENGTH_DEPENDENT_ROPE:
+        module.rope_type = "default"

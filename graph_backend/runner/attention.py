@@ -1,0 +1,147 @@
+"""Paged attention inside transformers' models, through their attention interface.
+
+Each forward pass carries a `Pass` among its keywords, so there is no global state.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from graph_backend._errors import ModelError
+from graph_backend.kernels import paged_attention, paged_kv_write
+
+IMPLEMENTATION = "ascend_graph_paged"
+# Keywords that reach every attention function, and do not change what it computes.
+_HARMLESS = frozenset({"position_ids", "cache_position", "position_embeddings", "inputs_embeds"})
+
+
+class LayerShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # [blocks, block_size, kv_heads * key_size]
+    values: Tensor  # [blocks, block_size, kv_heads * value_size]
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands where a model expects its causal mask. A window of 0 means the whole context."""
+
+    window: int
+
+
+class Pass:
+    """One forward pass. Layers are told apart by the order in which they attend."""
+
+    def __init__(self) -> None:
+        self.layers = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        """From [batch, heads, tokens, size] to [batch, tokens, heads, size]."""
+        raise NotImplementedError
+
+
+class Probe(Pass):
+    """Finds out what the KV cache must hold."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[LayerShape] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        self.shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3]))
+        return _causal_attention(query, key, value, scale, window)
+
+
+class Prefill(Pass):
+    """One whole prompt."""
+
+    def __init__(self, caches: Sequence[LayerCache], slot_mapping: Tensor) -> None:
+        super().__init__()
+        self._caches, self._slot_mapping = caches, slot_mapping
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        rows = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        paged_kv_write(*rows, *self._caches[self.layers], self._slot_mapping)
+        return _causal_attention(query, key, value, scale, window)
+
+
+class Decode(Pass):
+    """One new token for each sequence."""
+
+    def __init__(
+        self,
+        caches: Sequence[LayerCache],
+        slot_mapping: Tensor,
+        block_tables: Tensor,
+        seq_lens: Tensor,
+    ) -> None:
+        super().__init__()
+        self._caches, self._slot_mapping = caches, slot_mapping
+        self._block_tables, self._seq_lens = block_tables, seq_lens
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+        cache = self._caches[self.layers]
+        query, key, value = query[:, :, 0], key[:, :, 0], value[:, :, 0]
+        paged_kv_write(key, value, *cache, self._slot_mapping)
+        output: Tensor = paged_attention(
+            query, *cache, self._block_tables, self._seq_lens, scale, window
+        )
+        return output[:, None]
+
+
+def _causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+) -> Tensor:
+    tokens, mask = query.shape[2], None
+    if 0 < window < tokens:
+        mask = torch.ones(tokens, tokens, dtype=torch.bool, device=query.device)
+        mask = mask.tril().triu(1 - window)
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale
+    ).transpose(1, 2)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object = None,
+    scaling: float | None = None,
+    paged: Pass | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if paged is None:
+        raise ModelError("it does not pass keywords on to its attention")
+    if not isinstance(attention_mask, _Mask):
+        raise ModelError("it builds an attention mask of its own")
+    for name, given in others.items():
+        if (isinstance(given, Tensor) and name not in _HARMLESS) or (name == "softcap" and given):
+            raise ModelError(f"its attention takes {name}, which paged attention lacks")
+    if key.shape[2] != query.shape[2] or query.shape[1] % key.shape[1]:
+        raise ModelError("its attention has keys other than its own tokens'")
+    scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
+    output = paged.attend(query, key, value, scale, attention_mask.window)
+    paged.layers += 1
+    return output.contiguous(), None
+
+
+def _mask(local_size: int | None = None, use_vmap: bool = False, **others: Any) -> _Mask:
+    if use_vmap:
+        raise ModelError("it adds rules of its own to the attention mask")
+    return _Mask(local_size or 0)
+
+
+transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,157 @@
+"""The runner's start, stage by stage, and its serving loop."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from graph_backend._errors import InputError, ModelError
+from graph_backend.cache.key import digest_json
+from graph_backend.cache.kv_plan import KVDemand, KVSizing
+from graph_backend.cache.store import GraphStore
+from graph_backend.graphs.graph_set import GraphSet
+from graph_backend.graphs.provider import GraphReport, Progress, Provider
+from graph_backend.graphs.subject import Call, Subject
+from graph_backend.graphs.view import ModelView
+from graph_backend.runner import architecture, devices
+from graph_backend.runner.batching import Batch, Request
+from graph_backend.runner.checkpoint import Checkpoint, Prompt
+from graph_backend.runner.kv_cache import KVLayout
+from graph_backend.runner.options import RunnerOptions
+from graph_backend.runner.request import Completion, Sampling
+from graph_backend.runner.sampling import Sampler
+from graph_backend.runner.steps import Steps, Trials
+
+
+class Engine:
+    """Creating one reads no weights. Then comes `load`, and then `prepare` or `provider`."""
+
+    def __init__(self, options: RunnerOptions) -> None:
+        self.options = options
+        self.device = devices.choose(options.device)
+        self.checkpoint = Checkpoint(options.model)
+        config = self.checkpoint.text_config
+        self.max_model_len = architecture.max_model_len(config, options.max_model_len)
+        self.graphs: list[GraphReport] = []
+        self.seconds = {"weights": 0.0, "graphs": 0.0}
+        self.step_counts = {"graph": 0, "eager": 0}
+        self._lock = threading.Lock()
+
+    def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
+        encoded = [self.checkpoint.encode(prompt, chat=chat) for prompt in prompts]
+        for number, tokens in enumerate(encoded, 1):
+            if not tokens:
+                raise InputError(f"prompt {number} is empty; give it at least one token")
+            if len(tokens) >= self.max_model_len:
+                raise InputError(
+                    f"prompt {number} has {len(tokens)} tokens, and max_model_len is "
+                    f"{self.max_model_len} with the reply; shorten it or raise max_model_len"
+                )
+        return encoded
+
+    @torch.inference_mode(False)
+    def load(self, *, writable: bool = True) -> None:
+        """Load the weights, and size the KV cache. Nothing is compiled before memory is measured."""
+        options, name, started = self.options, self.checkpoint.name, time.perf_counter()
+        dtype = self.device.dtype(options.dtype, self.checkpoint.text_config)
+        model = self.checkpoint.load(dtype, self.device.torch_device)
+        self._loaded = time.perf_counter()
+        self.seconds["weights"] = self._loaded - started
+        block_size = options.block_size or self.device.block_size
+        layout = KVLayout(architecture.adapt(model, name), block_size, dtype)
+        self.device.require_support(layout, options.graphs)
+        self._store = GraphStore.of(options.graphs, writable=writable)
+        self.kv_cache = self._size_kv_cache(model, layout)
+        caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
+        self.steps = Steps(model, caches, self.max_model_len)
+        self._trials = Trials(self.steps, name, self.max_model_len)
+        self._decode: Callable[..., torch.Tensor] = self.steps
+        stops = getattr(model.generation_config, "eos_token_id", None)
+        self._end_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
+
+    @torch.inference_mode(False)
+    def prepare(self, progress: Progress | None = None) -> None:
+        """Make every graph ready."""
+        if self.options.graphs is None:
+            self._trials.require_stock_result()
+            return
+        self._trials.fill_scratch()
+        provider = self.provider()
+        provider.provide(progress)
+        graphs = GraphSet(provider, weights_only=True)
+        for rows in range(1, self.options.max_num_seqs):
+            with architecture.refusing(self.checkpoint.name):
+                graphs.bucket_for(rows)
+        self._store.record(self.kv_cache.plan)
+        self._decode = graphs
+        self.graphs = sorted(provider.reports.values(), key=lambda report: report.batch_size)
+        self.seconds["graphs"] = time.perf_counter() - self._loaded
+
+    def provider(self) -> Provider:
+        if self.options.graphs is None:
+            raise ModelError("graph mode is off, so there are no graphs; turn it on")
+        trials, plan = self._trials, self.kv_cache.plan
+        subject = Subject(
+            model=self.steps,
+            label=self.checkpoint.name,
+            example=lambda size: Call(trials.decode_inputs(size)),
+            axes=[[0]] * 5,
+            ingredients={"kv_cache_bytes": str(plan.bytes)},
+            kv_plan=plan.id,
+            scratch=trials.scratch,
+            vet=trials.require_stock_result,
+        )
+        sizes, config = self.options.batch_sizes, self.options.graphs
+        return Provider(subject, sizes, config, self._store, ModelView(self.steps))
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        stops = sampling.stop_token_ids | (frozenset() if sampling.ignore_eos else self._end_tokens)
+        requests = [
+            Request(
+                prompt,
+                min(sampling.max_tokens, self.max_model_len - len(prompt)),
+                Sampler(sampling),
+                stops,
+            )
+            for prompt in prompts
+        ]
+        num_blocks = self.kv_cache.plan.num_blocks
+        batch = Batch(requests, self.options.max_num_seqs, num_blocks, self.steps.block_size)
+        with self._lock, torch.no_grad():
+            while batch.waiting or batch.running:
+                while request := batch.admit():
+                    batch.advance(request, self.steps.prefill(request.prompt, request.blocks))
+                if batch.running:
+                    self._decode_step(batch)
+        return [self._completion(request) for request in requests]
+
+    def _decode_step(self, batch: Batch) -> None:
+        running = list(batch.running)
+        logits = self._decode(*self.steps.decode_inputs([request.row for request in running]))
+        for request, row in zip(running, logits, strict=True):
+            batch.advance(request, row)
+        self.step_counts["eager" if self._decode is self.steps else "graph"] += 1
+
+    def _completion(self, request: Request) -> Completion:
+        if request.has_stopped:
+            return Completion(self.checkpoint.decode(request.output[:-1]), request.output, "stop")
+        return Completion(self.checkpoint.decode(request.output), request.output, "length")
+
+    def _size_kv_cache(self, model: Any, layout: KVLayout) -> KVSizing:
+        options, one = self.options, layout.blocks_for(self.max_model_len)
+        demand = KVDemand(layout.block_bytes, one, one * options.max_num_seqs)
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        scope = digest_json([type(model).__name__, weights, repr(layout), self.device.type])
+        recorded = [plan.num_blocks for plan in self._store.plans(scope)]
+        if options.kv_cache_memory_bytes is not None:
+            budget = options.kv_cache_memory_bytes
+            blocks = demand.blocks_exactly(budget)
+        else:
+            budget = options.kv_budget  # type: ignore[assignment]
+            if budget is None:
+                budget = self.device.kv_budget(model, layout, options, self.max_model_len)
+            usable = recorded if options.reuse_kv_size else ()
+            blocks = demand.blocks_within(budget, options.kv_tolerance, usable)
+        return KVSizing.of(scope, self.checkpoint.name, demand, blocks, budget, recorded)
