@@ -31,7 +31,7 @@ def global_module_hooks() -> list[dict[int, Any]]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def has_operator_overrides(tensor: torch.Tensor) -> bool:

@@ -144,7 +144,9 @@ def _as_function(module: fx.GraphModule) -> Callable[..., Any]:
         if node.op in ("get_attr", "call_module"):
             name = str(node.target).partition(".")[0]
             value = getattr(module, name)
-            setattr(holder, name, _as_function(value) if isinstance(value, fx.GraphModule) else value)
+            setattr(
+                holder, name, _as_function(value) if isinstance(value, fx.GraphModule) else value
+            )
     code = module.graph.python_code("self")
     namespace = dict(code.globals)
     exec(compile(code.src, "<torch.compile graph>", "exec"), namespace)

@@ -29,7 +29,7 @@ class KVPlan(Document):
 
 @dataclass(frozen=True)
 class KVDemand:
-    """`min_blocks` holds one sequence. `max_blocks` holds all, or is None if prefixes are shared."""
+    """`min_blocks` holds one sequence. `max_blocks` holds all; None if prefixes are shared."""
 
     block_bytes: int
     min_blocks: int

@@ -43,8 +43,8 @@ class Calling(Record):
     written_attributes: list[str]
     precision: str
     output_form: str
-    padded_sizes: list[int] = []
-    output_axes: list[list[int]] = []
+    padded_sizes: list[int] = Field(default_factory=list)
+    output_axes: list[list[int]] = Field(default_factory=list)
 
 
 class Manifest(Document):

@@ -84,7 +84,9 @@ class GraphStore:
         if not self._writable:
             return contextlib.nullcontext()
         waiting = "waiting for another process that is building these graphs"
-        return locks.exclusive(self.layout, self.layout.build_lock(name), locks.BUILD_PATIENCE, waiting)
+        return locks.exclusive(
+            self.layout, self.layout.build_lock(name), locks.BUILD_PATIENCE, waiting
+        )
 
     def publish(self, entry: Entry) -> Manifest | None:
         """Store the files, then the manifest that makes them an entry. None if that failed."""

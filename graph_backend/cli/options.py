@@ -1,4 +1,4 @@
-"""Options that several commands share. Values stay text until the library's own parsers see them."""
+"""Options that several commands share. Values stay text until our own parsers see them."""
 
 import functools
 import inspect

@@ -55,7 +55,9 @@ def warm(
 def generate(
     given: dict[str, Any],
     prompt: Annotated[list[str] | None, text("--prompt", "TEXT", "A prompt. Repeats.")] = None,
-    prompts_file: Annotated[str | None, text("--prompts-file", "FILE", "One prompt a line.")] = None,
+    prompts_file: Annotated[
+        str | None, text("--prompts-file", "FILE", "One prompt a line.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template.")] = False,
     max_tokens: Annotated[str, text("--max-tokens", "N", "New tokens, at most.")] = "16",
     temperature: Annotated[str, text("--temperature", "T", "0 is greedy.")] = "0",
@@ -116,7 +118,11 @@ def _progress(engine: "Engine") -> Iterator["Progress"]:
     columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
     hidden = not output.errors.is_terminal or engine.options.graphs is None
     with progress.Progress(
-        *columns, progress.TimeElapsedColumn(), console=output.errors, transient=True, disable=hidden
+        *columns,
+        progress.TimeElapsedColumn(),
+        console=output.errors,
+        transient=True,
+        disable=hidden,
     ) as bar:
         task = bar.add_task("", total=len(engine.options.batch_sizes))
 

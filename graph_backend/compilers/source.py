@@ -86,5 +86,5 @@ def literal(value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
         return f"{empty}.copy_({values}.view({list(value.shape)}))"
     raise TraceError(
         f"a {type(value).__name__} cannot be stored in a graph; "
-        "pass and return only tensors, numbers, strings and None, alone or in tuples, lists or dicts"
+        "use only tensors, numbers, strings and None, alone or in tuples, lists or dicts"
     )

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -20,9 +21,9 @@ from graph_backend._errors import CompileError
 # No fast-math and no contraction: rounding must stay that of the eager operators.
 _FLAGS = "-shared -fPIC -s -O2 -DNDEBUG -std=c++20 -fopenmp -fno-math-errno -ffp-contract=off"
 # Only features that a compiler uses unasked: flags for errata and power vary within a fleet.
-_FEATURE_PREFIXES = tuple(
-    "sse ssse avx amx fma f16c bmi abm popcnt movbe gfni "
-    "asimd fphp sve sme bf16 i8mm atomics lrcpc ilrcpc fcma frint sha3".split()
+_FEATURE = re.compile(
+    "sse|ssse|avx|amx|fma|f16c|bmi|abm|popcnt|movbe|gfni|"
+    "asimd|fphp|sve|sme(?!p)|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|frint|sha3"
 )
 
 
@@ -47,7 +48,7 @@ def cpu_identity() -> dict[str, str]:
     if (cpuinfo := Path("/proc/cpuinfo")).exists():
         with cpuinfo.open() as lines:
             listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-        features = sorted(flag for flag in listed.split() if flag.startswith(_FEATURE_PREFIXES))
+        features = sorted(filter(_FEATURE.match, listed.split()))
     return {
         "platform": f"{sys.platform} {platform.machine()}",
         "cpu.capability": torch.backends.cpu.get_cpu_capability(),

@@ -66,7 +66,7 @@ def pad(tensor: torch.Tensor, axes: Sequence[int], rows: torch.Tensor) -> torch.
 
 
 def padding_rows(rows: int, bucket: int, device: torch.device) -> torch.Tensor:
-    """Padding repeats the last row: its indices are valid, and it writes only what that row does."""
+    """Padding repeats the last row: its indices are valid, and it writes what that row does."""
     return torch.arange(bucket, device=device).clamp_(max=rows - 1)
 
 

@@ -143,7 +143,9 @@ class Builder:
             job = self._compiler.lower(list(pieces.values()))
         # Every piece keeps its graph in readable form, for `show`.
         sources = [{"graph.py": piece.source.encode()} for piece in pieces.values()]
-        future = self._pool.submit(lambda: [{**a, **b} for a, b in zip(sources, job(), strict=True)])
+        future: Future[list[Files]] = self._pool.submit(
+            lambda: [{**a, **b} for a, b in zip(sources, job(), strict=True)]
+        )
         self._jobs |= {key: (future, index) for index, key in enumerate(pieces)}
         self._from_store -= pieces.keys()
         count("pieces_compiled", len(pieces))

@@ -85,7 +85,9 @@ class Checker:
             return torch.where(tensor == 0, noise, tensor.detach() * (1 - noise / 2))
 
         pairs = zip(call.tensors, self._subject.axes, strict=True)
-        return call.with_tensors([varied(t) if d and t.is_floating_point() else t for t, d in pairs])
+        return call.with_tensors(
+            [varied(t) if d and t.is_floating_point() else t for t, d in pairs]
+        )
 
     def _weights(self, graph: Graph) -> list[torch.Tensor]:
         return [self._view.tensors[path] for path in graph.calling.weights]
@@ -96,7 +98,9 @@ class Checker:
                 return self._subject.model(*given.arguments)
             except Exception as error:
                 label = self._subject.label
-                raise InputError(f"{label} fails on its example inputs: {summary(error)}") from error
+                raise InputError(
+                    f"{label} fails on its example inputs: {summary(error)}"
+                ) from error
 
         with self._view.preserved():
             if graph.calling.written_attributes:

@@ -1,4 +1,4 @@
-"""Finding the smaller batch sizes that a bucket's graph is right for. Rows may affect each other."""
+"""The smaller batch sizes that a bucket's graph is right for. Rows may affect each other."""
 
 import torch
 from torch import fx

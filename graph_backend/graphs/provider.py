@@ -88,7 +88,9 @@ class Provider:
                 self._load_missing()  # another process may have built them meanwhile
                 if self._missing():
                     self._build(self._missing())
-        if any(graph.manifest.compiler != self._compilers[0].name for graph in self.graphs.values()):
+        if any(
+            graph.manifest.compiler != self._compilers[0].name for graph in self.graphs.values()
+        ):
             warn_once(f"serving graphs without native code (fx): {self._compilers[0].obstacle()}")
 
     def _missing(self) -> list[int]:

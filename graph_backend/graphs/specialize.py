@@ -68,7 +68,7 @@ def _constant(module: fx.GraphModule, node: fx.Node) -> torch.Tensor:
         user = next(iter(node.users), node)
         raise TraceError(
             f"{user.target} at {user.meta.get('stack_trace') or 'the model'} takes a "
-            f"{type(value).__name__}, which cannot be stored in a graph; use tensor operations there"
+            f"{type(value).__name__}, which cannot be stored in a graph; use tensor operations"
         )
     return value
 

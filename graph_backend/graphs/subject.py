@@ -42,7 +42,9 @@ class Call:
 
     def require_plain(self) -> None:
         for index, leaf in enumerate(self.leaves):
-            if not (is_plain(leaf) if isinstance(leaf, torch.Tensor) else isinstance(leaf, _SCALARS)):
+            if not (
+                is_plain(leaf) if isinstance(leaf, torch.Tensor) else isinstance(leaf, _SCALARS)
+            ):
                 raise InputError(
                     f"argument {index} is a {type(leaf).__name__} that a graph cannot take; use "
                     "dense tensors, numbers, strings and None, alone or in tuples, lists or dicts"

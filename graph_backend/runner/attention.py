@@ -44,7 +44,9 @@ class Pass:
     def __init__(self) -> None:
         self.layers = 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
         """From [batch, heads, tokens, size] to [batch, tokens, heads, size]."""
         raise NotImplementedError
 
@@ -56,7 +58,9 @@ class Probe(Pass):
         super().__init__()
         self.shapes: list[LayerShape] = []
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
         self.shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3]))
         return _causal_attention(query, key, value, scale, window)
 
@@ -68,7 +72,9 @@ class Prefill(Pass):
         super().__init__()
         self._caches, self._slot_mapping = caches, slot_mapping
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
         rows = key[0].transpose(0, 1), value[0].transpose(0, 1)
         paged_kv_write(*rows, *self._caches[self.layers], self._slot_mapping)
         return _causal_attention(query, key, value, scale, window)
@@ -88,7 +94,9 @@ class Decode(Pass):
         self._caches, self._slot_mapping = caches, slot_mapping
         self._block_tables, self._seq_lens = block_tables, seq_lens
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
+    ) -> Tensor:
         cache = self._caches[self.layers]
         query, key, value = query[:, :, 0], key[:, :, 0], value[:, :, 0]
         paged_kv_write(key, value, *cache, self._slot_mapping)

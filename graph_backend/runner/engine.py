@@ -53,7 +53,7 @@ class Engine:
 
     @torch.inference_mode(False)
     def load(self, *, writable: bool = True) -> None:
-        """Load the weights, and size the KV cache. Nothing is compiled before memory is measured."""
+        """Load the weights and size the KV cache, before compiling can take any memory."""
         options, name, started = self.options, self.checkpoint.name, time.perf_counter()
         dtype = self.device.dtype(options.dtype, self.checkpoint.text_config)
         model = self.checkpoint.load(dtype, self.device.torch_device)
@@ -67,7 +67,7 @@ class Engine:
         caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
         self.steps = Steps(model, caches, self.max_model_len)
         self._trials = Trials(self.steps, name, self.max_model_len)
-        self._decode: Callable[..., torch.Tensor] = self.steps
+        self.decode: Callable[..., torch.Tensor] = self.steps
         stops = getattr(model.generation_config, "eos_token_id", None)
         self._end_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
 
@@ -85,7 +85,7 @@ class Engine:
             with architecture.refusing(self.checkpoint.name):
                 graphs.bucket_for(rows)
         self._store.record(self.kv_cache.plan)
-        self._decode = graphs
+        self.decode = graphs
         self.graphs = sorted(provider.reports.values(), key=lambda report: report.batch_size)
         self.seconds["graphs"] = time.perf_counter() - self._loaded
 
@@ -129,10 +129,10 @@ class Engine:
 
     def _decode_step(self, batch: Batch) -> None:
         running = list(batch.running)
-        logits = self._decode(*self.steps.decode_inputs([request.row for request in running]))
+        logits = self.decode(*self.steps.decode_inputs([request.row for request in running]))
         for request, row in zip(running, logits, strict=True):
             batch.advance(request, row)
-        self.step_counts["eager" if self._decode is self.steps else "graph"] += 1
+        self.step_counts["eager" if self.decode is self.steps else "graph"] += 1
 
     def _completion(self, request: Request) -> Completion:
         if request.has_stopped:

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import graph_backend
+from graph_backend import _log
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+# The server that forks starts has to find `support`.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Each test has a cache of its own, and none of the user's settings."""
+    for name in list(os.environ):
+        if name.startswith(("GRAPH_CACHE_", "VLLM_ASCEND_", "TORCHAIR_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GRAPH_CACHE_DIR", str(tmp_path / "cache"))
+    _log.warn_once.cache_clear()
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def counts():
+    """What `stats()` has counted since the test began."""
+    before = graph_backend.stats()
+    return lambda name: graph_backend.stats()[name] - before[name]
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from support.models import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def tiny(llama):
+    """The command line's options for a quick start."""
+    return ["--model", llama, "--compiler", "fx", "--batch-sizes", "1,2", "--json"]

@@ -1,0 +1,43 @@
+"""Small entries made without a model, and a cache's files as a value."""
+
+import os
+import time
+
+from graph_backend.cache.key import GraphKey, digest
+from graph_backend.cache.manifest import Blob, Calling, Entry, Manifest, PieceRecord
+from graph_backend.cache.store import GraphStore
+
+
+def entry(name, pieces=(b"piece",), model="model", kv_plan=None):
+    key, program = GraphKey({"name": str(name)}), f"# {name}".encode()
+    manifest = Manifest(
+        id=key.entry_id({}),
+        key=key.digest,
+        model=model,
+        batch_size=1,
+        compiler="fx",
+        created=1.0,
+        compile_seconds=2.0,
+        kv_plan=kv_plan,
+        ingredients=key.ingredients,
+        reads={},
+        calling=Calling(
+            weights=[], written_inputs=[], written_attributes=[], precision="", output_form=""
+        ),
+        program=Blob.of(program),
+        pieces=[PieceRecord.of(digest(piece), {"graph.py": piece}) for piece in pieces],
+    )
+    return Entry(manifest, {digest(content): content for content in (program, *pieces)})
+
+
+def publish(root, name, days_old=0, **details):
+    store = GraphStore(root)
+    manifest = store.publish(entry(name, **details))
+    when = time.time() - days_old * 86400
+    os.utime(store.layout.manifest(manifest.key, manifest.id), (when, when))
+    return manifest
+
+
+def files(root, *folders):
+    found = (path for folder in folders or ("",) for path in (root / folder).rglob("*"))
+    return {str(path.relative_to(root)): path.read_bytes() for path in found if path.is_file()}

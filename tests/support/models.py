@@ -1,0 +1,61 @@
+"""Tiny random models, and transformers' own tokens for them."""
+
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Wide weights make each token depend on its whole context.
+TINY = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.3,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def save_tiny(folder, model_type="llama", seed=0, **changes):
+    config = transformers.AutoConfig.for_model(model_type, **TINY | changes)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms start as ones and biases as zeros, which hide faults
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    model.save_pretrained(folder)
+    vocabulary = {character: index for index, character in enumerate(string.printable + "é")}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
+    tokenizer.decoder = decoders.Fuse()
+    template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+def stock_tokens(model, prompts, max_tokens, dtype=torch.float32):
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    results = []
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            prompt = transformers.AutoTokenizer.from_pretrained(model)(prompt)["input_ids"]
+        ids = torch.tensor([prompt])
+        output = loaded.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_tokens, do_sample=False
+        )
+        results.append(output[0, len(prompt) :].tolist())
+    return results
+
+
+def token_prompts(*lengths):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(3, 100, (length,), generator=generator).tolist() for length in lengths]

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from graph_backend.kernels import paged_attention, paged_kv_write
+
+
+def attention_case(lengths, kv_heads=2, group=2, key_size=8, value_size=8, block_size=4):
+    """Sequences scattered over a cache whose other slots hold NaN."""
+    torch.manual_seed(0)
+    width = -(-max(lengths) // block_size) + 1
+    tables = torch.randperm(width * len(lengths)).view(-1, width).int()
+    caches = [
+        torch.full((tables.numel(), block_size, kv_heads * size), torch.nan)
+        for size in (key_size, value_size)
+    ]
+    sequences = []
+    for table, length in zip(tables, lengths, strict=True):
+        positions = torch.arange(length)
+        slots = table[positions // block_size] * block_size + positions % block_size
+        sequences.append([torch.randn(length, kv_heads, size) for size in (key_size, value_size)])
+        paged_kv_write(*sequences[-1], *caches, slots)
+    query = torch.randn(len(lengths), kv_heads * group, key_size)
+    return (query, *caches, tables, torch.tensor(lengths)), sequences
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=5),
+    st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 19)] * 3),
+    st.integers(0, 12),
+)
+def test_paged_attention_is_plain_attention(lengths, shape, window):
+    arguments, sequences = attention_case(lengths, *shape)
+    output = paged_attention(*arguments, 0.3, window)
+    for query, got, rows in zip(arguments[0], output, sequences, strict=True):
+        keys, values = (each[-window:].repeat_interleave(shape[1], 1) for each in rows)
+        weights = (torch.einsum("hd,thd->ht", query, keys) * 0.3).softmax(-1)
+        assert_close(got, torch.einsum("ht,thd->hd", weights, values))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_opcheck(dtype):
+    (query, keys, values, tables, lengths), _ = attention_case([5, 9])
+    query, keys, values = (tensor.nan_to_num().to(dtype) for tensor in (query, keys, values))
+    rows = torch.randn(2, 2, 8, dtype=dtype)
+    for operator, arguments in (
+        (paged_attention, (query, keys, values, tables, lengths, 0.5)),
+        (paged_kv_write, (rows, rows + 1, keys, values, torch.tensor([3, 7]))),
+    ):
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_slot_minus_one_is_no_slot():
+    rows, cache = torch.ones(1, 1, 2), torch.zeros(2, 2, 2)
+    with pytest.raises(IndexError):
+        paged_kv_write(rows, rows, cache, cache.clone(), torch.tensor([-1]))
+    assert not cache.any()

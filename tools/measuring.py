@@ -1,0 +1,65 @@
+"""What the benchmarks share: separate processes, spread, and targets as ratios."""
+
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+TOOLS = Path(__file__).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(tool: str, *arguments: object, env: Mapping[str, object] | None = None) -> Any:
+    """Run a tool in a new process, and return the JSON on the last line that it prints."""
+    command = [sys.executable, str(TOOLS / tool), *map(str, arguments)]
+    variables = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    print(tool, *arguments[:1], done.stdout.splitlines()[-1], file=sys.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def spread(values: Iterable[float]) -> dict[str, float]:
+    listed = list(values)
+    figures = {"median": statistics.median(listed), "min": min(listed), "max": max(listed)}
+    return {name: float(f"{value:.4g}") for name, value in figures.items()}
+
+
+def machine() -> dict[str, object]:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": name[1] if name else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "torch": version("torch"),
+        "transformers": version("transformers"),
+    }
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    ratio: float
+    at_least: float = 0
+    at_most: float = float("inf")
+
+    def __str__(self) -> str:
+        bound = f"at least {self.at_least}" if self.at_least else f"at most {self.at_most}"
+        verdict = "met" if self.at_least <= self.ratio <= self.at_most else "MISSED"
+        return f"{self.what}: {self.ratio:.2f}x ({bound}x: {verdict})"
+
+
+def report(figures: Mapping[str, Any], targets: Iterable[Target], path: Path | None) -> None:
+    result = {"machine": machine(), **figures, "targets": list(map(str, targets))}
+    text = json.dumps(result, indent=1)
+    print(text)
+    if path:
+        path.write_text(text + "\n")
