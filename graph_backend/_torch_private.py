@@ -57,6 +57,11 @@ def written_arguments(node: fx.Node) -> list[fx.Node]:
     return written
 
 
+def written_storages(graph: fx.Graph) -> set[int]:
+    targets = (target for node in graph.nodes for target in written_arguments(node))
+    return {storage for target in targets for storage in target.meta["storages"]}
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """An operator call's arguments by name, defaults included."""
     assert isinstance(node.target, OpOverload)
@@ -80,6 +85,32 @@ def dynamo_frame_name() -> str:
 def is_wrapped_number(placeholder: fx.Node) -> bool:
     argument = placeholder.meta.get("grapharg")
     return bool(getattr(argument, "pass_arg_as_tensor", False)) and not argument.is_tensor  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Real tensors, in the middle of a trace."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), temporarily_clear_interpreter_stack(), without_function_modes():
+        yield
+
+
+def has_fixed_address(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions())
+
+
+def other_decomposition(operator: Any) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)
 
 
 def fake_mode(*, symbolic: bool = False) -> Any:
@@ -117,11 +148,11 @@ class FakeTracer:
         finally:
             torch.compiler._is_compiling_flag = was_compiling
 
-    def symbol(self, hint: int) -> torch.SymInt:
+    def symbol(self, hint: int, name: str = "batch") -> torch.SymInt:
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-        shapes, source = self.mode.shape_env, ConstantSource("batch")
+        shapes, source = self.mode.shape_env, ConstantSource(name)
         symbol = shapes.create_symbol(
             hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
         )
@@ -133,10 +164,15 @@ class FakeTracer:
         """What the traced code assumed of the symbol, as sympy expressions."""
         return [guard.expr for guard in self.mode.shape_env.guards]
 
-    def record(self, function: Callable[..., Any], inputs: Sequence[Any]) -> fx.GraphModule:
+    def record(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    ) -> fx.GraphModule:
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        return make_fx(lambda *given: function(*given))(*inputs)
+        return make_fx(lambda *given: function(*given), decompositions)(*inputs)
 
     def add_input(self, like: torch.Tensor) -> tuple[torch.Tensor, fx.Node]:
         """Give the graph that is being recorded one more input."""

@@ -11,7 +11,7 @@ import platformdirs
 from graph_backend import _parsing as parse
 from graph_backend._errors import SettingError
 
-COMPILERS = ("auto", "inductor", "fx")
+COMPILERS = ("auto", "inductor", "fx", "torchair", "npugraph_ex")
 TOLERANCE_VARIABLE = "VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE"
 
 
@@ -58,6 +58,22 @@ def cxx_candidates() -> tuple[str, ...]:
 def verbose_compiler() -> bool:
     # Other programs share this name and give it levels, so anything but "off" counts.
     return (variable("VERBOSE") or "0").lower() not in ("0", "false", "no", "off")
+
+
+def use_vendor_kernels() -> bool:
+    return _switch("COMPILE_CUSTOM_KERNELS", default=True)
+
+
+def chip() -> str | None:
+    return variable("SOC_VERSION")
+
+
+def trace_recompiles() -> bool:
+    return _switch("VLLM_ASCEND_TRACE_RECOMPILES")
+
+
+def observe_steps() -> bool:
+    return _switch("VLLM_ASCEND_MODEL_EXECUTE_TIME_OBSERVE")
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,24 @@ def candidates(config: GraphConfig, device: str) -> list[Compiler]:
     """The compilers whose entries may be served, best first. The first that can build does."""
     if config.compiler == "fx":
         return [FxCompiler()]
-    if device != "cpu":
+    if device == "npu" and config.compiler != "inductor":
+        return [_for_npu(config)]
+    if device != "cpu" or config.compiler not in ("auto", "inductor"):
         raise SettingError(
             f"compiler {config.compiler!r} does not build for the device {device!r}; "
-            "move the model to the CPU or use the compiler 'fx'"
+            "use 'inductor' on a CPU, 'torchair' or 'npugraph_ex' on an NPU, or 'fx' on any"
         )
     native = InductorCompiler()
     if config.compiler == "auto" and native.obstacle():
         return [native, FxCompiler()]
     return [native]
+
+
+def _for_npu(config: GraphConfig) -> Compiler:
+    from graph_backend.compilers.ascend.acl import AclGraphCompiler
+    from graph_backend.compilers.ascend.ge import GeCompiler
+
+    name = "torchair" if config.compiler == "auto" else config.compiler
+    if name == "torchair" and config.compiler_options.get("mode") != "reduce-overhead":
+        return GeCompiler(name, config.compiler_options)
+    return AclGraphCompiler(name, config.compiler_options)

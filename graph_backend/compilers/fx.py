@@ -2,19 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.protocol import Compiler, Files, Function, Piece
 from graph_backend.compilers.source import execute
 
 
-class FxCompiler:
+class FxCompiler(Compiler):
     name = "fx"
-    whole_graph = False
-
-    def identity(self) -> dict[str, str]:
-        return {}
-
-    def obstacle(self) -> str | None:
-        return None
 
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         return lambda: [{} for _ in pieces]

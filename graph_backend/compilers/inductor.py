@@ -1,20 +1,26 @@
 """Native CPU code. Inductor writes it; we build it, and load it without Inductor."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.compilers import inductor_codegen, toolchain
-from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.projections import fuse_projections
+from graph_backend.compilers.protocol import Compiler, Files, Function, Piece
 from graph_backend.compilers.source import execute
+from graph_backend.kernels.cpu import CPU_KERNELS
 
 
-class InductorCompiler:
+class InductorCompiler(Compiler):
     name = "inductor"
-    whole_graph = False
+
+    def __init__(self) -> None:
+        self._takes: dict[str, bool] = {}
 
     def identity(self) -> dict[str, str]:
         # The C++ compiler's version stays out: a serving machine may have none.
@@ -23,25 +29,51 @@ class InductorCompiler:
     def obstacle(self) -> str | None:
         return toolchain.obstacle()
 
+    def rewrite(self, graph: fx.Graph) -> None:
+        fuse_projections(graph)
+
+    def has_kernel_for(self, node: fx.Node) -> bool:
+        if node.target not in CPU_KERNELS or node.kwargs or not node.meta["static"]:
+            return False
+        call = f"{node.target}{fx.map_arg(node.args, lambda given: given.meta['spec'])}"
+        if call not in self._takes:
+            outlines = fx.map_arg(node.args, lambda given: given.meta["spec"].outline())
+            self._takes[call] = CPU_KERNELS[node.target].takes(*outlines)  # type: ignore[misc]
+        return self._takes[call]
+
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
-        generated = [inductor_codegen.generate(piece) for piece in pieces]
-        kernels = {name: code for piece in generated for name, code in piece.kernels.items()}
+        generated = {
+            index: inductor_codegen.generate(piece)
+            for index, piece in enumerate(pieces)
+            if not piece.operator
+        }
+        kernels = {name: code for each in generated.values() for name, code in each.kernels.items()}
         home = Path(torch.__file__).parent
         flags = [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
-        flags += private.inductor_vector_flags()
+        flags += private.inductor_vector_flags() if kernels else []
 
         def build() -> list[Files]:
             # One library for all: parsing torch's headers costs more than the kernels do.
             source = inductor_codegen.library_source(kernels)
             library = {"kernels.so": toolchain.build_library(source, flags)} if kernels else {}
+            wrappers = {
+                index: {"wrapper.py": each.wrapper.encode(), **(library if each.kernels else {})}
+                for index, each in generated.items()
+            }
+            tuned = {CPU_KERNELS[piece.operator].source() for piece in pieces if piece.operator}
+            built = {code: toolchain.build_library(code, ["-ffp-contract=fast"]) for code in tuned}
             return [
-                {"wrapper.py": piece.wrapper.encode(), **(library if piece.kernels else {})}
-                for piece in generated
+                wrappers.get(index) or {"kernels.so": built[CPU_KERNELS[piece.operator].source()]}
+                for index, piece in enumerate(pieces)
             ]
 
         return build
 
     def load(self, files: Files) -> Function:
+        if "wrapper.py" not in files:
+            operator = execute(files["graph.py"], "piece", {})["forward"]
+            return CPU_KERNELS[operator].bind(toolchain.load_library(files["kernels.so"]))
+
         def bind(name: str) -> Callable[..., None]:
             return _kernel(toolchain.load_library(files["kernels.so"]), name)
 
@@ -54,7 +86,7 @@ def _kernel(library: ctypes.CDLL, name: str) -> Callable[..., None]:
     function.restype = ctypes.c_char_p
 
     def call(*tensors: torch.Tensor) -> None:
-        if failure := function((ctypes.c_void_p * len(tensors))(*map(_address, tensors))):
+        if failure := function(struct.pack(f"{len(tensors)}P", *map(_address, tensors))):
             raise RuntimeError(failure.decode(errors="replace"))
 
     return call

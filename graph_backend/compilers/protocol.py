@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.source import render
+from graph_backend.compilers.source import function_name, render
 
 Files = Mapping[str, bytes]
 Function = Callable[..., Sequence[Any]]
@@ -27,6 +27,12 @@ class TensorSpec(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
 
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+    def outline(self) -> torch.Tensor:
+        return self._replace(device="meta").empty()
+
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{dtype}{list(self.shape)} strides {list(self.stride)} on {self.device}"
@@ -36,11 +42,16 @@ class TensorSpec(NamedTuple):
 class Piece:
     """A graph of operators with fixed shapes, from tensors to a tuple of tensors.
 
-    Unless the compiler takes whole graphs, a piece changes no input and returns no view of one.
-    Each node's `meta["spec"]` is a TensorSpec, or None where its value is not one tensor.
+    A piece returns no view of an input, and changes none unless the compiler takes whole graphs.
+    Each node's `meta["spec"]` is a TensorSpec, or None where its value is not one tensor. An input
+    whose `meta["fixed"]` is true, such as a weight, keeps its address from call to call.
+
+    A piece with an `operator` has no graph. It is the compiler's own kernel for that operator, for
+    any shape, and is called as the operator is.
     """
 
     graph: fx.Graph
+    operator: Any = None
 
     @cached_property
     def inputs(self) -> list[TensorSpec]:
@@ -49,8 +60,18 @@ class Piece:
     @cached_property
     def source(self) -> str:
         """Equal for equal pieces, wherever they stand in a model."""
-        header = "".join(f"# a{index}: {spec}\n" for index, spec in enumerate(self.inputs))
+        if self.operator:
+            return f"import torch\n\nforward = {function_name(self.operator)}\n"
+        header = "".join(
+            f"# a{index}: {spec}{', fixed' * (index in self.fixed_inputs)}\n"
+            for index, spec in enumerate(self.inputs)
+        )
         return header + render(self.graph)
+
+    @cached_property
+    def fixed_inputs(self) -> frozenset[int]:
+        inputs = enumerate(self.graph.find_nodes(op="placeholder"))
+        return frozenset(index for index, node in inputs if node.meta.get("fixed"))
 
     def module(self) -> fx.GraphModule:
         graph = fx.Graph()
@@ -59,24 +80,36 @@ class Piece:
 
     def fake_inputs(self) -> list[torch.Tensor]:
         with torch.inference_mode(False), private.fake_mode():
-            return [
-                torch.empty_strided(shape, stride, dtype=dtype, device=device)
-                for shape, stride, dtype, device in self.inputs
-            ]
+            return [spec.empty() for spec in self.inputs]
 
 
 class Compiler(Protocol):
+    """One that takes whole graphs gets every operator, and the writes to the model's own state."""
+
     name: str
-    whole_graph: bool
+    whole_graph: bool = False
 
     def identity(self) -> dict[str, str]:
         """Key ingredients: all that its files depend on, beyond torch and the piece."""
+        return {}
 
     def obstacle(self) -> str | None:
         """Why it cannot build on this machine, with the mend. It may still be able to load."""
+        return None
+
+    def rewrite(self, graph: fx.Graph) -> None:
+        """Change a bucket's whole graph before it is cut. New nodes need their `meta`."""
+
+    def has_kernel_for(self, node: fx.Node) -> bool:
+        """Whether this call, which lies outside any graph, becomes a piece with an `operator`."""
+        return False
 
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         """Do the work that needs Python now, and return the rest as a job for another thread."""
 
     def load(self, files: Files) -> Function:
         """Must not trace or compile. `files` also holds the piece's source, as `graph.py`."""
+
+    def harvest(self, function: Function) -> Files:
+        """More files to store, which a loaded piece has made in its first run."""
+        return {}

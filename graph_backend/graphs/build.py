@@ -113,7 +113,8 @@ class Builder:
 
     def _draft(self, traced: Trace, size: int, jobs: int, *, reuse: bool = True) -> _Draft:
         graph = specialize(traced, size)
-        program = cut(graph, whole=self._compiler.whole_graph)
+        self._compiler.rewrite(graph)
+        program = cut(graph, self._compiler)
         pieces = {digest_json([self._identity, piece.source]): piece for piece in program.pieces}
         missing = [key for key in pieces if not (reuse and self._find(key))]
         for group in filter(None, (missing[start::jobs] for start in range(jobs))):
@@ -160,6 +161,10 @@ class Builder:
             if self._subject.axes:
                 sizes, axes = padded_sizes(draft.trace, graph, self._checker)
                 calling = calling.model_copy(update={"padded_sizes": sizes, "output_axes": axes})
+            pieces = [
+                (name, {**files, **self._compiler.harvest(function)})
+                for (name, files), function in zip(pieces, graph.pieces, strict=True)
+            ]
         entry = self._entry(draft, key, calling, pieces)
         self._clock = time.monotonic()
         return entry

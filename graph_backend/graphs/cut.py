@@ -2,6 +2,7 @@
 
 Whatever a compiler could get subtly wrong stays in the program and runs as in eager mode: other
 libraries' operators, random numbers, writes to inputs, and views whose aliasing can be observed.
+A compiler of whole graphs also takes those operators, and the writes to a model's own state.
 """
 
 import operator
@@ -15,8 +16,9 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.protocol import Piece
+from graph_backend.compilers.protocol import Compiler, Piece
 from graph_backend.compilers.source import render
+from graph_backend.kernels.library import KERNELS
 
 
 @dataclass(frozen=True)
@@ -27,35 +29,41 @@ class Program:
     pieces: list[Piece]
 
 
-def cut(graph: fx.Graph, *, whole: bool) -> Program:
+def cut(graph: fx.Graph, compiler: Compiler) -> Program:
     operations = [node for node in graph.nodes if node.op == "call_function"]
-    eager = set() if whole else _eager_nodes(graph, operations)
+    eager = _eager_nodes(graph, operations, compiler.whole_graph)
     program = fx.Graph()
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             values[node] = program.node_copy(node)
     pieces: dict[str, tuple[int, Piece]] = {}
+
+    def call(piece: Piece, arguments: Any) -> fx.Node:
+        index, _ = pieces.setdefault(piece.source, (len(pieces), piece))
+        given = fx.map_arg(tuple(arguments), values.__getitem__)
+        return program.create_node("call_module", f"piece_{index}", given)
+
     for is_eager, run in groupby(operations, eager.__contains__):
         nodes = list(run)
         if is_eager:
             for node in nodes:
-                values[node] = program.node_copy(node, values.__getitem__)
+                if compiler.has_kernel_for(node):
+                    values[node] = call(Piece(fx.Graph(), node.target), node.args)
+                else:
+                    values[node] = program.node_copy(node, values.__getitem__)
             continue
         piece, inputs, outputs = _extract(nodes)
-        if outputs or whole:
-            index, _ = pieces.setdefault(piece.source, (len(pieces), piece))
-            call = program.create_node(
-                "call_module", f"piece_{index}", tuple(values[node] for node in inputs)
-            )
+        if outputs or any(map(private.written_arguments, nodes)):
+            results = call(piece, inputs)
             for position, node in enumerate(outputs):
-                values[node] = program.call_function(operator.getitem, (call, position))
+                values[node] = program.call_function(operator.getitem, (results, position))
     program.node_copy(graph.output_node(), values.__getitem__)
     return Program(render(program), [piece for _, piece in pieces.values()])
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:
-    written = {storage for node in graph.nodes for storage in _written_storages(node)}
+    written = private.written_storages(graph)
     inputs = graph.find_nodes(op="placeholder")
     return [index for index, node in enumerate(inputs) if node.meta["storages"][0] in written]
 
@@ -68,19 +76,21 @@ def _extract(nodes: Sequence[fx.Node]) -> tuple[Piece, list[fx.Node], list[fx.No
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"a{index}") for index, node in enumerate(inputs)}
     for node, placeholder in copies.items():
-        placeholder.meta["spec"] = node.meta["spec"]
+        placeholder.meta = dict(node.meta)
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
     return Piece(graph), inputs, outputs
 
 
-def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node]) -> set[fx.Node]:
+def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node], whole: bool) -> set[fx.Node]:
     creators: dict[int, fx.Node] = {}
+    views: dict[int, list[fx.Node]] = defaultdict(list)
     writers: dict[int, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
         for storage in node.meta.get("storages", ()):
             creators.setdefault(storage, node)
+            views[storage].append(node)
         for storage in _written_storages(node):
             writers[storage].append(node)
     returned = Counter(
@@ -91,9 +101,19 @@ def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node]) -> set[fx.Node]
         is_input = creators[storage].op != "call_function"
         return is_input or returned[storage] > 1 or any(w in eager for w in writers[storage])
 
+    def may_write(node: fx.Node, storage: int) -> bool:
+        creator = creators[storage]
+        if run_of.get(creator) == run_of[node]:
+            return True
+        # Other arguments may overlap in ways that a compiler cannot see.
+        is_state = creator.meta.get("fixed") or node.target in KERNELS
+        return bool(whole and creator.op == "placeholder" and is_state) and eager.isdisjoint(
+            views[storage]
+        )
+
     def must_be_eager(node: fx.Node) -> bool:
         here = run_of[node]
-        if any(run_of.get(creators[storage]) != here for storage in _written_storages(node)):
+        if not all(may_write(node, storage) for storage in _written_storages(node)):
             return True
         if node.target is operator.getitem and node.args[0] in eager:
             return True
@@ -106,7 +126,7 @@ def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node]) -> set[fx.Node]
         is_view = creators[storage] is not source or source.meta["storages"].count(storage) > 1
         return is_view and is_observable(storage)
 
-    eager = {node for node in operations if not _is_compilable(node)}
+    eager = {node for node in operations if not _is_compilable(node, whole)}
     while True:  # each new cut can expose more
         runs = enumerate(groupby(operations, eager.__contains__))
         run_of = {node: index for index, (is_eager, run) in runs if not is_eager for node in run}
@@ -115,16 +135,18 @@ def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node]) -> set[fx.Node]
         eager |= more
 
 
-def _is_compilable(node: fx.Node) -> bool:
+def _is_compilable(node: fx.Node, whole: bool) -> bool:
     for value in (node, *node.all_input_nodes):
         spec = value.meta["spec"]
         if not value.meta["static"] or (spec and spec.dtype.is_complex):
             return False
     if node.target is operator.getitem:
         return True
-    if not isinstance(node.target, private.OpOverload) or not node.meta["storages"]:
+    if not isinstance(node.target, private.OpOverload) or _is_random(node, node.target):
         return False
-    return node.target.namespace in ("aten", "prims") and not _is_random(node, node.target)
+    if whole and node.target in KERNELS:
+        return True
+    return bool(node.meta["storages"]) and (whole or node.target.namespace in ("aten", "prims"))
 
 
 def _is_random(node: fx.Node, target: private.OpOverload) -> bool:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from graph_backend import compilers
+import torch
+
+from graph_backend import _versions, compilers
 from graph_backend._counters import count
 from graph_backend._errors import CacheMissError, CompileError, InputError, summary
 from graph_backend._log import warn_once
@@ -52,7 +54,9 @@ class Provider:
         self._inputs = {size: _input_ingredient(subject, size) for size in batch_sizes}
         tensors = [*subject.example(batch_sizes[0]).tensors, *view.tensors.values()]
         self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        _versions.warn_if_untested("torch", torch.__version__)
         self._compilers = compilers.candidates(config, self.device)
+        self._identities = {compiler.name: compiler.identity() for compiler in self._compilers}
         self._shared = {
             **fingerprint.toolchain(),
             **fingerprint.modes(self.device),
@@ -62,7 +66,7 @@ class Provider:
 
     def key(self, size: int, compiler: Compiler) -> GraphKey:
         own = {"batch_size": str(size), "inputs": self._inputs[size], "compiler": compiler.name}
-        return GraphKey(self._shared | compiler.identity() | own)
+        return GraphKey(self._shared | self._identities[compiler.name] | own)
 
     def look(self) -> list[GraphReport]:
         """What a start would find. Runs no stored code."""
@@ -106,7 +110,8 @@ class Provider:
         return None
 
     def _load_missing(self) -> None:
-        for size in self._missing():
+        # Largest first, so that smaller graphs fit into the device memory that it has taken.
+        for size in reversed(self._missing()):
             while size not in self.graphs and (found := self._find(size)):
                 if graph := self._load(*found):
                     count("hits")

@@ -55,7 +55,7 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
             copies[node] = sizes.number(value)
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {"stack_trace": node.meta.get("stack_trace")}
+            copy.meta = {name: node.meta.get(name) for name in ("stack_trace", "fixed")}
             if node.op == "get_attr":
                 value = copy.meta["constant"] = _constant(trace.module, node)
             _annotate(copy, value, sizes)

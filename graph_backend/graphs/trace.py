@@ -72,6 +72,10 @@ def trace(subject: Subject, view: ModelView, batch_size: int) -> Trace:
 
     arguments = module.graph.find_nodes(op="placeholder")[: len(fakes)]
     used = {path: node for path, node in weights.nodes.items() if node.users}
+    for node, tensor in zip(arguments, example.tensors, strict=True):
+        node.meta["fixed"] = private.has_fixed_address(tensor)
+    for node in used.values():
+        node.meta["fixed"] = True
     return Trace(
         module=module,
         inputs=[*used.values(), *arguments],

@@ -1,8 +1,13 @@
 """Writing tokens' keys and values into a paged cache."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import define
+from graph_backend.kernels import ascend
+from graph_backend.kernels.library import NpuKernel, alike, define
 
 
 def reference(
@@ -18,9 +23,46 @@ def reference(
         cache.view(-1, cache.shape[2]).index_copy_(0, slots, rows.flatten(1))
 
 
+def _static(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    for cache, rows in ((keys, key.flatten(1)), (values, value.flatten(1))):
+        cache.view(-1, cache.shape[2]).scatter_(0, slots.long()[:, None].expand_as(rows), rows)
+
+
+def on_npu(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    scatter: Callable[..., Any] | None = None,
+) -> None:
+    # Indexed as [block, offset]: through a flat view, GE would copy the whole cache.
+    block_size = key_cache.shape[1]
+    blocks = slots // block_size
+    indices = torch.stack([blocks, slots - blocks * block_size], dim=1)
+    for cache, rows in ((key_cache, key), (value_cache, value)):
+        (scatter or torch.ops.npu.npu_scatter_nd_update_)(cache, indices, rows.flatten(1))
+
+
+def _limits(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> str | None:
+    if key.dtype == torch.bfloat16 and not ascend.has_bfloat16():
+        return f"npu_scatter_nd_update_ takes no bfloat16 on {ascend.chip()}; use float16"
+    return alike("npu_scatter_nd_update_", key, value, keys, values)
+
+
 paged_kv_write = define(
     "paged_kv_write(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
     "Tensor slot_mapping) -> ()",
     reference,
-    lambda *arguments: None,
+    NpuKernel(
+        "npu_scatter_nd_update_",
+        run=on_npu,
+        limits=_limits,
+        sample=lambda random: (
+            *(random(2, 2, 16), random(2, 2, 16), random(2, 16, 32), random(2, 16, 32)),
+            torch.tensor([3, 20]),
+        ),
+    ),
+    shape=lambda *arguments: None,
+    static_reference=_static,
 )

@@ -1,9 +1,12 @@
 """Attention of one new token a sequence over a paged cache."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import define
+from graph_backend.kernels.library import NpuKernel, define
 
 
 def reference(
@@ -23,9 +26,7 @@ def reference(
     last = -(-max(lengths) // block_size)
     blocks = block_tables[:, first:last].flatten()
     positions = torch.arange(first * block_size, last * block_size, device=query.device)
-    hidden = positions >= seq_lens[:, None]
-    if window:
-        hidden |= positions < seq_lens[:, None] - window
+    hidden = _hidden(positions, seq_lens, window)
     unused = hidden.flatten().nonzero().flatten()
 
     def gather(cache: Tensor) -> Tensor:  # [batch, kv_heads, positions, size]
@@ -45,9 +46,97 @@ def _shape(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object)
     return query.new_empty(batch, heads, value_cache.shape[2] * key_size // key_cache.shape[2])
 
 
+def _hidden(positions: Tensor, seq_lens: Tensor, window: int) -> Tensor:  # [batch, positions]
+    ahead = positions >= seq_lens[:, None]
+    return ahead.logical_or(positions < seq_lens[:, None] - window) if window else ahead
+
+
+def _static(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int = 0,
+) -> Tensor:
+    """Reads every block of the table, so its cost follows `max_model_len`."""
+    batch, heads, key_size = query.shape
+    kv_heads, width = key_cache.shape[2] // key_size, block_tables.shape[1] * key_cache.shape[1]
+    hidden = _hidden(torch.arange(width, device=query.device), seq_lens, window)
+
+    def gather(cache: Tensor) -> Tensor:  # [batch, kv_heads, positions, size]
+        rows = cache.index_select(0, block_tables.flatten()).view(batch, width, kv_heads, -1)
+        return rows.masked_fill(hidden[:, :, None, None], 0).transpose(1, 2).float()
+
+    grouped = query.reshape(batch, kv_heads, heads // kv_heads, key_size).float()
+    scores = grouped @ gather(key_cache).transpose(2, 3) * scale
+    weights = scores.masked_fill(hidden[:, None, None], -3e38).softmax(-1)
+    return (weights @ gather(value_cache)).to(query.dtype).reshape(batch, heads, -1)
+
+
+def on_npu(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int = 0,
+    *,
+    attend: Callable[..., Any] | None = None,
+    lengths: Any = None,
+) -> Tensor:
+    """Graph compilers each have a form of the vendor's operator, and of the lengths."""
+    batch, heads, size = query.shape
+    block_size, mask = key_cache.shape[1], None
+    if 0 < window < (width := block_tables.shape[1] * block_size):
+        mask = _hidden(torch.arange(width, device=query.device), seq_lens, window)[:, None, None]
+    output: Tensor = (attend or torch.ops.npu.npu_fused_infer_attention_score)(
+        query.reshape(batch, 1, heads * size),
+        key_cache,
+        value_cache,
+        atten_mask=mask,
+        actual_seq_lengths_kv=seq_lens.tolist() if lengths is None else lengths,
+        block_table=block_tables.int(),
+        num_heads=heads,
+        num_key_value_heads=key_cache.shape[2] // size,
+        scale=scale,
+        input_layout="BSH",
+        block_size=block_size,
+    )[0]
+    return output.view(batch, heads, size)
+
+
+def _limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> str | None:
+    _, heads, size = query.shape
+    _, block_size, width = key_cache.shape
+    limits = {
+        "float16 or bfloat16": query.dtype in (torch.float16, torch.bfloat16),
+        "keys and values of one size": key_cache.shape == value_cache.shape,
+        "a head size of at most 512": size <= 512,
+        "at most 256 heads, and 64 for each KV head": heads <= min(256, 64 * width // size),
+        "at most 65535 values in a token's keys": width <= 65535,
+        "a block size that is a multiple of 16, up to 512": block_size in range(16, 513, 16),
+        "fewer than 2^31 values in a layer's cache": key_cache.numel() < 2**31,
+    }
+    broken = next((limit for limit, holds in limits.items() if not holds), None)
+    return broken and f"npu_fused_infer_attention_score takes {broken}"
+
+
 paged_attention = define(
     "paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_tables, "
     "Tensor seq_lens, float scale, int window=0) -> Tensor",
     reference,
-    _shape,
+    NpuKernel(
+        "npu_fused_infer_attention_score",
+        run=on_npu,
+        limits=_limits,
+        sample=lambda random: (
+            *(random(2, 4, 128), random(2, 128, 256), random(2, 128, 256)),
+            *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20]), 0.1),
+        ),
+    ),
+    shape=_shape,
+    static_reference=_static,
 )

@@ -1,5 +1,6 @@
 """The runner's start, stage by stage, and its serving loop."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 
 from graph_backend._errors import InputError, ModelError
+from graph_backend._log import tell
+from graph_backend.config import observe_steps
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.kv_plan import KVDemand, KVSizing
 from graph_backend.cache.store import GraphStore
@@ -38,6 +41,7 @@ class Engine:
         self.seconds = {"weights": 0.0, "graphs": 0.0}
         self.step_counts = {"graph": 0, "eager": 0}
         self._lock = threading.Lock()
+        self._observing = observe_steps()
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
         encoded = [self.checkpoint.encode(prompt, chat=chat) for prompt in prompts]
@@ -61,7 +65,6 @@ class Engine:
         self.seconds["weights"] = self._loaded - started
         block_size = options.block_size or self.device.block_size
         layout = KVLayout(architecture.adapt(model, name), block_size, dtype)
-        self.device.require_support(layout, options.graphs)
         self._store = GraphStore.of(options.graphs, writable=writable)
         self.kv_cache = self._size_kv_cache(model, layout)
         caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
@@ -122,17 +125,31 @@ class Engine:
         with self._lock, torch.no_grad():
             while batch.waiting or batch.running:
                 while request := batch.admit():
-                    batch.advance(request, self.steps.prefill(request.prompt, request.blocks))
+                    batch.advance(request, self.steps.prefill(request.prompt, request.blocks).cpu())
                 if batch.running:
                     self._decode_step(batch)
         return [self._completion(request) for request in requests]
 
     def _decode_step(self, batch: Batch) -> None:
-        running = list(batch.running)
-        logits = self.decode(*self.steps.decode_inputs([request.row for request in running]))
-        for request, row in zip(running, logits, strict=True):
+        running, times = list(batch.running), [self._now()]
+        inputs = self.steps.decode_inputs([request.row for request in running])
+        times.append(self._now())
+        logits = self.decode(*inputs)
+        times.append(self._now())
+        for request, row in zip(running, logits.cpu(), strict=True):
             batch.advance(request, row)
+        if self._observing:
+            prepare, forward, sample = (b - a for a, b in itertools.pairwise([*times, self._now()]))
+            tell(
+                f"decode step of {len(running)}: prepare {prepare:.2f} ms, "
+                f"forward {forward:.2f} ms, sample {sample:.2f} ms"
+            )
         self.step_counts["eager" if self.decode is self.steps else "graph"] += 1
+
+    def _now(self) -> float:
+        if self._observing:
+            self.device.synchronize()
+        return time.perf_counter() * 1000
 
     def _completion(self, request: Request) -> Completion:
         if request.has_stopped:
@@ -143,7 +160,7 @@ class Engine:
         options, one = self.options, layout.blocks_for(self.max_model_len)
         demand = KVDemand(layout.block_bytes, one, one * options.max_num_seqs)
         weights = sum(parameter.numel() for parameter in model.parameters())
-        scope = digest_json([type(model).__name__, weights, repr(layout), self.device.type])
+        scope = digest_json([type(model).__name__, weights, repr(layout), model.device.type])
         recorded = [plan.num_blocks for plan in self._store.plans(scope)]
         if options.kv_cache_memory_bytes is not None:
             budget = options.kv_cache_memory_bytes
@@ -151,7 +168,7 @@ class Engine:
         else:
             budget = options.kv_budget  # type: ignore[assignment]
             if budget is None:
-                budget = self.device.kv_budget(model, layout, options, self.max_model_len)
+                budget = self.device.kv_budget(model, options, self.max_model_len)
             usable = recorded if options.reuse_kv_size else ()
             blocks = demand.blocks_within(budget, options.kv_tolerance, usable)
         return KVSizing.of(scope, self.checkpoint.name, demand, blocks, budget, recorded)

@@ -23,7 +23,7 @@ class Sampler:
             raise ModelError(f"the model's logits overflowed in {logits.dtype}; use a wider dtype")
         if self._sampling.temperature == 0:
             return int(token)
-        scaled = (logits - best).cpu().double() / self._sampling.temperature
+        scaled = (logits.double() - best) / self._sampling.temperature
         probabilities = scaled.softmax(dim=0)
         if self._sampling.top_p == 1:
             return int(torch.multinomial(probabilities, 1, generator=self._generator))

@@ -1,0 +1,80 @@
+"""Operators that have no GE converter, written with ones that do."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+Dimensions = Sequence[int] | None
+
+
+def _each_dimension(reduce: Callable[..., Any]) -> Callable[..., Tensor]:
+    def reduced(x: Tensor, dim: Dimensions = None, keepdim: bool = False) -> Tensor:
+        for each in sorted((d % x.ndim for d in dim or range(x.ndim)), reverse=True):
+            x = reduce(x, each, keepdim)[0]
+        return x
+
+    return reduced
+
+
+def _all(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    return (x == 0).int().sum(dim, keepdim) == 0
+
+
+def _variance(
+    x: Tensor, dim: Dimensions = None, *, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
+    dimensions = list(dim or range(x.ndim))
+    wide = x if x.dtype == torch.float64 else x.float()
+    squares = (wide - wide.mean(dimensions, keepdim=True)).pow(2).sum(dimensions, keepdim)
+    count = math.prod(x.shape[each] for each in dimensions)
+    return (squares / max(count - (1 if correction is None else correction), 0)).to(x.dtype)
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        if moved := shift % x.shape[dim]:
+            kept = x.shape[dim] - moved
+            x = torch.cat([x.narrow(dim, kept, moved), x.narrow(dim, 0, kept)], dim)
+    return x.clone()
+
+
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    shape = [-1 if each == dim % x.ndim else 1 for each in range(x.ndim)]
+    return x.scatter(dim, index.view(shape).expand_as(source), source)
+
+
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Any:
+    given = [index for index in indices if index is not None]
+    first = next(at for at, index in enumerate(indices) if index is not None)
+    if accumulate or any(index is None for index in indices[first : first + len(given)]):
+        return NotImplemented
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given):
+        if len(indices) > 1 or values.ndim:
+            return NotImplemented
+        mask = given[0].bool().view(*given[0].shape, *[1] * (x.ndim - given[0].ndim))
+        return torch.where(mask, values.to(x.device, x.dtype), x)
+    before, after = x.shape[:first], x.shape[first + len(given) :]
+    flat: Any = 0
+    for index, size in zip(given, x.shape[first:], strict=False):
+        flat = flat * size + torch.where(index < 0, index + size, index).long()
+    rows = values.to(x.device).expand(*before, *flat.shape, *after).reshape(*before, -1, *after)
+    return _index_copy(x.reshape(*before, -1, *after), first, flat.flatten(), rows).view(x.shape)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.amax.default: _each_dimension(torch.max),
+    aten.amin.default: _each_dimension(torch.min),
+    aten.all.dim: _all,
+    aten.var.correction: _variance,
+    aten.roll.default: _roll,
+    aten.index_copy.default: _index_copy,
+    aten.index_put.default: _index_put,
+}

@@ -1,0 +1,61 @@
+"""An FX pass that turns products of a few rows with weights into our `linear` operator."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from graph_backend import _torch_private as private
+from graph_backend import kernels
+from graph_backend.kernels.cpu import DTYPES
+
+aten = torch.ops.aten
+MAX_ROWS = 32  # beyond this, arithmetic is the cost and torch's own product is as good
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+
+
+def fuse_projections(graph: fx.Graph) -> None:
+    """Products with the same input become one call, at the place of the first."""
+    written = private.written_storages(graph)
+    groups: dict[Any, list[tuple[fx.Node, fx.Node, fx.Node, fx.Node | None]]] = defaultdict(list)
+    for node in graph.nodes:
+        if node.target in (aten.mm.default, aten.addmm.default) and (parts := _parts(node)):
+            x = source = parts[0]
+            while source.target in _RESHAPES:
+                source = source.args[0]  # type: ignore[assignment]
+            inputs = (storage for part in parts if part for storage in part.meta["storages"])
+            groups[(source, x.meta["spec"]) if written.isdisjoint(inputs) else node].append(
+                (node, *parts)
+            )
+    replaced = {}
+    for members in groups.values():
+        products, inputs, weights, biases = zip(*members, strict=True)
+        with graph.inserting_before(products[0]):
+            x = replaced.get(inputs[0], inputs[0])
+            call = graph.call_function(kernels.linear, (x, list(weights), list(biases)))
+            storages = [product.meta["storages"][0] for product in products]
+            call.meta = products[0].meta | {"spec": None, "storages": storages}
+            for index, product in enumerate(products):
+                replaced[product] = graph.call_function(operator.getitem, (call, index))
+                replaced[product].meta = product.meta
+                product.replace_all_uses_with(replaced[product])
+    for node in reversed(graph.nodes):
+        if not node.users and (node in replaced or node.target in (aten.t.default, *_RESHAPES)):
+            graph.erase_node(node)
+
+
+def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
+    """The input, the weight and the bias."""
+    given: Any = node.args
+    bias, x, transposed = (None, *given)[-3:]
+    if node.kwargs or not node.meta["static"] or transposed.target is not aten.t.default:
+        return None
+    weight, spec = transposed.args[0], node.meta["spec"]
+    rows, columns = spec.shape
+    if weight.op != "placeholder" or spec.dtype not in DTYPES or not 0 < rows <= MAX_ROWS:
+        return None
+    if bias and (bias.op != "placeholder" or bias.meta["spec"].shape != (columns,)):
+        return None
+    return (x, weight, bias) if weight.meta["spec"].stride[1] == 1 else None

@@ -1,0 +1,136 @@
+"""Tuned CPU versions of our operators: their C++ source, and the Python that calls it once built.
+
+A compiler asks `takes` about a call's shapes and dtypes, so that no call has to check them again.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graph_backend import kernels
+
+DTYPES = (torch.float32, torch.bfloat16)
+Native = Callable[[bytes], None]
+_pack = struct.pack
+
+
+@dataclass(frozen=True)
+class CpuKernel:
+    file: str
+    symbol: str
+    takes: Callable[..., bool]
+    run: Callable[..., Any]  # takes the native function, then the operator's arguments
+
+    def source(self) -> str:
+        folder = Path(__file__).parent
+        return (folder / "numbers.h").read_text() + (folder / self.file).read_text()
+
+    def bind(self, library: ctypes.CDLL) -> Callable[..., Any]:
+        function = library[self.symbol]
+        function.restype = ctypes.c_char_p
+
+        def native(packed: bytes) -> None:
+            if failure := function(packed):
+                raise IndexError(f"{self.symbol}: {failure.decode()}")
+
+        return self.run.__get__(native)  # type: ignore[no-any-return]
+
+
+def _plain(*tensors: Tensor) -> bool:
+    """Weights and caches are read where they lie."""
+    kinds = {(tensor.dtype, tensor.is_contiguous(), tensor.numel() > 0) for tensor in tensors}
+    return kinds in ({(dtype, True, True)} for dtype in DTYPES)
+
+
+def _linear(
+    native: Native, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> list[Tensor]:
+    x = x.contiguous()
+    rows, depth = x.shape
+    call = [x.itemsize, torch.get_num_threads(), x.data_ptr(), rows, depth, len(weights), 0]
+    outputs = []
+    for weight, bias in zip(weights, biases, strict=True):
+        outputs.append(output := x.new_empty((rows, columns := weight.size(0))))
+        call += weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr(), columns
+    native(_pack(f"{len(call)}q", *call))
+    return outputs
+
+
+def _takes_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> bool:
+    return _plain(x.contiguous(), *weights, *(bias for bias in biases if bias is not None))
+
+
+def _expert_linear(native: Native, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    x, experts = x.contiguous(), experts.long().contiguous()
+    (count, columns, depth), rows = weights.shape, x.size(0)
+    output = x.new_empty((rows, columns))
+    call = x.itemsize, torch.get_num_threads(), x.data_ptr(), rows, depth, count, experts.data_ptr()
+    native(_pack("11q", *call, weights.data_ptr(), 0, output.data_ptr(), columns))
+    return output
+
+
+def _kv_write(
+    native: Native, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+) -> None:
+    key, value, slots = key.contiguous(), value.contiguous(), slots.long().contiguous()
+    (blocks, block_size, width), item = keys.shape, key.itemsize
+    call = slots.data_ptr(), slots.size(0), blocks * block_size
+    halves = key.data_ptr(), keys.data_ptr(), width * item, value.data_ptr(), values.data_ptr()
+    native(_pack("9q", *call, *halves, values.size(2) * item))
+
+
+def _takes_kv_write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> bool:
+    return (
+        _plain(key.contiguous(), value.contiguous(), keys, values)
+        and keys.shape[:2] == values.shape[:2]
+        and key.flatten(1).shape == (*slots.shape, keys.shape[2])
+        and value.flatten(1).shape == (*slots.shape, values.shape[2])
+    )
+
+
+def _attention(
+    native: Native,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    lengths: Tensor,
+    scale: float,
+    window: int = 0,
+) -> Tensor:
+    query, tables, lengths = query.contiguous(), tables.contiguous(), lengths.long().contiguous()
+    (batch, heads, key_size), (blocks, block_size, width) = query.shape, keys.shape
+    kv_heads = width // key_size
+    output = query.new_empty((batch, heads, value_size := values.size(2) // kv_heads))
+    addresses = map(Tensor.data_ptr, (query, keys, values, output, tables, lengths))
+    sizes = batch, heads, kv_heads, key_size, value_size, blocks, block_size, tables.size(1), window
+    native(_pack("17qd", query.itemsize, torch.get_num_threads(), *addresses, *sizes, scale))
+    return output
+
+
+def _takes_attention(
+    query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, *rest: object
+) -> bool:
+    (batch, heads, key_size), width = query.shape, keys.shape[2]
+    return (
+        _plain(query.contiguous(), keys, values)
+        and keys.shape[:2] == values.shape[:2]
+        and width % key_size == heads % (width // key_size) == 0
+        and (tables.dtype, tables.shape[:-1], lengths.shape) == (torch.int32, (batch,), (batch,))
+    )
+
+
+CPU_KERNELS = {
+    kernels.linear: CpuKernel("linear.cpp", "linear", _takes_linear, _linear),
+    kernels.expert_linear: CpuKernel(
+        "linear.cpp", "linear", lambda x, weights, _: _plain(x.contiguous(), weights), _expert_linear
+    ),
+    kernels.paged_kv_write: CpuKernel("paged.cpp", "paged_kv_write", _takes_kv_write, _kv_write),
+    kernels.paged_attention: CpuKernel("paged.cpp", "paged_attention", _takes_attention, _attention),
+}

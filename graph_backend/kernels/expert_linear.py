@@ -1,0 +1,35 @@
+"""Each row through the linear layer of the expert that it has chosen. No weight is copied."""
+
+from torch import Tensor
+
+from graph_backend.kernels.library import define
+
+
+def reference(
+    x: Tensor,  # [rows, depth]
+    weights: Tensor,  # [experts, columns, depth]
+    experts: Tensor,  # [rows]
+) -> Tensor:  # [rows, columns]
+    output = _shape(x, weights, experts)
+    for expert in experts.unique().tolist():
+        rows = (experts == expert).nonzero().flatten()
+        output.index_copy_(0, rows, x.index_select(0, rows) @ weights[expert].T)
+    return output
+
+
+def _shape(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    if x.shape != (*experts.shape, weights.shape[2]):
+        raise ValueError(f"rows {[*x.shape]} do not fit {[*weights.shape]} and {[*experts.shape]}")
+    return x.new_empty(x.shape[0], weights.shape[1])
+
+
+def _static(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    return weights.index_select(0, experts).bmm(x[:, :, None]).flatten(1)
+
+
+expert_linear = define(
+    "expert_linear(Tensor x, Tensor weights, Tensor experts) -> Tensor",
+    reference,
+    shape=_shape,
+    static_reference=_static,
+)

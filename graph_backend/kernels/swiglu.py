@@ -1,0 +1,23 @@
+"""SwiGLU: the last dimension's first half gates its second."""
+
+import torch
+from torch import Tensor
+
+from graph_backend.kernels.library import NpuKernel, alike, define
+
+
+def reference(gate_up: Tensor) -> Tensor:
+    half = gate_up.shape[-1] // 2
+    return (torch.nn.functional.silu(gate_up[..., :half]) * gate_up[..., half:]).contiguous()
+
+
+swiglu = define(
+    "swiglu(Tensor gate_up) -> Tensor",
+    reference,
+    NpuKernel(
+        "npu_swiglu",
+        run=lambda gate_up: torch.ops.npu.npu_swiglu(gate_up, -1),
+        limits=lambda gate_up: alike("npu_swiglu", gate_up),
+        sample=lambda random: (random(2, 128),),
+    ),
+)

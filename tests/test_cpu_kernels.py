@@ -1,0 +1,101 @@
+import functools
+import platform
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_kernels import attention_case
+from torch.testing import assert_close
+
+from graph_backend import kernels
+from graph_backend.compilers import toolchain
+from graph_backend.kernels.cpu import CPU_KERNELS, DTYPES
+
+# The second has the 128-bit vectors, and so the tiles, of an Arm processor.
+NARROW = ("-mno-avx",) if platform.machine() == "x86_64" else ()
+builds = pytest.mark.parametrize("flags", [(), NARROW])
+dtypes = st.sampled_from(DTYPES)
+
+
+@functools.cache
+def library(source, flags):
+    return toolchain.load_library(toolchain.build_library(source, ["-ffp-contract=fast", *flags]))
+
+
+def tuned(operator, *arguments, flags=()):
+    kernel = CPU_KERNELS[operator]
+    assert kernel.takes(*arguments)
+    return kernel.bind(library(kernel.source(), flags))(*arguments)
+
+
+def assert_like_reference(operator, *arguments, flags):
+    """The reference runs in float32, so only our own rounding of the result is allowed."""
+    wide = torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, arguments
+    )
+    got, expected = tuned(operator, *arguments, flags=flags), operator(*wide)
+    rtol = 1e-5 if arguments[0].dtype == torch.float32 else 2**-8
+    assert_close(got, expected, rtol=rtol, atol=1e-4, check_dtype=False)
+
+
+@builds
+@given(
+    dtypes,
+    st.integers(1, 13),
+    st.integers(1, 200),
+    st.lists(st.tuples(st.integers(1, 300), st.booleans()), min_size=1, max_size=3),
+)
+def test_linear(flags, dtype, rows, depth, layers):
+    torch.manual_seed(0)
+    weights = [torch.randn(columns, depth).to(dtype) for columns, _ in layers]
+    biases = [torch.randn(columns).to(dtype) if biased else None for columns, biased in layers]
+    x = torch.randn(depth, rows).to(dtype).T
+    assert_like_reference(kernels.linear, x, weights, biases, flags=flags)
+
+
+@builds
+@given(dtypes, st.lists(st.integers(0, 4), min_size=1), st.integers(1, 150), st.integers(1, 150))
+def test_expert_linear(flags, dtype, experts, columns, depth):
+    torch.manual_seed(0)
+    x, weights = torch.randn(len(experts), depth), torch.randn(5, columns, depth)
+    given = x.to(dtype), weights.to(dtype), torch.tensor(experts)
+    assert_like_reference(kernels.expert_linear, *given, flags=flags)
+
+
+@builds
+@settings(max_examples=60)
+@given(
+    dtypes,
+    st.lists(st.integers(1, 70), min_size=1, max_size=5),
+    st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 40)] * 3),
+    st.integers(0, 20),
+)
+def test_attention(flags, dtype, lengths, shape, window):
+    (*floats, tables, lengths), _ = attention_case(lengths, *shape)
+    given = *(tensor.to(dtype) for tensor in floats), tables, lengths, 0.3, window
+    assert_like_reference(kernels.paged_attention, *given, flags=flags)
+
+
+@given(dtypes, st.permutations(range(15)), st.integers(1, 15), st.integers(1, 9), st.integers(1, 9))
+def test_kv_write(dtype, slots, tokens, key_size, value_size):
+    rows = [torch.randn(2, tokens, size).to(dtype).transpose(0, 1) for size in (key_size, value_size)]
+    ours = [torch.randn(3, 5, 2 * size).to(dtype) for size in (key_size, value_size)]
+    theirs = [cache.clone() for cache in ours]
+    tuned(kernels.paged_kv_write, *rows, *ours, torch.tensor(slots[:tokens]))
+    kernels.paged_kv_write(*rows, *theirs, torch.tensor(slots[:tokens]))
+    assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [-1, 10**6])
+def test_a_bad_index_raises_and_touches_no_memory(bad):
+    (query, keys, values, tables, lengths), _ = attention_case([5])
+    rows, index = torch.ones(1, 2, 8), torch.tensor([bad])
+    for call in (
+        (kernels.paged_attention, query, keys, values, tables, index, 1.0),
+        (kernels.paged_attention, query, keys, values, tables * 0 + bad, lengths, 1.0),
+        (kernels.paged_kv_write, rows, rows, keys, values, index),
+        (kernels.expert_linear, torch.ones(1, 2), torch.ones(3, 2, 2), index),
+    ):
+        with pytest.raises(IndexError, match="out of range"):
+            tuned(*call)
