@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo lint test benchmark
+.PHONY: setup demo lint test test-core test-ascend test-npu test-torch-2.10 benchmark
 
 setup: .venv/.ready
 
@@ -27,8 +27,25 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint test-core test-ascend
+
+test-core: setup
 	$(BIN)/pytest -q -n 2
+
+test-ascend: setup
+	$(BIN)/pytest -q -n 2 tests/ascend
+
+# On a machine with an NPU, in the environment that has torch-npu and pytest.
+test-npu:
+	$(PYTHON) -m pytest -q -m npu tests/test_npu.py
+
+# The pair that stable vllm-ascend uses. Not in CI: this torch brings gigabytes of CUDA on x86.
+test-torch-2.10:
+	$(PYTHON) -m venv .venv-2.10
+	.venv-2.10/bin/pip install --quiet --editable . torch==2.10.0 transformers==5.5.4 \
+		build hypothesis protobuf pytest pytest-xdist
+	.venv-2.10/bin/pytest -q -n 2
+	.venv-2.10/bin/pytest -q -n 2 tests/ascend
 
 benchmark: setup
 	$(BIN)/python tools/benchmark.py

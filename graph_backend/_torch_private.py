@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["pytree"]
+__all__ = ["TorchDispatchMode", "pytree"]
 
 OpOverload = torch._ops.OpOverload
 OPERATOR_TYPES = (OpOverload, torch._ops.OpOverloadPacket, torch._ops.HigherOrderOperator)

@@ -79,7 +79,9 @@ def test_attention(flags, dtype, lengths, shape, window):
 
 @given(dtypes, st.permutations(range(15)), st.integers(1, 15), st.integers(1, 9), st.integers(1, 9))
 def test_kv_write(dtype, slots, tokens, key_size, value_size):
-    rows = [torch.randn(2, tokens, size).to(dtype).transpose(0, 1) for size in (key_size, value_size)]
+    rows = [
+        torch.randn(2, tokens, size).to(dtype).transpose(0, 1) for size in (key_size, value_size)
+    ]
     ours = [torch.randn(3, 5, 2 * size).to(dtype) for size in (key_size, value_size)]
     theirs = [cache.clone() for cache in ours]
     tuned(kernels.paged_kv_write, *rows, *ours, torch.tensor(slots[:tokens]))

@@ -38,6 +38,7 @@ class GraphStore:
             warn_once(f"not using the graph cache: {reason}")
             enabled = False
         self._enabled = enabled
+        self.layouts = [self.layout] if enabled else []
         self._writable = enabled and writable
         self._rejected: set[Path] = set()
 

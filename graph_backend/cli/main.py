@@ -7,7 +7,7 @@ import typer
 
 import graph_backend
 from graph_backend._errors import GraphError, SettingError
-from graph_backend.cli import looking, output, pruning, serving
+from graph_backend.cli import doctor, looking, output, pruning, serving
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +20,7 @@ app.command()(serving.generate)
 app.command("list")(looking.list_entries)
 app.command()(looking.show)
 app.command()(pruning.prune)
+app.command()(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

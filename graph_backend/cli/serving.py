@@ -10,7 +10,8 @@ import typer
 from rich import progress
 
 from graph_backend import _parsing as parse
-from graph_backend._errors import SettingError
+from graph_backend import _versions
+from graph_backend._errors import GraphError, SettingError, summary
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.runner.options import RunnerOptions
@@ -98,7 +99,17 @@ def graph_options(given: dict[str, Any]) -> RunnerOptions:
     return options
 
 
+def import_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except Exception as error:
+        mend = _versions.NO_CANN_MEND if _versions.installed("torch-npu") else "reinstall it"
+        cause = summary(error.__cause__ or error)
+        raise GraphError(f"torch cannot be imported ({cause}); {mend}") from error
+
+
 def open_engine(options: RunnerOptions) -> "Engine":
+    import_torch()
     import transformers
 
     from graph_backend.runner.engine import Engine

@@ -17,10 +17,11 @@ from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.cache.manifest import Blob, Calling, Entry, Files, Manifest, PieceRecord
 from graph_backend.compilers.protocol import Compiler, Piece
 from graph_backend.graphs import fingerprint
-from graph_backend.graphs.check import TOLERANCES, Checker
+from graph_backend.graphs.check import Checker
 from graph_backend.graphs.cut import cut, written_inputs
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.padding import padded_sizes
+from graph_backend.graphs.rounding import TOLERANCES
 from graph_backend.graphs.specialize import specialize
 from graph_backend.graphs.subject import Subject
 from graph_backend.graphs.trace import Trace, trace

@@ -10,11 +10,9 @@ from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.rounding import first_mismatch
 from graph_backend.graphs.subject import Call, Subject
 from graph_backend.graphs.view import ModelView
-
-# Of a tensor's largest value. Rounding differs with the order of sums; a wrong graph is far off.
-TOLERANCES = {"bfloat16": 8e-2, "float16": 2e-2, "float32": 1e-3, "float64": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,10 @@ class _Outcome:
     outputs: list[Any]
     written: list[torch.Tensor]
     tree: Any
+
+    @property
+    def values(self) -> list[Any]:
+        return [*self.outputs, *self.written]
 
 
 class Checker:
@@ -38,7 +40,7 @@ class Checker:
         call = self._example(graph)
         expected = self._eager(graph, call)
         got = self._undone(graph, call, lambda c: graph.run(self._weights(graph), c.tensors))
-        if difference := _difference(got, expected, graph.calling.precision):
+        if difference := self._difference(got, expected, graph, call):
             written = ", ".join(graph.calling.written_attributes)
             cause = f"forward changes {written}; keep such state in buffers, updated in place"
             raise CompileError(
@@ -71,7 +73,22 @@ class Checker:
         ]
         for index, dims in enumerate(output_axes):
             got.outputs[index] = buckets.first_rows(got.outputs[index], dims, rows)
-        return None if _difference(got, expected, graph.calling.precision) else output_axes
+        return None if self._difference(got, expected, graph, call) else output_axes
+
+    def _difference(
+        self, got: _Outcome, expected: _Outcome, graph: Graph, call: Call
+    ) -> str | None:
+        if (count := len(got.outputs)) != len(expected.outputs):
+            return f"{count} outputs in place of {len(expected.outputs)}"
+        found = first_mismatch(
+            got.values,
+            expected.values,
+            graph.calling.precision,
+            lambda: self._eager(graph, call).values,
+        )
+        return (
+            found and f"{'output' if found[0] < count else 'written tensor'} {found[0]} {found[1]}"
+        )
 
     def _example(self, graph: Graph) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
@@ -128,38 +145,3 @@ def _forked_randomness(tensors: Sequence[torch.Tensor]) -> Any:
     if not devices:
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices, device_type=devices[0].type)
-
-
-def _difference(got: _Outcome, expected: _Outcome, precision: str) -> str | None:
-    if len(got.outputs) != len(expected.outputs):
-        return f"{len(got.outputs)} outputs in place of {len(expected.outputs)}"
-    for what, ours, theirs in (
-        ("output", got.outputs, expected.outputs),
-        ("written tensor", got.written, expected.written),
-    ):
-        for index, (value, reference) in enumerate(zip(ours, theirs, strict=True)):
-            if mismatch := mismatch_of(value, reference, precision):
-                return f"{what} {index} {mismatch}"
-    return None
-
-
-def mismatch_of(value: Any, reference: Any, precision: str) -> str | None:
-    """How a value differs from the reference by more than rounding at `precision` explains."""
-    if isinstance(value, float) and isinstance(reference, float):
-        value, reference = torch.tensor(value), torch.tensor(reference)
-    if not (isinstance(value, torch.Tensor) and isinstance(reference, torch.Tensor)):
-        same = type(value) is type(reference) and value == reference
-        return None if same else f"is {value!r:.40} in place of {reference!r:.40}"
-    if (value.shape, value.dtype) != (reference.shape, reference.dtype):
-        return f"is {value.dtype}{[*value.shape]}, not {reference.dtype}{[*reference.shape]}"
-    if torch.equal(value, reference):
-        return None
-    if not (reference.is_floating_point() or reference.is_complex()):
-        return f"differs in {int((value != reference).sum())} of {value.numel()} places"
-    if reference.element_size() < 4:
-        value, reference = value.float(), reference.float()
-    largest = float(reference.abs().nan_to_num(0, 0, 0).max())
-    allowed = TOLERANCES[precision] * max(largest, 1e-3)
-    if torch.allclose(value, reference, rtol=0, atol=allowed, equal_nan=True):
-        return None
-    return f"is off by {float((value - reference).abs().max()):.3g}, over {allowed:.3g}"

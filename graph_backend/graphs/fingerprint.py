@@ -71,6 +71,12 @@ def _shown(values: list[str]) -> str:
 
 @functools.cache
 def _own_source() -> str:
-    """The version alone would miss edits between releases. The command line shapes no graph."""
-    files = sorted(path for path in origin.PACKAGE.rglob("*") if path.suffix in (".py", ".cpp", ".h"))
-    return digest(b"".join(path.read_bytes() for path in files if path.parent.name != "cli"))[:12]
+    """The version alone would miss edits between releases. Two folders shape no graph."""
+    files = sorted(
+        path for path in origin.PACKAGE.rglob("*") if path.suffix in (".py", ".cpp", ".h")
+    )
+    return digest(
+        b"".join(
+            path.read_bytes() for path in files if path.parent.name not in ("cli", "diagnosis")
+        )
+    )[:12]

@@ -1,5 +1,6 @@
 """Getting a subject's graphs: from the cache where they are, and into it first where not."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,18 +10,20 @@ import torch
 from graph_backend import _versions, compilers
 from graph_backend._counters import count
 from graph_backend._errors import CacheMissError, CompileError, InputError, summary
-from graph_backend._log import warn_once
+from graph_backend._log import logger, tell, warn_once
+from graph_backend.cache.explain import Explanation, candidates, explain
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
 from graph_backend.compilers.protocol import Compiler, TensorSpec
-from graph_backend.config import GraphConfig
+from graph_backend.config import GraphConfig, trace_recompiles
 from graph_backend.graphs import buckets, fingerprint
 from graph_backend.graphs.check import Checker
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.subject import Subject
 from graph_backend.graphs.view import ModelView
 
+_COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 Status = Literal["hit", "compiled", "miss"]
 
 
@@ -78,11 +81,19 @@ class Provider:
                 reports.append(GraphReport(size, None, "miss", self._compilers[-1].name))
         return reports
 
+    def explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
+        """Why each size misses. `limit` bounds the number of entries that are compared."""
+        manifests = candidates(self._store.layouts, limit)
+        keys = {size: self.key(size, self._compilers[-1]) for size in sizes}
+        return {
+            n: explain(key.ingredients, manifests, self.view.differences) for n, key in keys.items()
+        }
+
     def provide(self, progress: Progress | None = None) -> None:
         self._progress = progress or self._progress
         self._load_missing()
         if self._missing() and self._config.no_compile:
-            count("misses", len(self._missing()))
+            self._note_misses()
             raise CacheMissError(
                 f"{self.subject.label} has no cached graph for batch sizes {self._missing()}, and "
                 "compiling is ruled out; run `graph-cache warm` with the same settings"
@@ -99,6 +110,13 @@ class Provider:
 
     def _missing(self) -> list[int]:
         return [size for size in self._inputs if size not in self.graphs]
+
+    def _note_misses(self) -> None:
+        count("misses", len(self._missing()))
+        is_asked_for = trace_recompiles() or self._config.no_compile
+        if is_asked_for or logger.isEnabledFor(logging.INFO):
+            for size, why in self.explain(self._missing(), _COMPARED_AT_A_MISS).items():
+                tell(f"miss for {self.subject.label} at batch size {size}: {why}")
 
     def _find(self, size: int) -> tuple[Entry, Compiler] | None:
         for compiler in self._compilers:
@@ -137,7 +155,7 @@ class Provider:
     def _build(self, sizes: list[int]) -> None:
         from graph_backend.graphs.build import Builder  # a warm start never needs it
 
-        count("misses", len(sizes))
+        self._note_misses()
         compiler = self._compilers[-1]
         if obstacle := compiler.obstacle():
             raise CompileError(f"cannot build with {compiler.name!r}: {obstacle}")

@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from graph_backend import _torch_private as private
+from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.graphs import origin
 from graph_backend.graphs.describe import Description, Slot, is_watched
 from graph_backend.graphs.origin import Origin
 
-ABSENT = "absent"
 # Other values are stored as digests, since they may be secrets.
 _HARMLESS = re.compile(r"[-+.\d]{1,6}|true|false|on|off|yes|no|", re.IGNORECASE)
 

@@ -9,4 +9,13 @@ from graph_backend.kernels.rms_norm import rms_norm
 from graph_backend.kernels.rotary import rotary
 from graph_backend.kernels.swiglu import swiglu
 
-__all__ = ["add_rms_norm", "expert_linear", "linear", "paged_attention", "paged_kv_write", "rms_norm", "rotary", "swiglu"]
+__all__ = [
+    "add_rms_norm",
+    "expert_linear",
+    "linear",
+    "paged_attention",
+    "paged_kv_write",
+    "rms_norm",
+    "rotary",
+    "swiglu",
+]

@@ -20,7 +20,7 @@ _library = torch.library.Library(NAMESPACE, "DEF")
 
 @dataclass(frozen=True)
 class NpuKernel:
-    """`run` and `limits` take the operator's arguments. Conversion enforces no limit, so we must."""
+    """`run` and `limits` take the operator's arguments. Conversion itself enforces no limit."""
 
     vendor_operator: str
     run: Callable[..., Any]
@@ -79,16 +79,20 @@ def alike(operator: str, *tensors: torch.Tensor) -> str | None:
 
 @functools.cache
 def absence(kernel: Kernel) -> str | None:
-    """Why the vendor's operator cannot be used. It is run once: CANN may lack what torch-npu has."""
+    """Why the vendor's operator cannot be used. It is run once, since CANN too may lack it."""
     if kernel.npu is None:
         return "it has no NPU version"
     name, version = kernel.npu.vendor_operator, ascend.torch_npu().__version__
-    mend = f"torch-npu {' and '.join(_versions.TESTED['torch-npu'])} have it, with their own CANN"
+    having = " and ".join(_versions.TESTED["torch-npu"])
+    mend = f"torch-npu {having} have it, so install one of them with its CANN"
     if not hasattr(torch.ops.npu, name):
         return f"torch-npu {version} has no {name}; {mend}"
     try:
         with private.outside_tracing(), torch.no_grad():
-            got, expected = _tried(kernel.npu, kernel.npu.run, "npu"), _tried(kernel.npu, kernel.reference, "cpu")
+            got, expected = (
+                _tried(kernel.npu, kernel.npu.run, "npu"),
+                _tried(kernel.npu, kernel.reference, "cpu"),
+            )
             torch.testing.assert_close(got, expected, rtol=0.02, atol=0.02)
     except Exception as error:
         return f"{name} fails in torch-npu {version} ({summary(error)}); {mend}"

@@ -30,8 +30,8 @@ def max_model_len(config: Any, wanted: int | None) -> int:
     return wanted or min(known.values(), default=_UNSTATED_LENGTH)
 
 
-def adapt(model: Any, name: str) -> list[attention.LayerShape]:
-    """Switch a model to paged attention. Returns the shape of each attention call."""
+def adapt(model: Any, name: str) -> attention.Probe:
+    """Switch a model to paged attention. Returns what a first pass found."""
     with refusing(name):
         config = model.config.get_text_config(decoder=True)
         other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
@@ -46,12 +46,17 @@ def adapt(model: Any, name: str) -> list[attention.LayerShape]:
         if hasattr(config, "_experts_implementation"):
             config._experts_implementation = "batched_mm"
         probe = attention.Probe()
-        tokens = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        positions = torch.arange(attention.PROBE_TOKENS, device=model.device)[None]
         with torch.no_grad():
-            last_logits(model, tokens, tokens, probe)
+            last_logits(model, any_token(config.vocab_size, positions), positions, probe)
         if not probe.shapes:
             raise ModelError("it has no attention layer")
-        return probe.shapes
+        return probe
+
+
+def any_token(vocabulary: int, index: Any) -> Any:
+    """An ordinary token: special ones lie at a vocabulary's ends."""
+    return (vocabulary // 7 + 11 * index) % vocabulary
 
 
 def last_logits(

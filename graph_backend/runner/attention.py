@@ -15,6 +15,7 @@ from graph_backend._errors import ModelError
 from graph_backend.kernels import paged_attention, paged_kv_write
 
 IMPLEMENTATION = "ascend_graph_paged"
+PROBE_TOKENS = 4
 # Keywords that reach every attention function, and do not change what it computes.
 _HARMLESS = frozenset({"position_ids", "cache_position", "position_embeddings", "inputs_embeds"})
 
@@ -52,16 +53,19 @@ class Pass:
 
 
 class Probe(Pass):
-    """Finds out what the KV cache must hold."""
+    """Finds out what the KV cache must hold, and keeps a sample of it."""
 
     def __init__(self) -> None:
         super().__init__()
         self.shapes: list[LayerShape] = []
+        self.samples: list[Tensor] = []  # keys and values in turn, each [tokens, kv_heads * size]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     ) -> Tensor:
         self.shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3]))
+        for rows in (key, value):
+            self.samples.append(rows[0, :, :PROBE_TOKENS].transpose(0, 1).flatten(1).clone())
         return _causal_attention(query, key, value, scale, window)
 
 

@@ -10,10 +10,10 @@ import torch
 
 from graph_backend._errors import InputError, ModelError
 from graph_backend._log import tell
-from graph_backend.config import observe_steps
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.kv_plan import KVDemand, KVSizing
 from graph_backend.cache.store import GraphStore
+from graph_backend.config import observe_steps
 from graph_backend.graphs.graph_set import GraphSet
 from graph_backend.graphs.provider import GraphReport, Progress, Provider
 from graph_backend.graphs.subject import Call, Subject
@@ -64,7 +64,8 @@ class Engine:
         self._loaded = time.perf_counter()
         self.seconds["weights"] = self._loaded - started
         block_size = options.block_size or self.device.block_size
-        layout = KVLayout(architecture.adapt(model, name), block_size, dtype)
+        self._probe = architecture.adapt(model, name)
+        layout = KVLayout(self._probe.shapes, block_size, dtype)
         self._store = GraphStore.of(options.graphs, writable=writable)
         self.kv_cache = self._size_kv_cache(model, layout)
         caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
@@ -80,7 +81,7 @@ class Engine:
         if self.options.graphs is None:
             self._trials.require_stock_result()
             return
-        self._trials.fill_scratch()
+        self._trials.fill_scratch(self._probe.samples)
         provider = self.provider()
         provider.provide(progress)
         graphs = GraphSet(provider, weights_only=True)

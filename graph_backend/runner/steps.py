@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graph_backend._errors import ModelError
-from graph_backend.graphs.check import mismatch_of
+from graph_backend.graphs.rounding import mismatch_with
 from graph_backend.runner import architecture, attention
 
 SCRATCH_BLOCKS = 4  # the blocks that examples and checks touch
@@ -78,20 +78,25 @@ class Trials:
         longest = min(self._steps.block_size, self._max_model_len)
         # Rows that share a block are equal, or the order of their writes would matter.
         blocks = (row % self._blocks for row in range(batch_size))
-        rows = [(self._token(block), (3 + 2 * block) % longest, [block]) for block in blocks]
+        rows = [(self._token(block), (2 + block) % longest, [block]) for block in blocks]
         return self._steps.decode_inputs(rows)
 
     def scratch(self, tensor: Tensor) -> Tensor:
         is_cache = tensor.shape[:2] == self._steps.caches[0].keys.shape[:2]
         return tensor[: self._blocks] if is_cache else tensor
 
-    def fill_scratch(self) -> None:
-        """Attention over zeros would hide a graph that reads the wrong slots."""
-        tensors = [self.scratch(tensor) for cache in self._steps.caches for tensor in cache]
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(max(map(Tensor.numel, tensors)) + len(tensors), generator=generator)
-        for offset, tensor in enumerate(tensors):
-            tensor.copy_(noise[offset : offset + tensor.numel()].view(tensor.shape))
+    def fill_scratch(self, samples: Sequence[Tensor]) -> None:
+        """With real keys and values, different in each block.
+
+        Zeros would hide a graph that reads the wrong slots. On noise, a trained model amplifies
+        rounding until nothing can be compared; it also needs its first token, to rest attention on.
+        """
+        slots = torch.arange(self._steps.block_size)
+        others = (slots + torch.arange(self._blocks)[:, None]) % (attention.PROBE_TOKENS - 1) + 1
+        chosen = others.masked_fill(slots == 0, 0).to(self._steps.device)
+        tensors = (tensor for cache in self._steps.caches for tensor in cache)
+        for tensor, sample in zip(tensors, samples, strict=True):
+            self.scratch(tensor).copy_(sample[chosen])
 
     @torch.no_grad()
     def require_stock_result(self) -> None:
@@ -102,14 +107,15 @@ class Trials:
         with architecture.refusing(self._name):
             prefilled = steps.prefill(tokens[:-1], blocks)
             decoded = steps(*steps.decode_inputs([(tokens[-1], length - 1, blocks)]))[0]
+            ours = torch.stack([prefilled, decoded]).to(model.dtype)
+            whole = torch.tensor([tokens], device=steps.device)
             architecture.use_attention(model, "eager")
             try:
-                stock = model(input_ids=torch.tensor([tokens], device=steps.device)).logits[0, -2:]
+                mismatch = mismatch_with(ours, lambda: model(whole).logits[0, -2:].to(model.dtype))
             finally:
                 architecture.use_attention(model, attention.IMPLEMENTATION)
-            precision = str(model.dtype).removeprefix("torch.")
-            if mismatch := mismatch_of(torch.stack([prefilled, decoded]), stock, precision):
+            if mismatch:
                 raise ModelError(f"with a paged KV cache its result {mismatch}")
 
     def _token(self, index: int) -> int:
-        return int(self._vocabulary // 7 + 11 * index) % int(self._vocabulary)
+        return int(architecture.any_token(self._vocabulary, attention.PROBE_TOKENS + index))

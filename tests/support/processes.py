@@ -18,17 +18,16 @@ from pathlib import Path
 CLI = ["-m", "graph_backend.cli"]
 PATIENCE = 600
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "support.processes",
-        "torch._inductor.compile_fx",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-        "graph_backend.graphs.build",
-        "graph_backend.runner.engine",
-        "typer",
-    ]
-)
+PRELOADED = [
+    "support.processes",
+    "torch._inductor.compile_fx",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "graph_backend.graphs.build",
+    "graph_backend.runner.engine",
+    "typer",
+]
+_context.set_forkserver_preload(PRELOADED)
 
 
 @dataclass
@@ -61,7 +60,7 @@ class Done:
     def refusal(self, code=1):
         """The one line that a failed command prints."""
         assert self.code == code, self.out + self.err
-        [line] = self.err.splitlines()
+        [line] = (line for line in self.err.splitlines() if not line.startswith("miss for "))
         assert line.startswith("error: ")
         return line
 
@@ -128,6 +127,7 @@ def _environment(changes):
 def _run(arguments, env, cwd, prelude, folder):
     os.environ.clear()
     os.environ.update(env)
+    tempfile.tempdir = None
     os.chdir(cwd)
     sys.dont_write_bytecode = True
     for descriptor, name in ((1, "out"), (2, "err")):

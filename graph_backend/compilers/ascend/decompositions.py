@@ -11,13 +11,14 @@ aten = torch.ops.aten
 Dimensions = Sequence[int] | None
 
 
-def _each_dimension(reduce: Callable[..., Any]) -> Callable[..., Tensor]:
-    def reduced(x: Tensor, dim: Dimensions = None, keepdim: bool = False) -> Tensor:
-        for each in sorted((d % x.ndim for d in dim or range(x.ndim)), reverse=True):
-            x = reduce(x, each, keepdim)[0]
-        return x
+def _amax(x: Tensor, dim: Dimensions = None, keepdim: bool = False) -> Tensor:
+    for each in sorted((d % x.ndim for d in dim or range(x.ndim)), reverse=True):
+        x = x.max(each, keepdim)[0]
+    return x
 
-    return reduced
+
+def _amin(x: Tensor, dim: Dimensions = None, keepdim: bool = False) -> Any:
+    return -_amax(-x, dim, keepdim) if x.is_floating_point() else NotImplemented
 
 
 def _all(x: Tensor, dim: int, keepdim: bool = False) -> Tensor:
@@ -70,8 +71,8 @@ def _index_put(
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.amax.default: _each_dimension(torch.max),
-    aten.amin.default: _each_dimension(torch.min),
+    aten.amax.default: _amax,
+    aten.amin.default: _amin,
     aten.all.dim: _all,
     aten.var.correction: _variance,
     aten.roll.default: _roll,

@@ -1,4 +1,4 @@
-"""From a piece to the graph that a vendor's compiler takes: fused, and on the vendor's operators."""
+"""From a piece to the graph that a vendor's compiler takes: fused, on the vendor's operators."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -145,7 +145,10 @@ def _factors(node: Any) -> Iterator[tuple[fx.Node, fx.Node]]:
 
 
 def _uncast(node: Any) -> Any:
-    if isinstance(getattr(node, "target", None), private.OpOverload) and node.target.name() in _CASTS:
+    if (
+        isinstance(getattr(node, "target", None), private.OpOverload)
+        and node.target.name() in _CASTS
+    ):
         before, after = node.args[0].meta["spec"], node.meta["spec"]
         if before.device == after.device and before.dtype.is_floating_point:
             return node.args[0] if after.dtype.is_floating_point else node

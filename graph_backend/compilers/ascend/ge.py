@@ -39,7 +39,9 @@ class GeCompiler(vendor.VendorCompiler):
         tuning.pattern_fusion_pass = False  # done already
         expanded = _convertible(piece)
         try:
-            return self.generate(piece, expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER})
+            return self.generate(
+                piece, expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER}
+            )
         except Exception as error:
             failed = re.search(r"While executing %(\w+)", str(error))
             for node in expanded.module.graph.nodes if failed else ():

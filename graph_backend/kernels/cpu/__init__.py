@@ -57,7 +57,12 @@ def _linear(
     outputs = []
     for weight, bias in zip(weights, biases, strict=True):
         outputs.append(output := x.new_empty((rows, columns := weight.size(0))))
-        call += weight.data_ptr(), 0 if bias is None else bias.data_ptr(), output.data_ptr(), columns
+        call += (
+            weight.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            output.data_ptr(),
+            columns,
+        )
     native(_pack(f"{len(call)}q", *call))
     return outputs
 
@@ -85,7 +90,9 @@ def _kv_write(
     native(_pack("9q", *call, *halves, values.size(2) * item))
 
 
-def _takes_kv_write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> bool:
+def _takes_kv_write(
+    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+) -> bool:
     return (
         _plain(key.contiguous(), value.contiguous(), keys, values)
         and keys.shape[:2] == values.shape[:2]
@@ -129,8 +136,13 @@ def _takes_attention(
 CPU_KERNELS = {
     kernels.linear: CpuKernel("linear.cpp", "linear", _takes_linear, _linear),
     kernels.expert_linear: CpuKernel(
-        "linear.cpp", "linear", lambda x, weights, _: _plain(x.contiguous(), weights), _expert_linear
+        "linear.cpp",
+        "linear",
+        lambda x, weights, _: _plain(x.contiguous(), weights),
+        _expert_linear,
     ),
     kernels.paged_kv_write: CpuKernel("paged.cpp", "paged_kv_write", _takes_kv_write, _kv_write),
-    kernels.paged_attention: CpuKernel("paged.cpp", "paged_attention", _takes_attention, _attention),
+    kernels.paged_attention: CpuKernel(
+        "paged.cpp", "paged_attention", _takes_attention, _attention
+    ),
 }

@@ -1,0 +1,36 @@
+"""The `doctor` command. Whatever needs torch runs in another process, since its import may fail."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from graph_backend.cli import options, output
+from graph_backend.cli.options import CacheDir, Json
+from graph_backend.diagnosis import checks, self_test
+
+
+def doctor(
+    run_self_test: Annotated[
+        bool, typer.Option("--self-test", help="Compile and reload a tiny model on this device.")
+    ] = False,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """Check the installation, and say how to mend it."""
+    facts = checks.facts_from_torch()
+    findings = [*checks.installation(facts), *checks.cache(options.layout(cache_dir))]
+    if run_self_test and "compilers" in facts:
+        for compiler in facts["compilers"]:
+            output.tell(f"testing the compiler {compiler} on the {facts['device']}")
+            findings.append(self_test.run(compiler, facts["device"]))
+    is_sound = all(finding.status != "broken" for finding in findings)
+    if json:
+        output.as_json({"ok": is_sound, "checks": list(map(dataclasses.asdict, findings))})
+    else:
+        for finding in findings:
+            output.say(f"{finding.status:8} {finding.name}: {finding.detail}")
+            if finding.mend:
+                output.say(f"{'':8} To mend it: {finding.mend}")
+    if not is_sound:
+        raise typer.Exit(1)

@@ -1,0 +1,111 @@
+"""Checks of the installation and of the cache root."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from graph_backend import _versions
+from graph_backend.cache import inventory
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.store import distrust
+from graph_backend.diagnosis.finding import Finding, ask
+
+_LOW_DISK = 2**30
+
+
+def facts_from_torch() -> dict[str, Any]:
+    return ask("probe")
+
+
+def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
+    torch = facts.get("torch") or _versions.installed("torch")
+    torch_npu = facts.get("torch_npu") or _versions.installed("torch-npu")
+    if "error" in facts:
+        mend = _versions.NO_CANN_MEND if torch_npu else "reinstall torch"
+        yield Finding("torch", "broken", f"{torch} cannot be imported: {facts['error']}", mend)
+    else:
+        yield _version("torch", str(torch))
+    if torch_npu:
+        yield from _ascend(facts, str(torch), torch_npu)
+    else:
+        yield Finding("torch-npu", "ok", "not installed, so graphs are built for the CPU")
+    if "cxx_error" in facts:
+        yield Finding("C++ compiler", "broken", facts["cxx_error"], "install g++ 10 or later")
+    elif facts.get("cxx"):
+        yield Finding("C++ compiler", "ok", shlex.join(facts["cxx"]))
+    elif facts.get("device") == "cpu":
+        detail, _, mend = facts["cxx_obstacle"].partition("; ")
+        yield Finding("C++ compiler", "warning", f"{detail}; new graphs will use fx", mend)
+
+
+def cache(layout: Layout) -> Iterator[Finding]:
+    root = layout.root
+    if reason := distrust(root):
+        yield Finding("cache", "broken", *reason.split("; ", 1))
+        return
+    nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
+    try:
+        found = inventory.survey(layout, check_files=True)
+    except OSError as error:
+        yield Finding("cache", "broken", str(error), "give this user the right to read it")
+        return
+    if found.damaged:
+        detail = f"{len(found.damaged)} damaged entries in {root}"
+        yield Finding("cache", "broken", detail, "run `graph-cache prune`, then warm again")
+    else:
+        yield Finding("cache", "ok", f"{len(found.entries)} sound entries in {root}")
+    if found.newer:
+        detail = f"{len(found.newer)} entries are of a newer format"
+        yield Finding("cache format", "warning", detail, "upgrade ascend-graph")
+    if not os.access(nearest, os.W_OK):
+        detail = f"{nearest} is read-only, so new graphs are not kept"
+        yield Finding("cache space", "warning", detail, "warm it first, or set GRAPH_CACHE_DIR")
+    elif (free := shutil.disk_usage(nearest).free) < _LOW_DISK:
+        detail = f"{free >> 20} MiB are free"
+        yield Finding("cache space", "warning", detail, "run `graph-cache prune --max-size`")
+
+
+def _version(distribution: str, version: str) -> Finding:
+    if message := _versions.untested(distribution, version):
+        newest = _versions.TESTED[distribution][-1]
+        return Finding(distribution, "warning", message, f"install {distribution} {newest}")
+    return Finding(distribution, "ok", version)
+
+
+def _ascend(facts: Mapping[str, Any], torch: str, torch_npu: str) -> Iterator[Finding]:
+    release = torch.partition("+")[0]
+    if release.split(".")[:3] != torch_npu.partition("rc")[0].split(".")[:3]:
+        detail = f"{torch_npu} does not pair with torch {torch}"
+        yield Finding("torch-npu", "broken", detail, f"install torch-npu {release}")
+    elif "npu_error" in facts:
+        yield Finding("torch-npu", "broken", *facts["npu_error"].rsplit("; ", 1))
+    else:
+        yield _version("torch-npu", torch_npu)
+    yield _cann(facts.get("cann") or _versions.cann_on_disk(), torch_npu)
+    if facts.get("device") == "npu":
+        yield Finding("chip", "ok", f"{facts['chip']}, driver {facts['driver']}")
+    elif "torch_npu" in facts:
+        mend = "check the driver with `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES"
+        yield Finding("chip", "broken", "no NPU was found", mend)
+    for name, reason in facts.get("operators", {}).items():
+        if reason:
+            yield Finding(name, "warning", *reason.rsplit("; ", 1))
+        else:
+            yield Finding(name, "ok", "present")
+
+
+def _cann(version: str | None, torch_npu: str) -> Finding:
+    if version in (None, "unknown"):
+        mend = "install CANN, and source its set_env.sh so that ASCEND_HOME_PATH is set"
+        return Finding("CANN", "broken", "not found", mend)
+    wanted = _versions.CANN_FOR.get(torch_npu) or _versions.CANN_FOR.get(
+        torch_npu.split(".post")[0]
+    )
+    if wanted is None:
+        return Finding("CANN", "ok", f"{version}; no pairing is known for torch-npu {torch_npu}")
+    if str(version).upper().startswith(wanted):
+        return Finding("CANN", "ok", str(version))
+    detail = f"{version} does not pair with torch-npu {torch_npu}"
+    return Finding("CANN", "warning", detail, f"install CANN {wanted}")

@@ -1,0 +1,41 @@
+"""A program that prints what only torch can tell."""
+
+import json
+from typing import Any
+
+import torch
+
+from graph_backend import _versions, config
+from graph_backend._errors import GraphError
+from graph_backend.compilers import toolchain
+from graph_backend.kernels import ascend
+from graph_backend.kernels.library import KERNELS, absence
+
+
+def facts() -> dict[str, Any]:
+    found: dict[str, Any] = {
+        "torch": str(torch.__version__),
+        "cxx": toolchain.find_compiler(),
+        "cxx_obstacle": toolchain.obstacle(),
+        "device": "cpu",
+    }
+    if found["cxx"]:
+        try:
+            toolchain.load_library(toolchain.build_library("#include <omp.h>\n#include <span>"))
+        except (GraphError, OSError) as error:
+            found["cxx_error"] = str(error)
+    found["compilers"] = ["fx"] if found["cxx_obstacle"] else ["inductor", "fx"]
+    try:
+        ascend.torch_npu()
+    except GraphError as error:
+        return found | ({"npu_error": str(error)} if _versions.installed("torch-npu") else {})
+    found |= ascend.versions()
+    if ascend.is_available():
+        found |= {"device": "npu", "compilers": ["torchair", "npugraph_ex", "fx"]}
+        wanted = KERNELS.values() if config.use_vendor_kernels() else ()
+        found["operators"] = {k.npu.vendor_operator: absence(k) for k in wanted if k.npu}
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(facts()))

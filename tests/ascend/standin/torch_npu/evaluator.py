@@ -1,0 +1,196 @@
+"""Runs a GE proto with torch's CPU operators. This checks a graph's wiring, and nothing of CANN."""
+
+import functools
+
+import torch
+
+from . import operators
+
+F = torch.nn.functional
+
+
+def evaluate(graph, inputs):
+    by_name = {op.name: op for op in graph.op}
+    values = {}
+    on_host = [tensor.cpu() for tensor in inputs]
+    [output] = (op for op in graph.op if op.type == "NetOutput")
+    # Depth first from the outputs, so an operator that nothing depends on is never run.
+    pending = [output]
+    while pending:
+        op = pending[-1]
+        sources = [name.rpartition(":") for name in op.input]
+        if waiting := [by_name[name] for name, _, _ in sources if name and name not in values]:
+            pending += waiting
+            continue
+        if pending.pop().name not in values:
+            given = [values[n][int(i)] if n else None for n, _, i in sources if i != "-1"]
+            result = _run(op, given, on_host)
+            values[op.name] = result if isinstance(result, tuple | list) else [result]
+    for op in graph.op:
+        if op.type == "ScatterNdUpdate" and op.name in values:
+            source = by_name[op.input[0].rpartition(":")[0]]
+            if source.type == "Data":
+                inputs[source.attr["index"].i].copy_(values[op.name][0])
+    return [value.contiguous().to("npu") for value in values[output.name]]
+
+
+def _run(op, given, inputs):
+    from torchair.ge._ge_graph import _ge_proto_dtype_to_ge_dtype
+
+    if op.type == "Data":
+        return inputs[op.attr["index"].i]
+    if op.type == "Const":
+        stored = op.attr["value"].t
+        dtype = _dtype(_ge_proto_dtype_to_ge_dtype(stored.desc.dtype))
+        flat = torch.tensor(list(stored.data), dtype=torch.uint8).view(dtype)
+        return flat.view(list(stored.desc.shape.dim))
+    attributes = _Attributes(op.attr)
+    if op.type == "FusedInferAttentionScore":
+        named = dict(zip((each.name for each in op.input_desc), given, strict=True))
+        names = ("num_heads", "num_key_value_heads", "scale", "input_layout", "block_size")
+        return operators.attention(*given[:3], **{n: attributes[n] for n in names}, **_rest(named))
+    if op.type in _ELEMENTWISE:
+        assert len({t.dtype for t in given}) == 1, f"{op.name} mixes dtypes, which GE refuses"
+        return _ELEMENTWISE[op.type](*given)
+    return _OTHERS[op.type](attributes, *given)
+
+
+def _rest(named):
+    return {name: named[name] for name in ("atten_mask", "actual_seq_lengths_kv", "block_table")}
+
+
+class _Attributes:
+    def __init__(self, attributes):
+        self._attributes = attributes
+
+    def __getitem__(self, name):
+        kind = self._attributes[name].WhichOneof("value")
+        value = kind and getattr(self._attributes[name], kind)
+        return list(value.i) if kind == "list" else value.decode() if kind == "s" else value
+
+
+def _dtype(number):
+    from torchair.ge._ge_graph import ge_type_to_torch_type
+
+    return ge_type_to_torch_type(number)
+
+
+def _ints(tensor):
+    return tensor.reshape(-1).tolist()
+
+
+def _product(x, y, flip_x, flip_y, bias=None):
+    assert x.dtype == y.dtype
+    product = (x.mT if flip_x else x).float() @ (y.mT if flip_y else y).float()
+    return (product if bias is None else product + bias).to(x.dtype)
+
+
+def _strided_slice(a, x, begin, end, *rest):
+    axes, steps = (range(x.ndim), *rest) if len(rest) == 1 else (_ints(rest[0]), rest[1])
+    steps = [1] * x.ndim if steps is None else _ints(steps)
+    index = [slice(None)] * x.ndim
+    for axis, *bounds in zip(axes, _ints(begin), _ints(end), steps, strict=False):
+        index[axis] = slice(*bounds)
+    return x[tuple(index)]
+
+
+def _slice(a, x, offsets, sizes):
+    pairs = zip(_ints(offsets), _ints(sizes), strict=True)
+    return x[tuple(slice(start, None if size < 0 else start + size) for start, size in pairs)]
+
+
+def _gather(a, x, indices, axis):
+    axis = int(axis) % x.ndim
+    assert a["negative_index_support"] or indices.min() >= 0
+    return x[(slice(None),) * axis + (indices.long(),)]
+
+
+def _index(a, x, mask, *rest):
+    indices = iter(rest)
+    return x[tuple(next(indices).long() if used else slice(None) for used in _ints(mask))]
+
+
+def _reduce(function):
+    return lambda a, x, axes: function(x, _ints(axes), keepdim=a["keep_dims"]).to(x.dtype)
+
+
+def _layer_norm(a, x, shape, weight, bias):
+    normed = F.layer_norm(x, _ints(shape), weight, bias, a["epsilon"])
+    return normed, None, None
+
+
+_ELEMENTWISE = {
+    "Add": torch.add,
+    "AddV2": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "RealDiv": torch.div,
+    "FloorDiv": torch.floor_divide,
+    "Pow": torch.pow,
+    "Square": torch.square,
+    "Neg": torch.neg,
+    "Rsqrt": torch.rsqrt,
+    "Sqrt": torch.sqrt,
+    "Exp": torch.exp,
+    "Sin": torch.sin,
+    "Cos": torch.cos,
+    "Tanh": torch.tanh,
+    "Sigmoid": torch.sigmoid,
+    "Swish": F.silu,
+    "Relu": F.relu,
+    "Less": torch.lt,
+    "Greater": torch.gt,
+    "GreaterEqual": torch.ge,
+    "Equal": torch.eq,
+    "NotEqual": torch.ne,
+    "LogicalOr": torch.logical_or,
+    "LogicalAnd": torch.logical_and,
+    "LogicalNot": torch.logical_not,
+    "Maximum": torch.maximum,
+    "Minimum": torch.minimum,
+    "Identity": torch.clone,
+    "TensorMove": torch.clone,
+    "ZerosLike": torch.zeros_like,
+    "OnesLike": torch.ones_like,
+}
+_OTHERS = {
+    "NetOutput": lambda a, *outputs: list(outputs),
+    "Cast": lambda a, x: x.to(_dtype(a["dst_type"])),
+    "Shape": lambda a, x: torch.tensor(x.shape, dtype=_dtype(a["dtype"])),
+    "Reshape": lambda a, x, shape: x.reshape(_ints(shape)),
+    "Transpose": lambda a, x, order: x.permute(_ints(order)),
+    "Unsqueeze": lambda a, x: functools.reduce(torch.unsqueeze, a["axes"], x),
+    "Squeeze": lambda a, x: x.squeeze(a["axis"]) if a["axis"] else x.squeeze(),
+    "ExpandDims": lambda a, x, axis: x.unsqueeze(int(axis)),
+    "BroadcastTo": lambda a, x, shape: x.expand(_ints(shape)),
+    "Expand": lambda a, x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
+    "Fill": lambda a, shape, value: value.expand(_ints(shape)),
+    "Range": lambda a, *bounds: torch.arange(*(b.item() for b in bounds), dtype=bounds[0].dtype),
+    "ConcatV2": lambda a, *given: torch.cat(given[:-1], int(given[-1])),
+    "Pack": lambda a, *given: torch.stack(given, a["axis"]),
+    "SplitV": lambda a, x, sizes, axis: x.split(_ints(sizes), int(axis)),
+    "Slice": _slice,
+    "StridedSlice": _strided_slice,
+    "StridedSliceV2": _strided_slice,
+    "GatherV2": _gather,
+    "GatherElements": lambda a, x, indices: x.gather(a["dim"], indices.long()),
+    "IndexByTensor": lambda a, x, *indices: _index(a, x, torch.tensor(a["indices_mask"]), *indices),
+    "ScatterElements": lambda a, x, indices, rows: x.scatter(a["axis"], indices.long(), rows),
+    "SelectV2": lambda a, condition, x, y: torch.where(condition, x, y),
+    "MaskedFill": lambda a, x, mask, value: torch.where(mask, value.to(x.dtype), x),
+    "ReduceMean": _reduce(torch.mean),
+    "ReduceSum": _reduce(torch.sum),
+    "ReduceMax": _reduce(torch.amax),
+    "ArgMaxWithValue": lambda a, x: tuple(x.max(a["dimension"], a["keep_dims"]))[::-1],
+    "TopKV2": lambda a, x, k: tuple(x.topk(int(k), a["dim"], a["largest"])),
+    "SoftmaxV2": lambda a, x: x.softmax(a["axes"][0]),
+    "LayerNormV4": _layer_norm,
+    "MatMul": lambda a, x, y, b=None: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),
+    "MatMulV2": lambda a, x, y, b, _: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),
+    "BatchMatMul": lambda a, x, y: _product(x, y, a["adj_x1"], a["adj_x2"]),
+    "RmsNorm": lambda a, *given: operators.rms_norm(*given, a["epsilon"]),
+    "AddRmsNorm": lambda a, *given: operators.add_rms_norm(*given, a["epsilon"]),
+    "RotaryMul": lambda a, *given: operators.rotary_mul(*given),
+    "SwiGlu": lambda a, x: operators.swiglu(x, a["dim"]),
+    "ScatterNdUpdate": lambda a, *given: operators.scatter_nd_update_(*given),
+}

@@ -1,0 +1,225 @@
+"""The runner on the stand-in device, through the vendor's real compilers."""
+
+import collections
+import shutil
+import signal
+
+import pytest
+import torch
+import transformers
+from support.models import SMOL, save_tiny, stock_tokens, token_prompts
+from support.processes import NO_BUILDING, cli, fresh
+from torch.testing import assert_close
+from torch_npu import graph_engine
+
+from graph_backend import GraphError, ModelRunner
+
+PROMPTS = token_prompts(5, 30, 14)
+both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
+
+
+def runner(model, group=None, **options):
+    config = {"torchair_graph_config": {"enabled": True, **(group or {})}}
+    defaults = {"dtype": "float16", "batch_sizes": [4], "block_size": 16, "max_model_len": 64}
+    return ModelRunner(model, additional_config=config, **defaults | options)
+
+
+def assert_stock_tokens(served, model):
+    results = served.generate(PROMPTS, 6)
+    assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, 6)
+
+
+def operators():
+    return collections.Counter(op.type for op in graph_engine.loaded[-1][0].op)
+
+
+def assert_step_is_the_stock_models(engine, model, tolerance):
+    """Logits and KV contents, against transformers in float32 on the CPU."""
+    stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    expected = stock(torch.tensor(PROMPTS[1:2]), use_cache=True)
+    engine.steps.prefill(PROMPTS[1][:-1], [3, 1])
+    logits = engine.decode(*engine.steps.decode_inputs([(PROMPTS[1][-1], 29, [3, 1])]))
+    pairs = [(logits[0], expected.logits[0, -1])]
+    for ours, layer in zip(engine.steps.caches, expected.past_key_values.layers, strict=True):
+        pairs += [(ours.keys[1, 13], layer.keys[0, :, -1].flatten())]
+        pairs += [(ours.values[1, 13], layer.values[0, :, -1].flatten())]
+    for got, wanted in pairs:
+        assert_close(got.cpu().float(), wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", SMOL])
+@torch.no_grad()
+def test_a_step_is_one_ge_graph_of_fused_operators(family, tmp_path, caplog):
+    model = SMOL if family == SMOL else save_tiny(tmp_path / "model", family)
+    engine = runner(model, batch_sizes=[2])._engine
+    layers, found = len(engine.steps.caches), operators()
+    assert [graph.compiler for graph in engine.graphs] == ["torchair"]
+    assert graph_engine.events["compiled"] == 1
+    assert found["FusedInferAttentionScore"] == found["SwiGlu"] == layers
+    assert found["RotaryMul"] == found["ScatterNdUpdate"] == found["AddRmsNorm"] == 2 * layers
+    assert (found["RmsNorm"], found["TensorMove"], found["Assign"]) == (1, 0, 0)
+    graph, _ = graph_engine.loaded[-1]
+    kinds = {f"{op.name}:0": op.type for op in graph.op}
+    assert {kinds[op.input[0]] for op in graph.op if op.type == "ScatterNdUpdate"} == {"Data"}
+    assert_step_is_the_stock_models(engine, model, 0.02)
+    assert "slower" not in caplog.text
+
+
+@both_compilers
+def test_growing_sequences_neither_compile_nor_capture_again(llama, compiler):
+    served = runner(llama, compiler=compiler, batch_sizes=[1, 4])
+    before = graph_engine.events.copy(), len(torch.npu.captures)
+    assert_stock_tokens(served, llama)
+    assert (graph_engine.events, len(torch.npu.captures)) == before
+
+
+@pytest.mark.parametrize(
+    ("compiler", "group"), [("npugraph_ex", {}), ("auto", {"mode": "reduce-overhead"})]
+)
+def test_acl_graphs_are_captured_at_load_largest_first_in_one_pool(llama, compiler, group):
+    runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
+    torch.npu.captures.clear()
+    served = runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
+    attended = [graph.tasks[min(graph.updatable)][1][0] for graph in torch.npu.captures]
+    assert [len(query) for query in attended] == [4, 2, 1]
+    assert len({graph.pool for graph in torch.npu.captures}) == 1
+    assert_stock_tokens(served, llama)
+
+
+@both_compilers
+def test_a_second_process_loads_a_moved_cache_without_converting(llama, compiler, cache, tmp_path):
+    options = ["--model", llama, "--batch-sizes", 4, "--compiler", compiler, "--json"]
+    options += ["--dtype", "float16", "--prompt", "Hello"]
+    cold = cli("generate", *options)
+    moved = shutil.move(cache, tmp_path / "moved")
+    stored = {path: path.read_bytes() for path in moved.rglob("*") if path.is_file()}
+    prelude = """
+import sys, npugraph_ex, torch_npu, torchair
+torchair.get_compiler = npugraph_ex.get_compiler = None
+class Counter(type(torch_npu.graph_engine.events)):
+    def __setitem__(self, event, times):
+        print("GE", event, file=sys.stderr)
+torch_npu.graph_engine.events = Counter()
+"""
+    env = {"ASCEND_RT_VISIBLE_DEVICES": 3, "HCCN_PATH": "/other", "PROMPT_DEVICE_ID": 2}
+    warm = cli("generate", *options, "--cache-dir", moved, env=env, prelude=prelude + NO_BUILDING)
+    assert (cold.statuses, warm.statuses, warm.tokens) == (["compiled"], ["hit"], cold.tokens)
+    assert ("GE reused" in warm.err, "GE compiled" in warm.err) == (compiler == "torchair", False)
+    assert {path: path.read_bytes() for path in moved.rglob("*") if path.is_file()} == stored
+
+
+def test_another_toolkit_or_chip_misses(llama, cann, monkeypatch, counts, caplog):
+    import torch_npu
+
+    runner(llama, batch_sizes=[1])
+    for change, reason in (
+        (lambda: cann.write_text("Version=9.2.0"), "cann 9.1.0 -> 9.2.0"),
+        (lambda: monkeypatch.setenv("STANDIN_CHIP", "Ascend910B4"), "Ascend910B3 -> Ascend910B4"),
+        (lambda: monkeypatch.setattr(torch_npu, "__version__", "2.13.9"), "-> 2.13.9"),
+        (lambda: monkeypatch.setattr(torch.npu.utils, "get_cann_version", str), "driver 25.5.0 ->"),
+    ):
+        change()
+        runner(llama, batch_sizes=[1])
+        assert reason in caplog.text
+    assert (counts("hits"), counts("compiles")) == (0, 5)
+
+
+def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
+    from graph_backend.kernels import ascend
+
+    monkeypatch.setenv("SOC_VERSION", "Ascend310P3")
+    assert ascend.chip() == "Ascend910B3"
+    monkeypatch.setenv("STANDIN_CHIP", "")
+    assert ascend.chip() == "Ascend310P3"
+
+
+@both_compilers
+@pytest.mark.parametrize(
+    ("missing", "options", "reason"),
+    [
+        ("npu_rotary_mul", {}, "npu_rotary_mul fails in torch-npu"),
+        ("npu_scatter_nd_update_", {}, "2.10 and 2.13 have it"),
+        ("", {"dtype": "float32"}, "takes float16 or bfloat16"),
+        ("", {"block_size": 10}, "a multiple of 16"),
+    ],
+)
+def test_an_unusable_operator_gives_way_with_one_message(
+    llama, compiler, missing, options, reason, monkeypatch, caplog
+):
+    from graph_backend._log import warn_once
+
+    monkeypatch.setenv("STANDIN_MISSING", missing)
+    for _ in ("cold", "warm"):
+        caplog.clear(), warn_once.cache_clear()
+        served = runner(llama, compiler=compiler, **options)
+        assert caplog.text.count("slower reference kernel") == caplog.text.count(reason) == 1
+    assert_stock_tokens(served, llama)
+
+
+def test_reference_kernels_on_request(llama, monkeypatch, counts):
+    runner(llama)
+    monkeypatch.setenv("COMPILE_CUSTOM_KERNELS", "0")
+    assert_stock_tokens(runner(llama), llama)
+    assert not {"FusedInferAttentionScore", "RmsNorm", "SwiGlu", "RotaryMul"} & operators().keys()
+    assert counts("hits") == 0
+
+
+@both_compilers
+def test_a_sliding_window(tmp_path, compiler):
+    model = save_tiny(tmp_path / "model", "mistral", sliding_window=7)
+    assert_stock_tokens(runner(model, compiler=compiler), model)
+
+
+def test_torchair_options_reach_its_config(llama):
+    served = runner(llama, {"enable_frozen_parameter": True, "enable_view_optimize": False})
+    _, options = graph_engine.loaded[-1]
+    assert options["frozen_parameter"] == options["ge.tiling_schedule_optimize"] == "1"
+    assert set(options["frozenInput"].split(",")) == {"0", "1"}
+    head = served._engine.steps.model.lm_head.weight
+    head.data = head.data.clone()
+    with pytest.raises(GraphError, match="a weight has moved"):
+        served.generate(PROMPTS, 2)
+
+
+def test_defaults_are_what_the_device_accepts(llama, monkeypatch):
+    keys = ModelRunner(llama)._engine.steps.caches[0].keys
+    assert (keys.device.type, keys.dtype, keys.shape[1:]) == ("npu", torch.bfloat16, (128, 32))
+    monkeypatch.setenv("STANDIN_CHIP", "Ascend310P3")
+    assert ModelRunner(llama)._engine.steps.caches[0].keys.dtype == torch.float16
+    for options, message in (
+        ({"dtype": "bfloat16"}, "has no bfloat16"),
+        ({"device": "npu:5"}, "last NPU is npu:0"),
+    ):
+        with pytest.raises(GraphError, match=message):
+            ModelRunner(llama, **options)
+    with pytest.raises(GraphError, match="does not build for the device 'npu'"):
+        runner(llama, compiler="inductor")
+
+
+def test_the_kv_budget_is_measured_and_floats_within_the_tolerance(tmp_path):
+    wide = save_tiny(tmp_path / "wide", head_dim=512, num_key_value_heads=4, num_hidden_layers=4)
+
+    def start(mebibytes):
+        options = ["--batch-sizes", 16, "--gpu-memory-utilization", 0.5, "--compiler", "fx"]
+        env = {"STANDIN_MEMORY": mebibytes * 2**20}
+        return cli("warm", "--model", wide, *options, "--json", env=env).json["kv_cache"]
+
+    first = start(1280)
+    # Half the memory, less the graphs' room and the tolerance, less what profiling has found.
+    assert 10 < first["bytes"] / 2**20 < 640 - 512 - 64 - 1
+    assert start(1240) == start(1340) == first | {"reused": True}
+
+
+def test_the_vendor_does_not_keep_the_signals():
+    program = (
+        "import signal; from graph_backend.compilers.ascend import vendor; "
+        "vendor.package('npugraph_ex'); print(int(signal.getsignal(signal.SIGTERM)))"
+    )
+    assert fresh("-c", program).json == signal.SIG_DFL
+
+
+def test_the_doctor_on_a_device():
+    done = cli("doctor", "--self-test", "--json", env={"STANDIN_MISSING": "npu_swiglu"})
+    found = {check["name"]: check["status"] for check in done.json["checks"]}
+    assert [name for name, status in found.items() if status != "ok"] == ["npu_swiglu"]
+    assert {"chip", "self-test of torchair", "self-test of npugraph_ex"} < found.keys()

@@ -1,0 +1,112 @@
+"""Settings in the spellings that users already have."""
+
+import pytest
+import torch
+from support.processes import cli
+
+from graph_backend import GraphError, _additional_config, _versions
+from graph_backend.runner.options import RunnerOptions
+
+GROUP = "torchair_graph_config"
+
+
+def options(additional_config, **more):
+    given = {"model": "m", "additional_config": additional_config, **more}
+    return RunnerOptions.create(given, graphs_by_default=False)
+
+
+@pytest.mark.parametrize(
+    ("value", "is_on"),
+    [(True, True), ("True", True), ("true", True), (1, True), ("False", False), (0, False)],
+)
+def test_the_switch(value, is_on):
+    for config in ({"enable_graph_mode": value}, {GROUP: {"enabled": value}}):
+        assert bool(options(config).graphs) == bool(options(repr(config)).graphs) == is_on
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        ({"torchair_graph_batch_sizes": [16, 2, 64, 2]}, (2, 16, 24)),
+        ({GROUP: {"graph_batch_sizes": "[8, 4]"}}, (4, 8, 24)),
+        ({"torchair_graph_batch_sizes_init": "True"}, (4, 8, 16, 24)),
+        ({GROUP: {"graph_batch_sizes_init": True, "graph_batch_sizes": []}}, (4, 8, 16, 24)),
+    ],
+)
+def test_buckets(config, sizes):
+    assert options(config, max_num_seqs=24).batch_sizes == sizes
+
+
+def test_doubling_starts_at_the_tensor_parallel_size():
+    settings = _additional_config.read({"torchair_graph_batch_sizes_init": True})
+    assert settings.buckets(24, world_size=8) == (8, 16, 24)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"enable_graph_mode": "maybe"}, "true or false"),
+        ({"enable_graph_mode": True, GROUP: {"enabled": False}}, "one setting"),
+        ({GROUP: {"enable": True}}, "did you mean 'torchair_graph_config.enabled'"),
+        ({GROUP: {"mode": "fast"}}, "max-autotune"),
+        ("{not json", "JSON object"),
+    ],
+)
+def test_refusals(config, message):
+    with pytest.raises(GraphError, match=message):
+        options(config)
+
+
+def test_a_misspelt_key_gets_the_nearest_name_and_others_pass_untouched(caplog):
+    others = {"enable_grap_mode": True, "ascend_scheduler_config": {"enabled": True}}
+    assert _additional_config.split({"Enable_Graph_Mode": 1, **others})[1] == others
+    assert [record.getMessage() for record in caplog.records] == [
+        "additional_config has the unknown key 'enable_grap_mode'; "
+        "did you mean 'enable_graph_mode'?"
+    ]
+
+
+def test_old_features_say_that_they_have_no_effect(caplog):
+    options({GROUP: {"enable_kv_nz": True, "enable_multistream_mla": False}})
+    assert [record.getMessage().partition(" here")[0] for record in caplog.records] == [
+        f"{GROUP}.enable_kv_nz has no effect"
+    ]
+
+
+@pytest.mark.parametrize(
+    "config", [{"use_cached_npu_graph": False}, {GROUP: {"use_cached_graph": "False"}}]
+)
+def test_graphs_without_the_disk_cache(tiny, cache, config):
+    done = cli("generate", *tiny, "--prompt", "Hi", "--additional-config", config)
+    assert (done.json["steps"]["eager"], cache.exists()) == (0, False)
+
+
+def test_a_recorded_kv_size_can_be_ignored(tiny):
+    def planned(budget, *more):
+        sizes = ["--batch-sizes", 128, "--kv-budget", budget]
+        return cli("warm", *tiny, *sizes, *more).json["kv_cache"]["bytes"] / 2**20
+
+    assert planned("65MiB") == planned("66MiB") == 1
+    assert planned("66MiB", "--additional-config", {GROUP: {"use_cached_kv_cache_bytes": 0}}) == 2
+
+
+def test_step_times_are_logged_on_request(tiny):
+    env = {"VLLM_ASCEND_MODEL_EXECUTE_TIME_OBSERVE": 1}
+    logged = cli("generate", *tiny, "--prompt", "Hi", "--max-tokens", 4, env=env).err
+    assert [logged.count(f"{stage} ") for stage in ("prepare", "forward", "sample")] == [3] * 3
+
+
+@pytest.mark.parametrize("asked", ["0", "1"])
+def test_the_reason_of_a_miss_is_logged_on_request(asked, monkeypatch, caplog):
+    import graph_backend
+
+    caplog.set_level("WARNING", "graph_backend")
+    monkeypatch.setenv("VLLM_ASCEND_TRACE_RECOMPILES", asked)
+    for version in ("1", "2"):
+        graph_backend.capture(torch.sin, torch.ones, [2], compiler="fx", extra_key=version)
+    assert ("extra_key '1' -> '2'" in caplog.text) == (asked == "1")
+
+
+def test_a_version_that_has_not_been_run_is_named():
+    assert _versions.untested("torch", torch.__version__) is None
+    assert "not been run with torch 2.11.0" in _versions.untested("torch", "2.11.0")

@@ -1,0 +1,116 @@
+"""The host's share of a start on the Ascend path, beside torchair's own `cache_compile`.
+
+Both run the vendor's Python over the tests' stand-in for the native code, so this is host time
+only: tracing, converting, storing and loading. Time in the stand-in device is left out.
+"""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from measuring import SMOL, TOOLS, Target, report, run, spread
+
+SIZES = (1, 2, 4, 8)
+
+
+class HostClock:
+    def __init__(self) -> None:
+        self._started, self._on_device = time.perf_counter(), 0.0
+
+    def leave_out(self, owner: Any, name: str) -> None:
+        function = getattr(owner, name)
+
+        @functools.wraps(function)
+        def timed(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return function(*arguments)
+            finally:
+                self._on_device += time.perf_counter() - started
+
+        setattr(owner, name, timed)
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started - self._on_device
+
+
+def start(name: str, folder: str, model: str) -> float:
+    import torch
+    import torch_npu
+    import torchair._ge_concrete_graph.ge_converter.custom
+    import torchair.ops._npu_fused_infer_attention_score
+
+    from graph_backend.compilers.ascend import ge
+    from graph_backend.graphs.check import Checker
+    from graph_backend.runner import attention, steps
+    from graph_backend.runner.engine import Engine
+    from graph_backend.runner.options import RunnerOptions
+
+    given = {"model": model, "batch_sizes": SIZES, "max_model_len": 2048, "cache_dir": folder}
+    engine = Engine(RunnerOptions.create(given | {"kv_budget": "1GB"}, graphs_by_default=True))
+    engine.load()
+    clock = HostClock()
+    clock.leave_out(torch_npu.graph_engine.TorchNpuGraphBase, "run")
+    if name == "ours":
+        clock.leave_out(Checker, "_eager")
+        clock.leave_out(steps.Trials, "require_stock_result")
+        engine.prepare()
+        return clock.seconds()
+
+    # The same model and KV cache, calling the vendor's attention as its users do.
+    attend = torch.ops.air.npu_fused_infer_attention_score
+    attention.paged_kv_write = functools.partial(ge.kv_write_on_npu, scatter=ge._scatter)
+    attention.paged_attention = lambda *a: ge.attention_on_npu(*a, attend=attend, lengths=a[4])
+    config = torchair.CompilerConfig()
+    config.experimental_config.tiling_schedule_optimize = True
+    for size in SIZES:
+        step: Callable[..., Any] = torchair.inference.cache_compile(
+            engine.steps.forward,
+            config=config,
+            dynamic=False,
+            cache_dir=f"{folder}/{size}",
+            ge_cache=True,
+        )
+        with torch.no_grad():
+            step(*engine.steps.decode_inputs([(5, 0, [row]) for row in range(size)]))
+    return clock.seconds()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--output", type=Path, help="write the JSON here too")
+    given = parser.parse_args()
+    if given.start:
+        print(json.dumps(start(*given.start)))
+        return
+    tests = TOOLS.parent / "tests"
+    env = {"PYTHONPATH": f"{tests}{os.pathsep}{tests / 'ascend/standin'}"}
+    times: dict[str, list[float]] = {"ours": [], "cache_compile": []}
+    with tempfile.TemporaryDirectory() as scratch:
+        for _ in range(1 + given.rounds):
+            for name, taken in times.items():
+                folder = f"{scratch}/{name}"
+                taken.append(run(Path(__file__).name, name, folder, given.model, env=env))
+    cold = {name: round(taken[0], 1) for name, taken in times.items()}
+    warm = {name: spread(taken[1:]) for name, taken in times.items()}
+    warm_gain = warm["cache_compile"]["median"] / warm["ours"]["median"]
+    targets = [
+        Target("cold start, host time only", cold["cache_compile"] / cold["ours"], 2),
+        Target("warm start, host time only", warm_gain, 1),
+    ]
+    report(
+        {"model": given.model, "cold_seconds": cold, "warm_seconds": warm}, targets, given.output
+    )
+
+
+if __name__ == "__main__":
+    main()
