@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo lint test test-core test-ascend test-npu test-torch-2.10 benchmark
+.PHONY: setup demo lint test test-core test-ascend test-vllm test-npu test-torch-2.10 benchmark
 
 setup: .venv/.ready
 
@@ -34,6 +34,21 @@ test-core: setup
 
 test-ascend: setup
 	$(BIN)/pytest -q -n 2 tests/ascend
+
+# vLLM's build without a device, as Ascend users install it.
+.venv-vllm/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet torch==2.13.0 wheel 'setuptools>=77.0.3,<81' \
+		setuptools-scm setuptools-rust packaging jinja2
+	CARGO=/bin/false RUSTC=/bin/false VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=0.35.0 \
+		.venv-vllm/bin/pip install --quiet --no-build-isolation --no-binary vllm \
+		vllm==0.35.0 torch==2.13.0 transformers==5.19.0
+	.venv-vllm/bin/pip install --quiet --editable . hypothesis pytest pytest-xdist
+	.venv-vllm/bin/pip uninstall --quiet --yes triton
+	touch $@
+
+test-vllm: .venv-vllm/.ready
+	.venv-vllm/bin/pytest -q -n 2 tests/with_vllm
 
 # On a machine with an NPU, in the environment that has torch-npu and pytest.
 test-npu:

@@ -10,7 +10,7 @@ from graph_backend import config
 from graph_backend._log import warn_once
 
 # The releases that the test suites have been run with.
-TESTED = {"torch": ("2.10", "2.13"), "torch-npu": ("2.10", "2.13")}
+TESTED = {"torch": ("2.10", "2.13"), "torch-npu": ("2.10", "2.13"), "vllm": ("0.35",)}
 # The CANN release that the vendor names for each torch-npu.
 CANN_FOR = {
     "2.5.1": "8.1.RC1",

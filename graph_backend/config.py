@@ -64,6 +64,21 @@ def use_vendor_kernels() -> bool:
     return _switch("COMPILE_CUSTOM_KERNELS", default=True)
 
 
+def engine_variables() -> dict[str, str]:
+    """Those of vllm-ascend's that change its graph, wherever it reads them."""
+    names = (
+        *("USE_OPTIMIZED_MODEL", "VLLM_VERSION", "VLLM_ASCEND_ENABLE_DBO", "MOE_ALL2ALL_BUFFER"),
+        *("VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE", "VLLM_ENABLE_FUSED_EXPERTS_ALLGATHER_EP"),
+    )
+    return {name: value for name in names if (value := variable(name))}
+
+
+def vllm_plugins() -> list[str] | None:
+    """As vLLM reads it: an empty value allows nothing, and spaces are part of a name."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    return None if allowed is None else allowed.split(",")
+
+
 def chip() -> str | None:
     return variable("SOC_VERSION")
 

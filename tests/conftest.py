@@ -10,7 +10,7 @@ from graph_backend import _log
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 # The server that forks starts has to find `support`.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 

@@ -26,7 +26,7 @@ def library(source, flags):
 def tuned(operator, *arguments, flags=()):
     kernel = CPU_KERNELS[operator]
     assert kernel.takes(*arguments)
-    return kernel.bind(library(kernel.source(), flags))(*arguments)
+    return kernel.bind(library(kernel.source(), flags), operator)(*arguments)
 
 
 def assert_like_reference(operator, *arguments, flags):

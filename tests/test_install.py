@@ -37,7 +37,13 @@ def test_an_installed_copy_runs_the_main_job(source, llama, tmp_path):
     assert (packages / "graph_backend/py.typed").exists()
 
     def run(*arguments):
-        return fresh(*arguments, "--json", python=home / "bin/graph-cache", cwd=tmp_path)
+        return fresh(
+            *arguments,
+            "--json",
+            python=home / "bin/graph-cache",
+            cwd=tmp_path,
+            env={"PYTHONPATH": None},
+        )
 
     options = ["--model", llama, "--batch-sizes", "2"]
     assert run("warm", *options).statuses == ["compiled"]

@@ -35,6 +35,13 @@ class Explanation:
     nearest: Manifest | None
     differences: list[Difference]
 
+    def report(self) -> dict[str, object]:
+        return {
+            "nearest": self.nearest and self.nearest.id,
+            "differences": [vars(each) | {"text": str(each)} for each in self.differences],
+            "summary": str(self),
+        }
+
     def __str__(self) -> str:
         if self.nearest is None:
             return "the cache has no entry to compare with"

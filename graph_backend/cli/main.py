@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(serving.warm)
 app.command()(serving.generate)
+app.command()(serving.explain)
 app.command("list")(looking.list_entries)
 app.command()(looking.show)
 app.command()(pruning.prune)

@@ -1,4 +1,4 @@
-"""The commands that load a model: `warm` and `generate`."""
+"""The commands that load a model: `warm`, `explain` and `generate`."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ from graph_backend import _versions
 from graph_backend._errors import GraphError, SettingError, summary
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
-from graph_backend.runner.options import RunnerOptions
+from graph_backend.runner.options import RunnerOptions, parsed
 from graph_backend.runner.request import Sampling
 
 if TYPE_CHECKING:
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from graph_backend.runner.engine import Engine
 
 MAX_PROMPTS_BYTES = 64 * 2**20
+EngineName = Annotated[str, text("--engine", "NAME", "Whose graphs: runner or vllm.")]
+VllmArguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- VLLM_ARGUMENTS]", help="As for `vllm serve`.")
+]
 
 
 @with_model_options
@@ -30,26 +34,45 @@ def warm(
     check: Annotated[
         bool, typer.Option("--check", help="Build nothing; exit 1 if any graph would miss.")
     ] = False,
+    engine: EngineName = "runner",
+    vllm_arguments: VllmArguments = None,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
     """Build every graph that serving will load."""
-    engine = open_engine(graph_options(given | {"cache_dir": cache_dir, "no_compile": False}))
-    engine.load(writable=not check)
-    if check:
-        engine.graphs = engine.provider().look()
-    else:
-        with _progress(engine) as advance:
-            engine.prepare(advance)
-    report = _report(engine)
+    report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, look_only=check)
     if json:
         output.as_json(report)
     else:
         rows = [(g["batch_size"], g["status"], (g["id"] or "-")[:12]) for g in report["graphs"]]
         output.table(("Batch size", "Status", "Entry"), rows)
         output.say(_summary(report))
+        for miss in report["misses"]:
+            output.tell(f"miss at batch size {miss['batch_size']}: {miss['summary']}")
     if any(graph["status"] == "miss" for graph in report["graphs"]):
         raise typer.Exit(1)
+
+
+@with_model_options
+def explain(
+    given: dict[str, Any],
+    engine: EngineName = "runner",
+    vllm_arguments: VllmArguments = None,
+    cache_dir: CacheDir = None,
+    json: Json = False,
+) -> None:
+    """For each graph that would miss: the nearest entry, and the fields that differ."""
+    report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, look_only=True)
+    if json:
+        output.as_json(report)
+        return
+    for miss in report["misses"]:
+        rank = f" of rank {miss['rank']}" if "rank" in miss else ""
+        against = f"differs from entry {miss['nearest'][:12]}" if miss["differences"] else ""
+        output.say(f"Batch size {miss['batch_size']}{rank}: {against or miss['summary']}")
+        for difference in miss["differences"]:
+            output.say(f"  {difference['text']}")
+    output.say(_summary(report))
 
 
 @with_model_options
@@ -92,11 +115,28 @@ def generate(
         output.say(f"[{number}] {completion.text}" if len(completions) > 1 else completion.text)
 
 
-def graph_options(given: dict[str, Any]) -> RunnerOptions:
-    options = RunnerOptions.create(given, graphs_by_default=True)
+def _start(
+    given: dict[str, Any], name: str, vllm_arguments: list[str] | None, *, look_only: bool
+) -> dict[str, Any]:
+    if parse.choice("--engine", name, ("runner", "vllm")) == "vllm":
+        from graph_backend.vllm_plugin import warming
+
+        values = parsed(given)
+        import_torch()
+        return warming.start(values, vllm_arguments or (), look_only=look_only)
+    if vllm_arguments:
+        raise SettingError(f"{vllm_arguments[0]!r} is no option of ours; it needs --engine vllm")
+    options = RunnerOptions.create(given | {"no_compile": False}, graphs_by_default=True)
     if options.graphs is None or not options.graphs.use_cache:
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
-    return options
+    engine = open_engine(options)
+    engine.load(writable=not look_only)
+    if look_only:
+        engine.graphs = (provider := engine.provider()).look()
+        return _report(engine) | {"misses": provider.explain_misses(engine.graphs)}
+    with _progress(engine) as advance:
+        engine.prepare(advance)
+    return _report(engine) | {"misses": []}
 
 
 def import_torch() -> None:

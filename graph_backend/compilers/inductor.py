@@ -18,6 +18,7 @@ from graph_backend.kernels.cpu import CPU_KERNELS
 
 class InductorCompiler(Compiler):
     name = "inductor"
+    own_kernels = CPU_KERNELS
 
     def __init__(self) -> None:
         self._takes: dict[str, bool] = {}
@@ -72,7 +73,7 @@ class InductorCompiler(Compiler):
     def load(self, files: Files) -> Function:
         if "wrapper.py" not in files:
             operator = execute(files["graph.py"], "piece", {})["forward"]
-            return CPU_KERNELS[operator].bind(toolchain.load_library(files["kernels.so"]))
+            return CPU_KERNELS[operator].bind(toolchain.load_library(files["kernels.so"]), operator)
 
         def bind(name: str) -> Callable[..., None]:
             return _kernel(toolchain.load_library(files["kernels.so"]), name)

@@ -1,6 +1,6 @@
 """What a compiler is given, and what it must provide."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -88,6 +88,7 @@ class Compiler(Protocol):
 
     name: str
     whole_graph: bool = False
+    own_kernels: Collection[Any] = ()  # the operators that it has tuned versions of
 
     def identity(self) -> dict[str, str]:
         """Key ingredients: all that its files depend on, beyond torch and the piece."""

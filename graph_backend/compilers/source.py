@@ -2,7 +2,7 @@
 
 import keyword
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from graph_backend._errors import TraceError
 from graph_backend._torch_private import OpOverload
 
 _HEADER = "import math\nimport operator\n\nimport torch\n\n"
+# For an engine's own types of argument: from a value to the source that makes it.
+CONSTANT_WRITERS: dict[type, Callable[[Any], str]] = {}
 
 
 def render(graph: fx.Graph) -> str:
@@ -67,6 +69,8 @@ def literal(value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
         return names[value]
     if value is None or type(value) in (bool, int, str):
         return repr(value)
+    if type(value) in CONSTANT_WRITERS:
+        return CONSTANT_WRITERS[type(value)](value)
     if isinstance(value, float):
         return repr(float(value)) if math.isfinite(value) else f"float('{value}')"
     if isinstance(value, complex):

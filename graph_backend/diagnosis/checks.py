@@ -11,6 +11,7 @@ from graph_backend.cache import inventory
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.store import distrust
 from graph_backend.diagnosis.finding import Finding, ask
+from graph_backend.vllm_plugin import allowlist
 
 _LOW_DISK = 2**30
 
@@ -31,6 +32,10 @@ def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
         yield from _ascend(facts, str(torch), torch_npu)
     else:
         yield Finding("torch-npu", "ok", "not installed, so graphs are built for the CPU")
+    if vllm := _versions.installed("vllm"):
+        yield _version("vllm", vllm)
+    if problem := allowlist.problem():
+        yield Finding("VLLM_PLUGINS", "broken", *problem)
     if "cxx_error" in facts:
         yield Finding("C++ compiler", "broken", facts["cxx_error"], "install g++ 10 or later")
     elif facts.get("cxx"):

@@ -115,7 +115,7 @@ class Builder:
     def _draft(self, traced: Trace, size: int, jobs: int, *, reuse: bool = True) -> _Draft:
         graph = specialize(traced, size)
         self._compiler.rewrite(graph)
-        program = cut(graph, self._compiler)
+        program = cut(graph, self._compiler, self._subject)
         pieces = {digest_json([self._identity, piece.source]): piece for piece in program.pieces}
         missing = [key for key in pieces if not (reuse and self._find(key))]
         for group in filter(None, (missing[start::jobs] for start in range(jobs))):

@@ -128,7 +128,8 @@ class Checker:
         inputs = [*self._weights(graph), *call.tensors]
         written = [self._subject.scratch(inputs[i].detach()) for i in graph.calling.written_inputs]
         before = [tensor.clone() for tensor in written]
-        with torch.no_grad(), _forked_randomness(inputs):
+        size = graph.manifest.batch_size
+        with self._subject.context(size), torch.no_grad(), _forked_randomness(inputs):
             try:
                 # Aliases, so that an in-place change of shape leaves the caller's tensors alone.
                 result = run(call.with_tensors([tensor.view_as(tensor) for tensor in call.tensors]))

@@ -18,6 +18,7 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend.compilers.protocol import Compiler, Piece
 from graph_backend.compilers.source import render
+from graph_backend.graphs.subject import Subject
 from graph_backend.kernels.library import KERNELS
 
 
@@ -29,9 +30,9 @@ class Program:
     pieces: list[Piece]
 
 
-def cut(graph: fx.Graph, compiler: Compiler) -> Program:
+def cut(graph: fx.Graph, compiler: Compiler, subject: Subject) -> Program:
     operations = [node for node in graph.nodes if node.op == "call_function"]
-    eager = _eager_nodes(graph, operations, compiler.whole_graph)
+    eager = _eager_nodes(graph, operations, compiler.whole_graph, subject.opaque_namespace)
     program = fx.Graph()
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
@@ -58,6 +59,9 @@ def cut(graph: fx.Graph, compiler: Compiler) -> Program:
             results = call(piece, inputs)
             for position, node in enumerate(outputs):
                 values[node] = program.call_function(operator.getitem, (results, position))
+    for extra in (Piece(fx.Graph(), kernel) for kernel in subject.kernels):
+        if extra.operator in compiler.own_kernels:
+            pieces.setdefault(extra.source, (len(pieces), extra))
     program.node_copy(graph.output_node(), values.__getitem__)
     return Program(render(program), [piece for _, piece in pieces.values()])
 
@@ -83,7 +87,9 @@ def _extract(nodes: Sequence[fx.Node]) -> tuple[Piece, list[fx.Node], list[fx.No
     return Piece(graph), inputs, outputs
 
 
-def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node], whole: bool) -> set[fx.Node]:
+def _eager_nodes(
+    graph: fx.Graph, operations: Sequence[fx.Node], whole: bool, opaque: str | None
+) -> set[fx.Node]:
     creators: dict[int, fx.Node] = {}
     views: dict[int, list[fx.Node]] = defaultdict(list)
     writers: dict[int, list[fx.Node]] = defaultdict(list)
@@ -127,6 +133,9 @@ def _eager_nodes(graph: fx.Graph, operations: Sequence[fx.Node], whole: bool) ->
         return is_view and is_observable(storage)
 
     eager = {node for node in operations if not _is_compilable(node, whole)}
+    eager |= {
+        node for node in operations if opaque and getattr(node.target, "namespace", "") == opaque
+    }
     while True:  # each new cut can expose more
         runs = enumerate(groupby(operations, eager.__contains__))
         run_of = {node: index for index, (is_eager, run) in runs if not is_eager for node in run}

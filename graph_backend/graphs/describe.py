@@ -9,7 +9,7 @@ import functools
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ _EXEMPT = private.MODULE_INTERNALS | {
     *("_is_hf_initialized", "_weight_conversions"),
 }
 _MAX_DEPTH = 100
+Ignored = Callable[[str, object], bool]  # from an attribute's name and value
 
 
 class Slot(NamedTuple):
@@ -52,7 +53,8 @@ class Slot(NamedTuple):
 class Description:
     """`slots` and `containers` say where the facts came from, to see cheaply if they still hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_ignored: Ignored | None = None) -> None:
+        self._is_ignored = is_ignored
         self.facts: dict[str, str] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.slots: list[Slot] = []
@@ -65,7 +67,7 @@ class Description:
     def add(self, path: str, value: Any) -> None:
         if type(value) in _PLAIN:
             self.facts[path] = repr(value)
-        elif self._depth < _MAX_DEPTH:
+        elif self._depth < _MAX_DEPTH and not (self._is_ignored and self._is_ignored("", value)):
             self._depth += 1
             self.facts[path] = self._fact(path, value)
             self._depth -= 1
@@ -133,7 +135,7 @@ class Description:
     def _attributes(self, path: str, held: dict[str, Any], exempt: Iterable[str] = _EXEMPT) -> None:
         self._hold(path, held)
         for name in list(held):
-            if name not in exempt:
+            if name not in exempt and not (self._is_ignored and self._is_ignored(name, None)):
                 self.add_slot(f"{path}.{name}", held, name)
 
     def _hold(self, path: str, container: Any) -> None:

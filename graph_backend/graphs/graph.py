@@ -19,6 +19,7 @@ class Graph:
         self.manifest = entry.manifest
         self.calling: Calling = entry.manifest.calling
         self.pieces = [compiler.load(entry.files(piece)) for piece in entry.manifest.pieces]
+        self.kernels = {p.operator: p for p in self.pieces if hasattr(p, "operator")}
         names = {f"piece_{index}": piece for index, piece in enumerate(self.pieces)}
         self._forward = execute(entry.program, "program", names)["forward"]
         first = len(self.calling.weights)

@@ -81,7 +81,12 @@ class Provider:
                 reports.append(GraphReport(size, None, "miss", self._compilers[-1].name))
         return reports
 
-    def explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
+    def explain_misses(self, reports: Sequence[GraphReport]) -> list[dict[str, Any]]:
+        missing = [report.batch_size for report in reports if report.status == "miss"]
+        explained = self._explain(missing) if missing else {}
+        return [{"batch_size": size, **why.report()} for size, why in explained.items()]
+
+    def _explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
         """Why each size misses. `limit` bounds the number of entries that are compared."""
         manifests = candidates(self._store.layouts, limit)
         keys = {size: self.key(size, self._compilers[-1]) for size in sizes}
@@ -115,7 +120,7 @@ class Provider:
         count("misses", len(self._missing()))
         is_asked_for = trace_recompiles() or self._config.no_compile
         if is_asked_for or logger.isEnabledFor(logging.INFO):
-            for size, why in self.explain(self._missing(), _COMPARED_AT_A_MISS).items():
+            for size, why in self._explain(self._missing(), _COMPARED_AT_A_MISS).items():
                 tell(f"miss for {self.subject.label} at batch size {size}: {why}")
 
     def _find(self, size: int) -> tuple[Entry, Compiler] | None:

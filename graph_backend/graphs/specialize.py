@@ -12,6 +12,7 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend._errors import TraceError
 from graph_backend.compilers.protocol import TensorSpec
+from graph_backend.compilers.source import CONSTANT_WRITERS
 from graph_backend.graphs.trace import Trace
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -62,8 +63,12 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
     return graph
 
 
-def _constant(module: fx.GraphModule, node: fx.Node) -> torch.Tensor:
+def _constant(module: fx.GraphModule, node: fx.Node) -> Any:
     value = getattr(module, str(node.target))
+    if (
+        type(real := getattr(value, "real_obj", value)) in CONSTANT_WRITERS
+    ):  # or torch's fake of one
+        return real
     if not isinstance(value, torch.Tensor) or private.has_operator_overrides(value):
         user = next(iter(node.users), node)
         raise TraceError(

@@ -1,6 +1,7 @@
 """What is to be captured, and one call of it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +65,9 @@ class Subject:
     `axes` holds each tensor argument's batch dimensions, or is None if sizes cannot be padded.
     `scratch` narrows a tensor that the model writes to the part that the examples touch.
     `vet` is called before the first trace, and raises if the model must not be served.
+    `context` surrounds each trace and trial of a batch size.
+    `opaque_namespace` holds an engine's operators, at which every graph is cut.
+    `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
     """
 
     model: Callable[..., Any]
@@ -74,3 +78,6 @@ class Subject:
     kv_plan: str | None = None
     scratch: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     vet: Callable[[], None] = lambda: None
+    context: Callable[[int], AbstractContextManager[Any]] = nullcontext
+    opaque_namespace: str | None = None
+    kernels: Sequence[Any] = ()

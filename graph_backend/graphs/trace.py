@@ -58,7 +58,7 @@ def trace(subject: Subject, view: ModelView, batch_size: int) -> Trace:
         return [_storable(weights.replace(leaf)) for leaf in leaves]
 
     try:
-        with view.preserved() as written, tracer.active():
+        with subject.context(batch_size), view.preserved() as written, tracer.active():
             batch = tracer.symbol(batch_size) if subject.axes and batch_size > 1 else None
             axes = subject.axes or [()] * len(example.tensors)
             fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]

@@ -14,7 +14,7 @@ from graph_backend import _torch_private as private
 from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.graphs import origin
-from graph_backend.graphs.describe import Description, Slot, is_watched
+from graph_backend.graphs.describe import Description, Ignored, Slot, is_watched
 from graph_backend.graphs.origin import Origin
 
 # Other values are stored as digests, since they may be secrets.
@@ -24,9 +24,9 @@ _HARMLESS = re.compile(r"[-+.\d]{1,6}|true|false|on|off|yes|no|", re.IGNORECASE)
 class ModelView:
     """A read is named `source:<module>`, `global:<module>:<dotted name>` or `env:<variable>`."""
 
-    def __init__(self, model: object) -> None:
-        self.model = model
-        self._root = Description()
+    def __init__(self, model: object, is_ignored: Ignored | None = None) -> None:
+        self.model, self.is_ignored = model, is_ignored
+        self._root = Description(is_ignored)
         self._root.add("model", model)
         for index, hooks in enumerate(private.global_module_hooks()):
             self._root.add_hooks(f"global_hooks.{index}", hooks)
@@ -113,7 +113,7 @@ class ModelView:
         return self._describe(f"global:{what}", container, name)
 
     def _describe(self, path: str, container: dict[str, Any], name: str) -> str:
-        description = Description()
+        description = Description(self.is_ignored)
         description.add_slot(path, container, name)
         self.tensors |= description.tensors
         self.slots += description.slots

@@ -8,6 +8,7 @@ import torch
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.cache.manifest import Manifest
+from graph_backend.compilers.protocol import TensorSpec
 from graph_backend.graphs.subject import is_plain
 from graph_backend.graphs.view import ModelView
 
@@ -36,15 +37,16 @@ class ModelWatch:
 
     def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
         try:
-            unchanged = (
-                all(map(is_, map(getitem, self._containers, self._keys), self._values))
-                and list(map(len, self._collections)) == self._lengths
-                and self._layouts_hold(*self._tensors)
-            )
+            is_same = all(map(is_, map(getitem, self._containers, self._keys), self._values))
         except LookupError:
-            unchanged = False
-        if not unchanged:
+            is_same = False
+        if not (is_same and list(map(len, self._collections)) == self._lengths):
             self._rebind()
+        elif not self._layouts_hold(*self._tensors):
+            # That check also fails on entering or leaving inference mode, which changes nothing.
+            if list(map(TensorSpec.of, self._tensors)) != self._specs:
+                self._rebind()
+            self._layouts_hold = private.layout_check(self._tensors)
         return self._weights[batch_size]
 
     def _bind(self, view: ModelView) -> None:
@@ -52,6 +54,7 @@ class ModelWatch:
         self._weights = {n: [view.tensors[p] for p in paths] for n, paths in self._paths.items()}
         used = {id(tensor): tensor for tensors in self._weights.values() for tensor in tensors}
         self._tensors = tuple(used.values())
+        self._specs = list(map(TensorSpec.of, self._tensors))
         self._layouts_hold = private.layout_check(self._tensors)
         slots = [
             slot
@@ -66,14 +69,15 @@ class ModelWatch:
         self._lengths = list(map(len, self._collections))
 
     def _rebind(self) -> None:
-        view = ModelView(self._view.model)
+        view = ModelView(self._view.model, self._view.is_ignored)
+        used = {path for paths in self._paths.values() for path in paths}
         changed = [
             f"{path} was {self._facts.get(path, 'absent')} and is {view.facts.get(path, 'absent')}"
-            for path in self._facts | view.facts
+            for path in (used if self._weights_only else self._facts | view.facts)
             if self._facts.get(path) != view.facts.get(path) and not self._is_volatile(path)
         ]
         changed += [name.removeprefix("global:") for name in view.differences(self._globals)]
-        for path in {path for paths in self._paths.values() for path in paths}:
+        for path in used:
             if path not in view.tensors or not is_plain(view.tensors[path]):
                 changed.append(f"{path} is no plain tensor")
         if changed:

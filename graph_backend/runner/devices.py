@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from graph_backend._errors import SettingError, summary
+from graph_backend._memory import host_budget
 from graph_backend.kernels import ascend
-from graph_backend.runner import architecture, attention, memory
+from graph_backend.runner import architecture, attention
 from graph_backend.runner.options import RunnerOptions
 
 # An estimate of what the vendor's graph engine takes for itself, beside the graphs' tensors.
@@ -22,7 +23,7 @@ class Host:
         return dtype
 
     def kv_budget(self, model: Any, options: RunnerOptions, max_model_len: int) -> int:
-        return memory.host_budget(options.gpu_memory_utilization)
+        return host_budget(options.gpu_memory_utilization)
 
     def synchronize(self) -> None:
         """Wait for the device's queued work. A CPU has none."""

@@ -89,17 +89,7 @@ class RunnerOptions:
 
     @classmethod
     def create(cls, given: Mapping[str, Any], *, graphs_by_default: bool) -> "RunnerOptions":
-        """From options as a user gave them, over those of the file that `config` names."""
-        values = {name: value for name, value in given.items() if value is not None}
-        if "config" in values:
-            values = read_config(Path(values.pop("config"))) | values
-        parse.refuse_unknown("option", values, PARSERS)
-        values = {name: PARSERS[name](name, value) for name, value in values.items()}
-        if "model" not in values:
-            raise SettingError("no model was given; pass --model, or put `model` in --config")
-        if "kv_budget" in values and "kv_cache_memory_bytes" in values:
-            raise SettingError("kv_budget and kv_cache_memory_bytes are both set; keep one")
-
+        values = parsed(given)
         ours, _ = _additional_config.split(values.pop("additional_config", None))
         settings = _additional_config.read(ours)
         sizes = values.pop("batch_sizes", None)
@@ -121,6 +111,20 @@ class RunnerOptions:
             kv_tolerance=kv_tolerance_bytes(),
             **values,
         )
+
+
+def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a user gave, over those of the file that `config` names."""
+    values = {name: value for name, value in given.items() if value is not None}
+    if "config" in values:
+        values = read_config(Path(values.pop("config"))) | values
+    parse.refuse_unknown("option", values, PARSERS)
+    values = {name: PARSERS[name](name, value) for name, value in values.items()}
+    if "model" not in values:
+        raise SettingError("no model was given; pass --model, or put `model` in --config")
+    if "kv_budget" in values and "kv_cache_memory_bytes" in values:
+        raise SettingError("kv_budget and kv_cache_memory_bytes are both set; keep one")
+    return values
 
 
 def read_config(path: Path) -> dict[str, Any]:

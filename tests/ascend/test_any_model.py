@@ -9,6 +9,12 @@ from torch_npu import graph_engine
 
 import graph_backend
 from graph_backend import GraphError
+from graph_backend.cache.store import GraphStore
+from graph_backend.config import GraphConfig
+from graph_backend.graphs.graph_set import GraphSet
+from graph_backend.graphs.provider import Provider
+from graph_backend.graphs.subject import Call, Subject
+from graph_backend.graphs.view import ModelView
 
 both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
 
@@ -122,3 +128,31 @@ def test_edited_code_is_stale_in_the_vendors_cache_and_rebuilt_in_ours(tmp_path)
     for factor, expected in ((2, "[2.0, 2.0]"), (3, "[2.0, 3.0]")):
         write(tmp_path / "helper.py", f"def scale(x):\n    return x * {factor}\n")
         assert script(program, cwd=tmp_path).ok().out.splitlines()[-1] == expected
+
+
+@torch.library.custom_op("engine::attend", mutates_args=["output"])
+def attend(x: torch.Tensor, output: torch.Tensor) -> None:
+    output.copy_(x.flip(-1))
+
+
+@torch.no_grad()
+def test_inside_an_engines_own_acl_graph(cache, counts):
+    """As under vllm-ascend: cut at the engine's operators, and captured by the engine."""
+    first, second = mlp(), nn.Linear(4, 4).to("npu")
+
+    def model(x):
+        hidden = first(x)
+        attend(hidden, output := torch.empty_like(hidden))
+        return second(output)
+
+    subject = Subject(model, "model", lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
+    config = GraphConfig(cache, "npugraph_ex", compiler_options={"captured_by_engine": True})
+    provider = Provider(subject, [2], config, GraphStore(cache), ModelView(model))
+    provider.provide()
+    graphs, [x] = GraphSet(provider, weights_only=True), rows(2)
+    assert (counts("pieces_compiled"), torch.npu.captures) == (2, [])
+    with torch.npu.graph(captured := torch.npu.NPUGraph()):
+        result = graphs(x)
+    x.copy_(*rows(2))
+    captured.replay()
+    assert_close(result, model(x))

@@ -34,6 +34,8 @@ _SETTINGS = {
         "debug.aclgraph.enable_output_clone": True,
     },
 }
+# Where an engine captures the whole step itself, a piece only launches its kernels.
+_INSIDE_A_CAPTURE = {"force_eager": True, "clone_input": False, "clone_output": False}
 _FROZEN = {"npugraph_ex": "frozen_parameter", "torchair": "experimental_config.frozen_parameter"}
 
 
@@ -41,7 +43,8 @@ class AclGraphCompiler(vendor.VendorCompiler):
     def convert(self, piece: Piece) -> Files:
         settings = vendor.package(self.name).CompilerConfig()
         frozen = {_FROZEN[self.name]: self.options.get("enable_frozen_parameter", False)}
-        for path, value in (_SETTINGS[self.name] | frozen).items():
+        inside = _INSIDE_A_CAPTURE if self.options.get("captured_by_engine") else {}
+        for path, value in (_SETTINGS[self.name] | frozen | inside).items():
             *groups, name = path.split(".")
             group = functools.reduce(getattr, groups, settings)
             if hasattr(group, name):  # an older release lacks some passes

@@ -4,6 +4,7 @@ A compiler asks `takes` about a call's shapes and dtypes, so that no call has to
 """
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,8 @@ class CpuKernel:
         folder = Path(__file__).parent
         return (folder / "numbers.h").read_text() + (folder / self.file).read_text()
 
-    def bind(self, library: ctypes.CDLL) -> Callable[..., Any]:
+    def bind(self, library: ctypes.CDLL, operator: Any) -> Callable[..., Any]:
+        """The result tells its `operator`."""
         function = library[self.symbol]
         function.restype = ctypes.c_char_p
 
@@ -39,7 +41,9 @@ class CpuKernel:
             if failure := function(packed):
                 raise IndexError(f"{self.symbol}: {failure.decode()}")
 
-        return self.run.__get__(native)  # type: ignore[no-any-return]
+        bound = functools.partial(self.run, native)
+        vars(bound)["operator"] = operator
+        return bound
 
 
 def _plain(*tensors: Tensor) -> bool:

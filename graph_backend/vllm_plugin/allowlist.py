@@ -1,0 +1,26 @@
+"""VLLM_PLUGINS is one allowlist for every kind of plugin, and drops the others without a word."""
+
+from importlib import metadata
+
+from graph_backend import config
+from graph_backend.vllm_plugin import NAME
+
+
+def problem() -> tuple[str, str] | None:
+    """What the list leaves out, and the mend."""
+    allowed = config.vllm_plugins()
+    if allowed is None:
+        return None
+    needed = [NAME] + [
+        entry.name
+        for group in ("vllm.platform_plugins", "vllm.general_plugins")
+        for entry in metadata.entry_points(group=group)
+        if entry.module.partition(".")[0] == "vllm_ascend"
+    ]
+    if not (missing := [name for name in needed if name not in allowed]):
+        return None
+    corrected = ",".join(dict.fromkeys(filter(None, map(str.strip, [*allowed, *missing]))))
+    return (
+        f"VLLM_PLUGINS leaves out {', '.join(missing)}",
+        f"unset it, or set VLLM_PLUGINS={corrected}",
+    )

@@ -1,0 +1,1 @@
+"""A vLLM platform for a plain CPU, where vLLM has no other."""

@@ -1,0 +1,151 @@
+"""vLLM's attention on our paged operators."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from graph_backend import kernels
+from graph_backend._errors import ModelError
+from graph_backend.kernels.cpu import DTYPES
+
+
+@dataclass(frozen=True)
+class Metadata:
+    starts: list[int]  # of each request's tokens in the step, and their end
+    slot_mapping: Tensor
+    block_tables: Tensor
+    seq_lens: Tensor
+
+
+class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, **more: Any) -> Metadata:
+        step, requests = common_attn_metadata, common_attn_metadata.num_reqs
+        return Metadata(
+            step.query_start_loc_cpu[: requests + 1].tolist(),
+            step.slot_mapping[: step.num_actual_tokens].long(),
+            step.block_table_tensor[:requests].int().contiguous(),
+            step.seq_lens[:requests].long(),
+        )
+
+
+class HostAttention(AttentionImpl):  # type: ignore[misc]
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        **others: Any,
+    ) -> None:
+        lacking = {
+            "ALiBi": alibi_slopes is not None,
+            "soft-capped scores": bool(logits_soft_cap),
+            "a KV-cache dtype of its own": kv_cache_dtype != "auto",
+            "attention other than a decoder's": attn_type != "decoder",
+            "layers that share a KV cache": kv_sharing_target_layer_name is not None,
+            **{name: value is not None for name, value in others.items()},
+        }
+        if needed := [feature for feature, is_used in lacking.items() if is_used]:
+            raise ModelError(
+                f"the CPU platform's attention lacks {needed[0]}; choose another model"
+            )
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
+        self.num_kv_heads, self.kv_cache_dtype = num_kv_heads or num_heads, kv_cache_dtype
+        self._window = sliding_window or 0
+        self._write, self._attend = kernels.paged_kv_write, kernels.paged_attention
+
+    def bind(self, kv_cache: Tensor) -> None:
+        """Takes a layer's memory, [blocks, heads, tokens, 2 * size], as our two caches."""
+        blocks, _, block_size, _ = kv_cache.shape
+        self._caches = tuple(kv_cache.view(2, blocks, block_size, -1))
+
+    def use(self, tuned: Mapping[Any, Any]) -> None:
+        if self._caches[0].dtype in DTYPES:
+            self._write = tuned.get(self._write, self._write)
+            self._attend = tuned.get(self._attend, self._attend)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        step: Metadata | None,
+        output: Tensor,
+        **more: Any,
+    ) -> Tensor:
+        if step is None:  # a profiling run
+            return output.zero_()
+        result, tokens = output, step.starts[-1]
+        if tokens < output.size(0):  # padded to a bucket
+            output[tokens:] = 0
+            query, key, value, output = (
+                query[:tokens],
+                key[:tokens],
+                value[:tokens],
+                output[:tokens],
+            )
+        self._write(key, value, *self._caches, step.slot_mapping)
+        if tokens == len(step.starts) - 1:
+            given = step.block_tables, step.seq_lens, self.scale, self._window
+            output.copy_(self._attend(query, *self._caches, *given))
+            return result
+        for row, length in enumerate(step.seq_lens.tolist()):
+            own = slice(step.starts[row], step.starts[row + 1])
+            output[own] = self._prefill(query[own], step.block_tables[row], length)
+        return result
+
+    def _prefill(self, query: Tensor, table: Tensor, length: int) -> Tensor:
+        """The last tokens of one sequence, whose earlier ones are in the cache."""
+        block_size = self._caches[0].size(1)
+        first = max(length - len(query) - self._window + 1, 0) if self._window else 0
+        positions = torch.arange(first, length)
+        slots = table[positions // block_size].long() * block_size + positions % block_size
+        keys, values = (
+            cache.flatten(0, 1)[slots].view(len(slots), self.num_kv_heads, -1).transpose(0, 1)[None]
+            for cache in self._caches
+        )
+        behind = positions[-len(query) :, None] - positions
+        seen = (behind >= 0) & (behind < (self._window or length))
+        return torch.nn.functional.scaled_dot_product_attention(
+            query.transpose(0, 1)[None], keys, values, seen, scale=self.scale, enable_gqa=True
+        )[0].transpose(0, 1)
+
+
+class HostAttentionBackend(AttentionBackend):  # type: ignore[misc]
+    forward_includes_kv_cache_update = True
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return HostAttention
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        return (KVCacheLayout.LBHNC,)  # one run of memory for each layer
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

@@ -1,0 +1,49 @@
+"""What a graph of a vLLM model depends on, and what in such a model it does not."""
+
+import dataclasses
+import json
+from typing import Any
+
+import torch.distributed
+import vllm
+from vllm.distributed import GroupCoordinator
+from vllm.utils import torch_utils
+
+from graph_backend import _versions, config
+from graph_backend.compilers import source
+
+# Attention lies outside the graphs, with its cache; and `forward` is where they are put.
+_OUTSIDE = frozenset({"impl", "kv_cache", "forward", "weight_loader", "_weight_loader"})
+_OWN_TO_A_POD = ("ascend_log_path", "refresh")
+
+if hasattr(torch_utils, "LayerName"):
+    source.CONSTANT_WRITERS[torch_utils.LayerName] = lambda name: (
+        f"__import__({torch_utils.__name__!r}, fromlist=['_']).LayerName({name.value!r})"
+    )
+
+
+def is_ignored(name: str, value: object) -> bool:
+    """vLLM's configuration holds paths and ports. `ingredients` names the parts that count."""
+    is_config = dataclasses.is_dataclass(value) and type(value).__module__.startswith("vllm.config")
+    is_group = isinstance(value, GroupCoordinator | torch.distributed.ProcessGroup)
+    return name in _OUTSIDE or is_config or is_group
+
+
+def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    compilation = vllm_config.compilation_config
+    others = {k: v for k, v in vllm_config.additional_config.items() if k not in _OWN_TO_A_POD}
+    return {
+        "vllm": vllm.__version__,
+        "vllm_ascend": _versions.installed("vllm-ascend") or "absent",
+        "rank": f"{rank} of {parallel.world_size}",
+        "vllm.dtype": str(model.dtype),
+        "vllm.quantization": str(model.quantization),
+        "vllm.kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
+        "vllm.custom_ops": " ".join(sorted(set(compilation.custom_ops))),
+        "vllm.ir_ops": f"{vllm_config.kernel_config.ir_op_priority} {compilation.ir_enable_torch_wrap}",
+        "vllm.additional_config": json.dumps(
+            others, sort_keys=True, default=lambda v: type(v).__name__
+        ),
+        **{f"env.{name}": value for name, value in config.engine_variables().items()},
+    }

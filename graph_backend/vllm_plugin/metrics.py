@@ -1,0 +1,75 @@
+"""Prometheus counters. Workers count in shared memory, and the API server reads it at a scrape."""
+
+import atexit
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy
+from prometheus_client import REGISTRY
+from prometheus_client.core import CounterMetricFamily
+
+_MEANINGS = {
+    "hits": "Graphs loaded from the cache.",
+    "misses": "Graphs that were not in the cache.",
+    "padded_rows": "Rows added to fill a bucket.",
+    "eager_decode_steps": "Decode steps that ran without a graph.",
+}
+
+
+class Counters:
+    """One rank's row: the counters above, then the steps of each bucket."""
+
+    def __init__(self, path: str | None, batch_sizes: Sequence[int], rank: int) -> None:
+        self._columns = {name: at for at, name in enumerate([*_MEANINGS, *batch_sizes])}
+        self._row: Any = numpy.zeros(width := len(self._columns), numpy.int64)
+        if path and os.path.exists(path):  # a rank on another machine has no such file
+            self._row = numpy.memmap(path, numpy.int64, "r+", rank * width * 8, (width,))
+
+    def add(self, counter: str | int, amount: int = 1) -> None:
+        self._row[self._columns[counter]] += amount
+
+    def read(self) -> dict[Any, int]:
+        return dict(zip(self._columns, self._row.tolist(), strict=True))
+
+
+class _Collector:
+    ranks: Sequence[Counters] = ()
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        rows = [counters.read() for counters in self.ranks]
+        for name, meaning in _MEANINGS.items():
+            family = CounterMetricFamily(f"ascend_graph_{name}", meaning, labels=["rank"])
+            for rank, row in enumerate(rows):
+                family.add_metric([str(rank)], row.pop(name))
+            yield family
+        meaning = "Decode steps that ran in a bucket's graph."
+        family = CounterMetricFamily("ascend_graph_steps", meaning, labels=["rank", "bucket"])
+        for rank, row in enumerate(rows):
+            for bucket, steps in row.items():
+                family.add_metric([str(rank), str(bucket)], steps)
+        yield family
+
+
+_collector = _Collector()
+
+
+def publish(batch_sizes: Sequence[int], ranks: int) -> str:
+    """Serve a new set of counters from this process. Returns the path that workers open."""
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    descriptor, path = tempfile.mkstemp(prefix="ascend-graph-metrics-", dir=memory)
+    os.ftruncate(descriptor, ranks * (len(_MEANINGS) + len(batch_sizes)) * 8)
+    os.close(descriptor)
+    atexit.register(_remove, path, os.getpid())
+    if not _collector.ranks:
+        REGISTRY.register(_collector)
+    _collector.ranks = [Counters(path, batch_sizes, rank) for rank in range(ranks)]
+    return path
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

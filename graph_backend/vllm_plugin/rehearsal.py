@@ -1,0 +1,51 @@
+"""Running a vLLM model outside a step, to trace it and to check its graphs.
+
+Attention and collectives are outside the graphs, so local functions take their place here. A rank
+then needs no request and no KV cache, and never waits for another rank, which may have hit.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
+
+
+@contextlib.contextmanager
+def alone(vllm_config: Any) -> Iterator[None]:
+    group = get_tp_group()
+    collectives = {
+        "_all_reduce_out_place": torch.clone,
+        "_all_gather_out_place": lambda x, dim: torch.cat([x] * group.world_size, dim),
+        "_reduce_scatter_out_place": lambda x, dim: x.chunk(group.world_size, dim)[0].clone(),
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(set_current_vllm_config(vllm_config))
+        stack.enter_context(patch.multiple(group, **collectives))
+        # Some of vLLM's helpers are under torch.compile, which would start Dynamo.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for layer in vllm_config.compilation_config.static_forward_context.values():
+            if isinstance(layer, Attention):
+                stack.enter_context(patch.object(layer.impl, "forward", _attention))
+        yield
+
+
+def step(vllm_config: Any, tokens: int) -> Any:
+    """With no metadata, as in vLLM's own profiling run."""
+    return set_forward_context(None, vllm_config, num_tokens=tokens)
+
+
+def _attention(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, output: Tensor, **more: Any
+) -> Tensor:
+    """Nearly what a first token gets, its own value, but with each query and key counting."""
+    group = query.shape[1] // key.shape[1]
+    values, keys = (rows.repeat_interleave(group, 1) for rows in (value, key))
+    wobble = (query.tanh() + keys.tanh()).mean(-1, keepdim=True) + query[..., :1].tanh() / 8
+    return output.copy_(values * (1 + wobble))

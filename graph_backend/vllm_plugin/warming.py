@@ -1,0 +1,100 @@
+"""Starting vLLM as `vllm serve` would, to build or look for the graphs that it will load."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from graph_backend import _additional_config, _versions
+from graph_backend._errors import GraphError, SettingError, summary
+from graph_backend.vllm_plugin import allowlist, configuring
+
+_AS_IN_VLLM = (
+    *("model", "max_num_seqs", "max_model_len", "dtype", "block_size"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
+)
+_AS_KEYS = {"cache_dir": "graph_cache_dir", "compiler": "graph_compiler"}
+
+
+def start(
+    values: Mapping[str, Any], arguments: Sequence[str], *, look_only: bool
+) -> dict[str, Any]:
+    """`values` are our parsed options, and `arguments` are further ones of vLLM's own."""
+    if _versions.installed("vllm") is None:
+        raise SettingError("--engine vllm needs vLLM; install it as docs/vllm.md says")
+    if problem := allowlist.problem():
+        raise SettingError("; ".join(problem))
+    started = time.perf_counter()
+    with _output_to_stderr():
+        from vllm.v1.engine.llm_engine import LLMEngine
+
+        engine_args = _engine_args(values, arguments)
+        carried = {"look_only": look_only, "kv_budget": values.get("kv_budget")}
+        engine_args.compilation_config.inductor_compile_config[configuring.CARRIED] = carried
+        try:
+            engine = LLMEngine.from_engine_args(engine_args, _server_context())
+        except GraphError:
+            raise
+        except Exception as error:
+            raise GraphError(f"vLLM did not start ({summary(error)}); see its log above") from error
+        try:
+            reports: list[dict[str, Any]] = engine.collective_rpc("graph_report")
+        finally:
+            engine.engine_core.shutdown()
+    graphs = max(report["seconds"]["graphs"] for report in reports)
+    return {
+        "model": reports[0]["model"],
+        "graphs": [graph for report in reports for graph in report["graphs"]],
+        "misses": [miss for report in reports for miss in report["misses"]],
+        "kv_cache": reports[0]["kv_cache"],
+        "seconds": {"weights": round(time.perf_counter() - started - graphs, 3), "graphs": graphs},
+    }
+
+
+def _server_context() -> Any:
+    """vLLM's defaults for batching differ between a server and `LLM`."""
+    from vllm.usage.usage_lib import UsageContext
+
+    return UsageContext.OPENAI_API_SERVER
+
+
+def _engine_args(values: Mapping[str, Any], arguments: Sequence[str]) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    if values.get("device", "auto") != "auto":
+        raise SettingError("vLLM's platform chooses the device; leave out --device")
+    if sizes := values.get("batch_sizes"):
+        values = {"max_num_seqs": sizes[-1], **values}
+    flags = [f"--{name.replace('_', '-')}={values[name]}" for name in _AS_IN_VLLM if name in values]
+    if "additional_config" in values:
+        flags.append(f"--additional-config={json.dumps(values['additional_config'])}")
+    parser = make_arg_parser(FlexibleArgumentParser(prog="graph-cache warm --engine vllm ... --"))
+    engine_args = AsyncEngineArgs.from_cli_args(parser.parse_args([*flags, *arguments]))
+    ours, others = _additional_config.split(engine_args.additional_config)
+    if (settings := _additional_config.read(ours)).enabled is False or not settings.use_cache:
+        raise SettingError("these settings turn graph mode or its cache off; remove that setting")
+    ours |= {key: str(values[name]) for name, key in _AS_KEYS.items() if name in values}
+    ours |= {"graph_batch_sizes": list(sizes)} if sizes else {}
+    engine_args.additional_config = (
+        others | ours | {"enable_graph_mode": True, "graph_no_compile": False}
+    )
+    return engine_args
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """vLLM and its processes log to stdout, which is for our result."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

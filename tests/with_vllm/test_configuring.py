@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import vllm
+from support.processes import cli, fresh, write
+from vllm.engine.arg_utils import EngineArgs
+
+from graph_backend import GraphError
+from graph_backend.vllm_plugin import configuring
+
+ON = {"enable_graph_mode": True}
+HOST = "graph_backend.vllm_plugin.host.worker.HostWorker"
+
+
+def configured(model, additional_config, **more):
+    return EngineArgs(
+        str(model), additional_config=additional_config, **more
+    ).create_engine_config()
+
+
+def test_our_keys_are_taken_and_the_others_left(llama):
+    given = {
+        "torchair_graph_config": {"enabled": "True", "graph_batch_sizes": [2]},
+        "other": {"a": 1},
+    }
+    before = json.dumps(given)
+    config = configured(llama, given, max_num_seqs=4)
+    config.__post_init__()  # vLLM does this again for copies
+    assert (config.additional_config, json.dumps(given)) == ({"other": {"a": 1}}, before)
+    assert configuring.batch_sizes(config) == (2, 4)
+    assert config.parallel_config.worker_cls == configuring.WORKERS + HOST.replace(".", ":")
+
+
+@pytest.mark.parametrize("given", [{}, {"enable_graph_mode": "false"}])
+def test_without_the_switch_nothing_changes(llama, given):
+    config = configured(llama, given)
+    assert (config.parallel_config.worker_cls, configuring.carried(config)) == (HOST, {})
+    assert config.compilation_config.mode.name != "NONE"
+
+
+@pytest.mark.parametrize(
+    ("given", "more", "message"),
+    [
+        (ON, {"enforce_eager": True}, "both on"),
+        (ON, {"enable_prompt_embeds": True}, "does not support multimodal or embedded"),
+        (ON | {"graph_compiler": "tvm"}, {}, "one of auto"),
+    ],
+)
+def test_refusals(llama, given, more, message):
+    with pytest.raises((GraphError, ValueError), match=message):
+        configured(llama, given, **more)
+
+
+def test_another_vllm_gets_a_message(llama, monkeypatch, caplog):
+    monkeypatch.setattr(vllm, "__version__", "0.36.0")
+    configured(llama, ON)
+    assert "not been run with vllm 0.36.0; it has with 0.35" in caplog.text
+
+
+@pytest.fixture
+def with_vllm_ascend(tmp_path):
+    """The entry points of an installed vllm-ascend."""
+    (record := tmp_path / "site/vllm_ascend-1.dist-info").mkdir(parents=True)
+    write(record / "METADATA", "Name: vllm-ascend\nVersion: 1\n")
+    write(
+        record / "entry_points.txt",
+        """
+        [vllm.platform_plugins]
+        ascend = vllm_ascend:register
+        [vllm.general_plugins]
+        ascend_model = vllm_ascend:register
+        """,
+    )
+    write(
+        tmp_path / "site/vllm_ascend.py",
+        """
+        from vllm.platforms.interface import UnspecifiedPlatform
+        class Platform(UnspecifiedPlatform): ...
+        def register(): return "vllm_ascend.Platform"
+        """,
+    )
+    return {"PYTHONPATH": tmp_path / "site"}
+
+
+def test_the_host_platform_yields_to_any_other(with_vllm_ascend):
+    program = "import vllm.platforms; print(type(vllm.platforms.current_platform).__module__)"
+    assert fresh("-c", program, env=with_vllm_ascend).ok().out.split()[-1] == "vllm_ascend"
+
+
+def test_an_allowlist_that_drops_plugins(with_vllm_ascend, llama):
+    done = cli(
+        "doctor",
+        env=with_vllm_ascend | {"VLLM_PLUGINS": "ascend"},
+        prelude=(f"import sys; sys.path.append({str(with_vllm_ascend['PYTHONPATH'])!r})"),
+    )
+    assert done.code == 1
+    assert "VLLM_PLUGINS=ascend,ascend_graph,ascend_model" in done.out
+    refused = cli("warm", "--engine", "vllm", "--model", llama, env={"VLLM_PLUGINS": "ascend"})
+    assert "VLLM_PLUGINS=ascend,ascend_graph" in refused.refusal(2)
