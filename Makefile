@@ -58,7 +58,7 @@ test-npu:
 test-torch-2.10:
 	$(PYTHON) -m venv .venv-2.10
 	.venv-2.10/bin/pip install --quiet --editable . torch==2.10.0 transformers==5.5.4 \
-		build hypothesis protobuf pytest pytest-xdist
+		build hypothesis 'moto[s3,server]' protobuf pytest pytest-xdist s3fs
 	.venv-2.10/bin/pytest -q -n 2
 	.venv-2.10/bin/pytest -q -n 2 tests/ascend
 

@@ -37,6 +37,14 @@ class DamagedError(CacheError):
     """A stored file is missing, or is not what was written."""
 
 
+class UntrustedError(CacheError):
+    """A bundle or a remote entry lacks the signature that is required."""
+
+
+class RemoteError(CacheError):
+    """A remote cache cannot be reached."""
+
+
 class NewerFormatError(CacheError):
     """A stored file comes from a later release."""
 

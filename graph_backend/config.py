@@ -39,6 +39,31 @@ def cache_root(explicit: object = None) -> Path:
     return root
 
 
+def readonly_roots() -> list[Path]:
+    listed = (variable("GRAPH_CACHE_READONLY_DIRS") or "").replace(",", os.pathsep)
+    names = filter(None, map(str.strip, listed.split(os.pathsep)))
+    return [Path(name).expanduser().absolute() for name in names]
+
+
+def remote_url() -> str | None:
+    return variable("GRAPH_CACHE_REMOTE")
+
+
+def remote_timeout(*, patient: bool = False) -> float:
+    name = "GRAPH_CACHE_REMOTE_TIMEOUT"
+    return parse.number(name, variable(name) or (300 if patient else 10))
+
+
+def signing_key() -> bytes | None:
+    key = variable("GRAPH_CACHE_SIGNING_KEY")
+    return os.fsencode(key) if key else None
+
+
+def max_cache_size() -> int | None:
+    limit = variable("GRAPH_CACHE_MAX_SIZE")
+    return parse.size("GRAPH_CACHE_MAX_SIZE", limit) if limit else None
+
+
 def kv_tolerance_bytes() -> int:
     return int(parse.number(TOLERANCE_VARIABLE, variable(TOLERANCE_VARIABLE) or 64) * 2**20)
 

@@ -40,7 +40,7 @@ def test_prune_matches_its_dry_run(three, cache, arguments, left):
     assert done == planned | {"dry_run": False}
     assert remaining() == list(left)
     assert sum(map(len, caches.files(cache).values())) == done["remaining_bytes"]
-    assert all(GraphStore(cache).read(m) for m in three if m.model in left)
+    assert all(GraphStore(cache).layout.read_entry(m) for m in three if m.model in left)
 
 
 def test_an_entry_in_use_is_spared(three, cache):

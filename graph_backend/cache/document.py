@@ -1,53 +1,60 @@
-"""The envelope of every JSON file in the cache.
+"""The envelope of every JSON file that we store.
 
-    {"format_version": 1, "checksum": "<digest of the other fields>", ...fields}
+    {"format_version":1,"checksum":"<digest of all the bytes after this comma>",...fields}
 
 The version is read first, so a later release may change everything else.
 """
 
 import json
+import re
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from graph_backend._errors import DamagedError, NewerFormatError
-from graph_backend.cache.key import DIGEST_PATTERN, digest_json
+from graph_backend.cache.key import DIGEST_PATTERN, digest
 
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
 Digest = Annotated[str, StringConstraints(pattern=f"^{DIGEST_PATTERN}$")]
+_HEAD = f'{{"format_version":{FORMAT_VERSION},"checksum":"%s",'
+_HEAD_PATTERN = re.compile((re.escape(_HEAD) % f"({DIGEST_PATTERN})").encode())
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Document(Record):
     def encode(self) -> bytes:
-        fields = self.model_dump(mode="json")
-        envelope = {"format_version": FORMAT_VERSION, "checksum": digest_json(fields)}
-        return json.dumps(envelope | fields, separators=(",", ":")).encode()
+        text = json.dumps(self.model_dump(mode="json"), separators=(",", ":"))
+        # Paths can hold bytes that are not UTF-8, which JSON parsers refuse.
+        fields = re.sub(r"(?<!\\ud[89ab]..)\\udc(?=[89a-f].)", r"\\u00", text)[1:].encode()
+        return (_HEAD % digest(fields)).encode() + fields
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         if len(data) > MAX_DOCUMENT_BYTES:
             raise DamagedError(f"it is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+        head = _HEAD_PATTERN.match(data)
+        if head is None or head[1].decode() != digest(memoryview(data)[head.end() :]):
+            raise _why_unreadable(data)
         try:
-            fields = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise DamagedError("it is not valid JSON") from error
-        version = fields.pop("format_version", None) if isinstance(fields, dict) else None
-        if type(version) is not int or version < 1:
-            raise DamagedError("it has no format version")
-        if version > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"it has format version {version}, newer than this release's {FORMAT_VERSION}; "
-                "upgrade ascend-graph to use it"
-            )
-        if fields.pop("checksum", None) != digest_json(fields):
-            raise DamagedError("its checksum does not match")
-        try:
-            return cls.model_validate(fields)
+            return cls.model_validate_json(data)
         except ValidationError as error:
             raise DamagedError(f"its field {error.errors()[0]['loc']} is not valid") from error
+
+
+def _why_unreadable(data: bytes) -> Exception:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError):
+        return DamagedError("it is not valid JSON")
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        return NewerFormatError(
+            f"it has format version {version}, newer than this release's {FORMAT_VERSION}; "
+            "upgrade ascend-graph to use it"
+        )
+    return DamagedError("its checksum does not match")

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError
+from graph_backend.cache.document import Document
+from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Blob, Manifest
+from graph_backend.cache.manifest import Blob, Manifest, PieceRecord
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,12 @@ class Listed:
     @property
     def bytes(self) -> int:
         """Counts the files that it shares with other entries too."""
-        return self.manifest_bytes + sum(blob.size for blob in self.manifest.blobs.values())
+        return bytes_of([self])
+
+
+def bytes_of(entries: list[Listed]) -> int:
+    shared = {name: blob.size for entry in entries for name, blob in entry.manifest.blobs.items()}
+    return sum(entry.manifest_bytes for entry in entries) + sum(shared.values())
 
 
 @dataclass
@@ -50,6 +57,29 @@ def survey(layout: Layout, *, check_files: bool = False) -> Inventory:
             if path.exists():
                 inventory.damaged[path] = str(error)
     return inventory
+
+
+def plans(layout: Layout) -> list[KVPlan]:
+    found = []
+    for path in layout.files("plans"):
+        with contextlib.suppress(FileNotFoundError, CacheError):
+            found.append(layout.read_document(path, KVPlan))
+    return found
+
+
+def other_faults(layout: Layout) -> dict[Path, CacheError]:
+    """Plans and piece records that are damaged, or of a newer format."""
+    faults = {}
+    kinds: dict[str, type[Document]] = {"pieces": PieceRecord, "plans": KVPlan}
+    for folder, kind in kinds.items():
+        for path in layout.files(folder):
+            try:
+                layout.read_document(path, kind)
+            except FileNotFoundError:
+                continue
+            except CacheError as error:
+                faults[path] = error
+    return faults
 
 
 def find(layout: Layout, prefix: str) -> Listed:

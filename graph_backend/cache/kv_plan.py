@@ -51,6 +51,9 @@ class KVDemand:
         what = f"the KV-cache budget of {budget} bytes, less the tolerance of {tolerance} bytes,"
         return min(self._at_least_one_sequence(budget - tolerance, what), most)
 
+    def would_reuse(self, budget: int, tolerance: int, recorded: Collection[int]) -> bool:
+        return bool(recorded) and self.blocks_within(budget, tolerance, recorded) in recorded
+
     def blocks_exactly(self, size: int) -> int:
         return self._at_least_one_sequence(size, f"kv_cache_memory_bytes of {size}")
 

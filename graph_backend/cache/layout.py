@@ -13,7 +13,7 @@ from typing import TypeVar
 from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
 from graph_backend.cache.key import DIGEST_PATTERN, digest
-from graph_backend.cache.manifest import Blob, Manifest
+from graph_backend.cache.manifest import Blob, Entry, Manifest
 
 D = TypeVar("D", bound=Document)
 
@@ -24,6 +24,7 @@ _NAMES = {
     "objects": ("[0-9a-f]{2}", DIGEST_PATTERN),
     "pieces": (_JSON,),
     "plans": (DIGEST_PATTERN, _JSON),
+    "usage": (_JSON,),
     "damaged": (_JSON,),
     "locks": (rf"{DIGEST_PATTERN}\.lock",),
     "tmp": (rf"{DIGEST_PATTERN}\.tmp",),
@@ -46,6 +47,9 @@ class Layout:
     def plan(self, scope: str, plan_id: str) -> Path:
         return self.root / f"plans/{scope}/{plan_id}.json"
 
+    def usage(self, model: str) -> Path:
+        return self.root / f"usage/{digest(model)}.json"
+
     def damaged(self, entry_id: str) -> Path:
         return self.root / f"damaged/{entry_id}.json"
 
@@ -56,15 +60,32 @@ class Layout:
     def store_lock(self) -> Path:
         return self.root / "locks/store.lock"
 
+    def distrust(self) -> str | None:
+        """Why code must not be loaded from this root, if it must not."""
+        for folder in (self.root / name for name in ("", "entries", "objects", "pieces")):
+            with contextlib.suppress(OSError):
+                if folder.stat().st_mode & stat.S_IWOTH:
+                    return (
+                        f"any user can write to {folder}, and cache entries are code; "
+                        "remove that right (chmod o-w) or choose another folder"
+                    )
+        return None
+
     def files(self, folder: str, *below: str) -> list[Path]:
         """Our files in one of the root's folders. Links inside it are not followed."""
-        return sorted(_walk(self.root.joinpath(folder, *below), _NAMES[folder][len(below) :]))
+        found = _walk(os.path.join(self.root, folder, *below), _NAMES[folder][len(below) :])
+        return list(map(Path, sorted(found)))
 
     def read_manifest(self, path: Path) -> Manifest:
         manifest = self.read_document(path, Manifest)
         if (manifest.key, manifest.id) != (path.parent.name, path.stem):
             raise DamagedError(f"{self.name(path)} belongs to another entry")
         return manifest
+
+    def read_entry(self, manifest: Manifest) -> Entry:
+        return Entry(
+            manifest, {name: self.read_blob(blob) for name, blob in manifest.blobs.items()}
+        )
 
     def read_document(self, path: Path, kind: type[D]) -> D:
         """Raises FileNotFoundError if it is gone, which is no damage."""
@@ -83,6 +104,18 @@ class Layout:
         if digest(content) != blob.digest:
             raise DamagedError(f"{self.name(path)} does not match its checksum")
         return content
+
+    def write_entry(self, entry: Entry) -> None:
+        """The caller holds the store's lock, so that `prune` takes no new file for an orphan."""
+        manifest = entry.manifest
+        for name, blob in manifest.blobs.items():
+            try:
+                self.read_blob(blob)
+            except (OSError, DamagedError):
+                self.write(self.blob(name), entry.contents[name])
+        for piece in manifest.pieces:
+            self.write(self.piece(piece.key), piece.encode())
+        self.write(self.manifest(manifest.key, manifest.id), manifest.encode())
 
     def write(self, path: Path, content: bytes) -> None:
         """Readers see the whole file or none. No fsync: checksums catch what a crash tears."""
@@ -121,7 +154,15 @@ class Layout:
             os.close(descriptor)
 
 
-def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[Path]:
+def is_ours(name: str, *, as_folder: bool = False) -> bool:
+    """Whether a path below a root, with forward slashes, is one that we would write."""
+    folder, *parts = name.split("/")
+    patterns = _NAMES.get(folder, ())
+    fits = len(parts) < len(patterns) if as_folder else 0 < len(parts) == len(patterns)
+    return fits and all(map(re.fullmatch, patterns, parts))
+
+
+def _walk(folder: str, names: tuple[str, ...]) -> Iterator[str]:
     try:
         with os.scandir(folder) as listing:
             children = [child for child in listing if re.fullmatch(names[0], child.name)]
@@ -129,6 +170,6 @@ def _walk(folder: Path, names: tuple[str, ...]) -> Iterator[Path]:
         return
     for child in children:
         if len(names) == 1 and child.is_file(follow_symlinks=False):
-            yield folder / child.name
+            yield child.path
         elif len(names) > 1 and child.is_dir(follow_symlinks=False):
-            yield from _walk(folder / child.name, names[1:])
+            yield from _walk(child.path, names[1:])

@@ -30,7 +30,8 @@ def exclusive(layout: Layout, path: Path, patience: float, waiting: str = "") ->
                 logger.info("%s", waiting)
             lock.acquire(timeout=patience)
     except filelock.Timeout:
-        logger.warning("%s has been held for %d s; going on without it", path, patience)
+        if patience >= STORE_PATIENCE:
+            logger.warning("%s has been held for %d s; going on without it", path, patience)
     except (OSError, NotImplementedError) as error:
         logger.debug("going on without the lock %s: %s", path, error)
     try:

@@ -56,7 +56,7 @@ class Manifest(Document):
     batch_size: int
     compiler: str
     created: Annotated[float, Field(ge=0, lt=2**37)]
-    compile_seconds: float
+    compile_seconds: Annotated[float, Field(ge=0, lt=2**37)]
     kv_plan: Digest | None
     ingredients: dict[str, str]
     reads: dict[str, str]

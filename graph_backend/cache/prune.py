@@ -7,14 +7,12 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from graph_backend._errors import DamagedError, NewerFormatError
+from graph_backend._errors import DamagedError
+from graph_backend._log import warn_once
 from graph_backend.cache import locks
-from graph_backend.cache.document import Document
-from graph_backend.cache.inventory import Inventory, Listed, survey
-from graph_backend.cache.key import DIGEST_PATTERN
-from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.inventory import Inventory, Listed, other_faults, survey
+from graph_backend.cache.key import DIGEST_PATTERN, digest
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import PieceRecord
 
 # Where locks do not work, a younger temporary file may belong to a live writer.
 _TEMPORARY_SECONDS = 600
@@ -28,6 +26,7 @@ class Selection:
     older_than: float | None = None
     model: str | None = None
     everything: bool = False
+    check_files: bool = True
 
     def covers(self, entry: Listed) -> bool:
         return self.model is None or entry.manifest.model == self.model
@@ -62,10 +61,16 @@ def prune(layout: Layout, selection: Selection, *, dry_run: bool = False) -> Pru
     return pruned
 
 
+def to_size(layout: Layout, limit: int) -> None:
+    """For the automatic limit, which must not read every file at each publication."""
+    if prune(layout, Selection(max_size=limit, check_files=False)).remaining_bytes > limit:
+        warn_once(f"the entries in use take more than the {limit} bytes of GRAPH_CACHE_MAX_SIZE")
+
+
 def _plan(layout: Layout, selection: Selection) -> Pruned:
     # Listed before the manifests, so that a file published meanwhile is not taken for an orphan.
     shared, unsound = _shared_files(layout)
-    inventory = survey(layout, check_files=True)
+    inventory = survey(layout, check_files=selection.check_files)
     leftovers = _sizes([*inventory.damaged, *unsound, *_leftovers(layout)])
     users = _count_users(inventory)
     kept = {name: files for name, files in shared.items() if users[name]}
@@ -98,18 +103,11 @@ def _plan(layout: Layout, selection: Selection) -> Pruned:
 
 def _shared_files(layout: Layout) -> tuple[dict[str, dict[Path, int]], list[Path]]:
     """The files that entries refer to, with their sizes, by name; and the damaged ones."""
-    paths = _unlinked(layout, "objects")
-    unsound = []
-    kinds: dict[str, type[Document]] = {"pieces": PieceRecord, "plans": KVPlan}
-    for folder, kind in kinds.items():
-        for path in _unlinked(layout, folder):
-            try:
-                layout.read_document(path, kind)
-                paths.append(path)
-            except DamagedError:
-                unsound.append(path)
-            except (NewerFormatError, FileNotFoundError):
-                continue
+    folders = ("objects", "pieces", "plans", "usage")
+    listed = [path for folder in folders for path in _unlinked(layout, folder)]
+    faults = other_faults(layout)
+    paths = [path for path in listed if path not in faults]
+    unsound = [path for path in listed if isinstance(faults.get(path), DamagedError)]
     shared: dict[str, dict[Path, int]] = {}
     for path, size in _sizes(paths).items():
         shared.setdefault(path.stem, {})[path] = size
@@ -128,7 +126,12 @@ def _count_users(inventory: Inventory) -> Counter[str]:
 def _references(entry: Listed) -> set[str]:
     manifest = entry.manifest
     plan = [manifest.kv_plan] if manifest.kv_plan else []
-    return {*manifest.blobs, *(piece.key for piece in manifest.pieces), *plan}
+    return {
+        *manifest.blobs,
+        *(piece.key for piece in manifest.pieces),
+        *plan,
+        digest(manifest.model),
+    }
 
 
 def _leftovers(layout: Layout) -> list[Path]:

@@ -2,140 +2,177 @@
 
 import contextlib
 import os
-import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from graph_backend import config
 from graph_backend._counters import count
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError
 from graph_backend._log import logger, warn_once
-from graph_backend.cache import locks
+from graph_backend.cache import locks, prune, usage
 from graph_backend.cache.key import GraphKey, digest
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Entry, Files, Manifest, PieceRecord
-from graph_backend.config import GraphConfig
-
-
-def distrust(root: Path) -> str | None:
-    """Why code must not be loaded from this root, if it must not."""
-    for folder in (root, *(root / name for name in ("entries", "objects", "pieces"))):
-        with contextlib.suppress(OSError):
-            if folder.stat().st_mode & stat.S_IWOTH:
-                return (
-                    f"any user can write to {folder}, and cache entries are code; "
-                    "remove that right (chmod o-w) or choose another folder"
-                )
-    return None
+from graph_backend.cache.shipping.fallback import Fallback
 
 
 class GraphStore:
-    """`enabled=False` gives a store that holds nothing; `writable=False` one that only looks."""
+    """A writable root, over read-only layers, over a remote.
 
-    def __init__(self, root: Path, *, enabled: bool = True, writable: bool = True) -> None:
+    `enabled=False` gives a store that holds nothing; `writable=False` one that only looks.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        layers: Sequence[Path] = (),
+        remote: Fallback | None = None,
+        max_size: int | None = None,
+        *,
+        enabled: bool = True,
+        writable: bool = True,
+    ) -> None:
         self.layout = Layout(root)
-        if enabled and (reason := distrust(root)):
-            warn_once(f"not using the graph cache: {reason}")
-            enabled = False
-        self._enabled = enabled
-        self.layouts = [self.layout] if enabled else []
-        self._writable = enabled and writable
+        self.layouts = list(filter(_is_trusted, map(Layout, (root, *layers)))) if enabled else []
+        self._writable = writable and self.layout in self.layouts
+        self._remote, self._max_size = remote if enabled else None, max_size
         self._rejected: set[Path] = set()
+        self._homes: dict[str, Layout] = {}  # of the entries that were handed out, by id
+        self._fetched: set[str] = set()
 
     @classmethod
-    def of(cls, config: GraphConfig | None, *, writable: bool = True) -> "GraphStore":
-        if config is None:
+    def of(cls, graphs: config.GraphConfig | None, *, writable: bool = True) -> "GraphStore":
+        if graphs is None or not graphs.use_cache:
             return cls(Path(), enabled=False)
-        return cls(config.cache_dir, enabled=config.use_cache, writable=writable)
+        url = config.remote_url()
+        remote = Fallback(url, config.remote_timeout(), config.signing_key()) if url else None
+        layers = [layer for layer in config.readonly_roots() if layer != graphs.cache_dir]
+        for layer in layers:
+            if not os.path.isdir(layer):
+                warn_once(f"GRAPH_CACHE_READONLY_DIRS names {layer}, which is no folder")
+        return cls(graphs.cache_dir, layers, remote, config.max_cache_size(), writable=writable)
 
-    def manifests(self, key: GraphKey) -> Iterator[Manifest]:
-        for path in self._files("entries", key.digest):
+    @property
+    def fetched(self) -> int:
+        return len(self._fetched)
+
+    def find(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
+        for layout, path in self._files("entries", key.digest):
             if path not in self._rejected:
-                with self._reading(path):
-                    yield self.layout.read_manifest(path)
-
-    def read(self, manifest: Manifest) -> Entry | None:
-        path = self._path(manifest)
-        with self._reading(path):
-            blobs = manifest.blobs.items()
-            return Entry(manifest, {name: self.layout.read_blob(blob) for name, blob in blobs})
+                with self._reading(layout, path):
+                    if is_wanted(manifest := layout.read_manifest(path)):
+                        self._homes[manifest.id] = layout
+                        return layout.read_entry(manifest)
         return None
+
+    def fetch(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
+        """From the remote, and into the root. Each entry only once, since it may be a bad one."""
+        entry = self._remote and self._remote.entry(
+            key.digest, lambda manifest: manifest.id not in self._fetched and is_wanted(manifest)
+        )
+        if not entry:
+            return None
+        self._fetched.add(entry.manifest.id)
+        return self.publish(entry)
 
     def piece(self, key: str) -> Files | None:
         """A piece that another entry has compiled. A bad one is just compiled again."""
-        if self._enabled:
+        for layout in self.layouts:
             with contextlib.suppress(OSError, CacheError):
-                record = self.layout.read_document(self.layout.piece(key), PieceRecord)
+                record = layout.read_document(layout.piece(key), PieceRecord)
                 if record.key == key:
-                    files = record.files.items()
-                    return {name: self.layout.read_blob(blob) for name, blob in files}
+                    return {name: layout.read_blob(blob) for name, blob in record.files.items()}
         return None
 
-    def plans(self, scope: str) -> list[KVPlan]:
-        found = []
-        for path in self._files("plans", scope):
-            try:
-                found.append(self.layout.read_document(path, KVPlan))
-            except (OSError, CacheError) as error:
-                warn_once(f"ignoring a KV-cache plan in {self.layout.root}: {error}")
-        return [plan for plan in found if plan.scope == scope]
+    def recorded_blocks(self, scope: str, suffice: Callable[[Collection[int]], bool]) -> set[int]:
+        """The KV sizes that graphs were built for. The remote is asked unless these `suffice`."""
+        blocks = {plan.num_blocks for plan in self._plans(scope)}
+        if self._remote and not suffice(blocks):
+            blocks |= {plan.num_blocks for plan in self._remote.plans(scope)}
+        return blocks
 
     def building(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Lets one process build while the others wait, and then hit."""
         if not self._writable:
             return contextlib.nullcontext()
         waiting = "waiting for another process that is building these graphs"
-        return locks.exclusive(
-            self.layout, self.layout.build_lock(name), locks.BUILD_PATIENCE, waiting
-        )
+        lock = self.layout.build_lock(name)
+        return locks.exclusive(self.layout, lock, locks.BUILD_PATIENCE, waiting)
 
-    def publish(self, entry: Entry) -> Manifest | None:
-        """Store the files, then the manifest that makes them an entry. None if that failed."""
+    def publish(self, entry: Entry) -> Entry:
+        """Store the files, then the manifest. Returns what was read back, if that worked."""
         manifest = entry.manifest
-        while self._is_newer(self._path(manifest)):
+        while self._writable and self._is_newer(self._path(manifest)):
             manifest = manifest.model_copy(update={"id": digest(manifest.id)})
+        self._homes.pop(manifest.id, None)
         if self._writable:
             with self._writing():
-                write_entry(self.layout, Entry(manifest, entry.contents))
-                self._rejected.discard(self._path(manifest))
-                return manifest
-        return None
+                self.layout.write_entry(Entry(manifest, entry.contents))
+                self._rejected.discard(path := self._path(manifest))
+                self._homes[manifest.id] = self.layout
+                with self._reading(self.layout, path):
+                    return self.layout.read_entry(self.layout.read_manifest(path))
+        return entry
 
     def record(self, plan: KVPlan) -> None:
         path = self.layout.plan(plan.scope, plan.id)
-        if self._writable and plan.id not in {known.id for known in self.plans(plan.scope)}:
+        if self._writable and plan.id not in {known.id for known in self._plans(plan.scope)}:
             with self._writing():
                 if not self._is_newer(path):
                     self.layout.write(path, plan.encode())
 
+    def note(self, model: str, used: usage.Usage) -> None:
+        if self._writable and os.path.isdir(self.layout.root):
+            usage.add(self.layout, model, used)
+
+    def apply_size_limit(self) -> None:
+        if self._writable and self._max_size is not None:
+            try:
+                prune.to_size(self.layout, self._max_size)
+            except OSError as error:
+                warn_once(f"cannot prune the graph cache {self.layout.root}: {error.strerror}")
+
     def mark_used(self, manifest: Manifest, user: object) -> None:
         """Tell `prune` that the entry was used just now, and is in use while `user` lives."""
-        if self._writable:
-            locks.mark_in_use(self._path(manifest), user)
+        home = self._homes.get(manifest.id, self.layout)
+        if home in self.layouts:
+            locks.mark_in_use(home.manifest(manifest.key, manifest.id), user)
+        if self._writable and home == self.layout:
             with contextlib.suppress(OSError):
                 os.utime(self._path(manifest))
 
     def set_aside(self, manifest: Manifest, reason: str) -> None:
-        self._set_aside(self._path(manifest), reason)
+        home = self._homes.get(manifest.id, self.layout)
+        self._set_aside(home, home.manifest(manifest.key, manifest.id), reason)
 
-    def _set_aside(self, path: Path, reason: str) -> None:
+    def _set_aside(self, layout: Layout, path: Path, reason: str) -> None:
         count("damaged")
         self._rejected.add(path)
         logger.warning("cache entry %s is damaged and must be rebuilt: %s", path.stem[:12], reason)
-        if self._writable:
+        if self._writable and layout == self.layout:
             with contextlib.suppress(OSError):
-                self.layout.make_folder(self.layout.damaged(path.stem).parent)
-                os.replace(path, self.layout.damaged(path.stem))
+                layout.make_folder(layout.damaged(path.stem).parent)
+                os.replace(path, layout.damaged(path.stem))
+
+    def _plans(self, scope: str) -> list[KVPlan]:
+        found = []
+        for layout, path in self._files("plans", scope):
+            try:
+                found.append(layout.read_document(path, KVPlan))
+            except FileNotFoundError:
+                continue  # pruned just now
+            except (OSError, CacheError) as error:
+                warn_once(f"ignoring a KV-cache plan in {layout.root}: {error}")
+        return [plan for plan in found if plan.scope == scope]
 
     def _path(self, manifest: Manifest) -> Path:
         return self.layout.manifest(manifest.key, manifest.id)
 
-    def _files(self, folder: str, below: str) -> list[Path]:
-        try:
-            return self.layout.files(folder, below) if self._enabled else []
-        except OSError as error:
-            warn_once(f"cannot read the graph cache {self.layout.root}: {error.strerror}")
-            return []
+    def _files(self, folder: str, below: str) -> Iterator[tuple[Layout, Path]]:
+        for layout in self.layouts:
+            with self._reading(layout, layout.root):
+                yield from [(layout, path) for path in layout.files(folder, below)]
 
     def _is_newer(self, path: Path) -> bool:
         try:
@@ -145,18 +182,18 @@ class GraphStore:
         return False
 
     @contextlib.contextmanager
-    def _reading(self, manifest: Path) -> Iterator[None]:
+    def _reading(self, layout: Layout, manifest: Path) -> Iterator[None]:
         try:
             yield
         except NewerFormatError as error:
             warn_once(f"leaving a cache entry alone: {error}")
         except DamagedError as error:
             if manifest.exists():  # otherwise it was pruned just now
-                self._set_aside(manifest, str(error))
+                self._set_aside(layout, manifest, str(error))
         except FileNotFoundError:
             pass
         except OSError as error:
-            warn_once(f"cannot read the graph cache {self.layout.root}: {error.strerror}")
+            warn_once(f"cannot read the graph cache {layout.root}: {error.strerror}")
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -171,14 +208,7 @@ class GraphStore:
             )
 
 
-def write_entry(layout: Layout, entry: Entry) -> None:
-    """The caller holds the store's lock, so that `prune` does not take the files for orphans."""
-    manifest = entry.manifest
-    for name, blob in manifest.blobs.items():
-        try:
-            layout.read_blob(blob)
-        except (OSError, DamagedError):
-            layout.write(layout.blob(name), entry.contents[name])
-    for piece in manifest.pieces:
-        layout.write(layout.piece(piece.key), piece.encode())
-    layout.write(layout.manifest(manifest.key, manifest.id), manifest.encode())
+def _is_trusted(layout: Layout) -> bool:
+    if reason := layout.distrust():
+        warn_once(f"not using the graph cache: {reason}")
+    return not reason

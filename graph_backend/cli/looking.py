@@ -4,12 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
+from graph_backend._errors import DamagedError
 from graph_backend._log import logger
-from graph_backend.cache import inventory
+from graph_backend.cache import inventory, usage
 from graph_backend.cli import options, output
-from graph_backend.cli.options import CacheDir, Json
-
-Model = Annotated[str | None, options.text("--model", "NAME", "Only this model's entries.")]
+from graph_backend.cli.options import CacheDir, Json, Model
 
 
 def list_entries(model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
@@ -57,10 +56,68 @@ def show(
         output.say(f"# piece_{index}\n{piece}")
 
 
+def verify(cache_dir: CacheDir = None, json: Json = False) -> None:
+    """Check every file against its checksum. Exits 1 on damage."""
+    layout = options.layout(cache_dir)
+    found = inventory.survey(layout, check_files=True)
+    for path, error in inventory.other_faults(layout).items():
+        (found.damaged if isinstance(error, DamagedError) else found.newer)[path] = str(error)
+    faults = {"damaged": found.damaged, "newer": found.newer}
+    if json:
+        listed = {
+            kind: [{"id": path.stem, "reason": reason} for path, reason in reasons.items()]
+            for kind, reasons in faults.items()
+        }
+        output.as_json({"ok": not found.damaged, "sound": len(found.entries), **listed})
+    else:
+        for kind, reasons in faults.items():
+            for path, reason in reasons.items():
+                output.say(f"{kind} {path.stem[:12]}: {reason}")
+        mend = "; `graph-cache prune` removes them" if found.damaged else ""
+        output.say(f"{len(found.entries)} sound, {len(found.damaged)} damaged{mend}.")
+    if found.damaged:
+        raise typer.Exit(1)
+
+
+def stats(cache_dir: CacheDir = None, json: Json = False) -> None:
+    """Size, hits, misses and compile time saved, for each model."""
+    layout = options.layout(cache_dir)
+    entries = inventory.survey(layout).entries
+    by_model: dict[str, list[inventory.Listed]] = {}
+    for entry in entries:
+        by_model.setdefault(entry.manifest.model, []).append(entry)
+    models: list[dict[str, Any]] = [
+        {"model": model, "entries": len(own), "bytes": inventory.bytes_of(own)}
+        | dict(usage.read(layout, model))
+        for model, own in sorted(by_model.items())
+    ]
+    total = {
+        "root": str(layout.root),
+        "entries": len(entries),
+        "bytes": inventory.bytes_of(entries),
+    }
+    if json:
+        output.as_json(total | {"models": models})
+        return
+    rows = [
+        (
+            m["model"],
+            m["entries"],
+            output.size(m["bytes"]),
+            m["hits"],
+            m["misses"],
+            f"{m['seconds_saved']:.0f} s",
+        )
+        for m in models
+    ]
+    output.table(("Model", "Entries", "Size", "Hits", "Misses", "Compile time saved"), rows)
+    output.say(f"{output.size(inventory.bytes_of(entries))} in {layout.root}")
+
+
 def summary(entry: inventory.Listed) -> dict[str, Any]:
-    fields = {"id", "model", "batch_size", "compiler", "created", "compile_seconds"}
+    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds")
     listed = {"bytes": entry.bytes, "last_used": entry.last_used}
-    return entry.manifest.model_dump(include=fields) | listed
+    return {name: getattr(entry.manifest, name) for name in fields} | listed
 
 
 def entry_table(entries: list[inventory.Listed]) -> None:

@@ -7,7 +7,7 @@ import typer
 
 import graph_backend
 from graph_backend._errors import GraphError, SettingError
-from graph_backend.cli import doctor, looking, output, pruning, serving
+from graph_backend.cli import doctor, looking, output, pruning, serving, shipping
 
 app = typer.Typer(
     add_completion=False,
@@ -20,7 +20,13 @@ app.command()(serving.generate)
 app.command()(serving.explain)
 app.command("list")(looking.list_entries)
 app.command()(looking.show)
+app.command()(looking.stats)
+app.command()(looking.verify)
 app.command()(pruning.prune)
+app.command()(shipping.export)
+app.command("import")(shipping.import_)
+app.command()(shipping.push)
+app.command()(shipping.pull)
 app.command()(doctor.doctor)
 
 

@@ -21,6 +21,7 @@ CacheDir = Annotated[
     text("--cache-dir", "DIR", "The cache. Default: GRAPH_CACHE_DIR, else your cache folder."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Model = Annotated[str | None, text("--model", "NAME", "Only this model's entries.")]
 
 _MODEL_OPTIONS = {
     "model": ("NAME", "A name on the Hugging Face hub, or a folder."),

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterable, Sequence
 
 from rich import filesize
+from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from graph_backend._log import logger
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDEST = 72
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -37,12 +37,12 @@ def as_json(value: object) -> None:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    columns = (Column(header, overflow="fold") for header in headers)
-    grid = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        grid.add_row(*(Text(plain(cell)) for cell in row))
-    # In a pipe, one line a row: scripts cut and grep these.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(grid)
+    """One line a row, whatever the terminal's width: scripts cut and grep these."""
+    lines = [[plain(cell).replace("\n", " ") for cell in row] for row in (headers, *rows)]
+    widths = [min(max(map(cell_len, column)), _WIDEST) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (cell + " " * (to - cell_len(cell)) for cell, to in zip(line, widths, strict=True))
+        say("  ".join(cells).rstrip())
 
 
 def size(count: int) -> str:

@@ -8,7 +8,7 @@ from graph_backend import _parsing as parse
 from graph_backend._log import logger
 from graph_backend.cache import prune as pruning
 from graph_backend.cli import looking, options, output
-from graph_backend.cli.options import CacheDir, Json, text
+from graph_backend.cli.options import CacheDir, Json, Model, text
 
 
 def prune(
@@ -18,7 +18,7 @@ def prune(
     older_than: Annotated[
         str | None, text("--older-than", "AGE", "Remove entries unused for this long, say 30d.")
     ] = None,
-    model: looking.Model = None,
+    model: Model = None,
     everything: Annotated[bool, typer.Option("--all", help="Remove every entry.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     cache_dir: CacheDir = None,

@@ -9,7 +9,6 @@ from typing import Any
 from graph_backend import _versions
 from graph_backend.cache import inventory
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.store import distrust
 from graph_backend.diagnosis.finding import Finding, ask
 from graph_backend.vllm_plugin import allowlist
 
@@ -47,7 +46,7 @@ def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
 
 def cache(layout: Layout) -> Iterator[Finding]:
     root = layout.root
-    if reason := distrust(root):
+    if reason := layout.distrust():
         yield Finding("cache", "broken", *reason.split("; ", 1))
         return
     nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))

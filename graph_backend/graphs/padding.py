@@ -18,7 +18,8 @@ def padded_sizes(trace: Trace, graph: Graph, checker: Checker) -> tuple[list[int
     elif any(_mixes_rows(node, trace.symbol) for node in trace.module.graph.nodes):
         return [], []
     else:
-        sizes = [size for size in smaller if trace.holds_for(size)]
+        # torch's own operators assume a size other than 1 to choose layouts, so that size is tried.
+        sizes = [size for size in smaller if size == 1 or trace.holds_for(size)]
         tried = sorted({*sizes[:1], *sizes[-1:]})
     found = {size: checker.padded_output_axes(graph, size) for size in tried}
     # An untried size follows the largest tried one.

@@ -15,6 +15,7 @@ from graph_backend.cache.explain import Explanation, candidates, explain
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
+from graph_backend.cache.usage import Usage
 from graph_backend.compilers.protocol import Compiler, TensorSpec
 from graph_backend.config import GraphConfig, trace_recompiles
 from graph_backend.graphs import buckets, fingerprint
@@ -108,6 +109,10 @@ class Provider:
                 self._load_missing()  # another process may have built them meanwhile
                 if self._missing():
                     self._build(self._missing())
+        hits = [self.graphs[n] for n, report in self.reports.items() if report.status == "hit"]
+        saved = sum(graph.manifest.compile_seconds for graph in hits)
+        used = Usage(hits=len(hits), misses=len(self.graphs) - len(hits), seconds_saved=saved)
+        self._store.note(self.subject.label, used)
         if any(
             graph.manifest.compiler != self._compilers[0].name for graph in self.graphs.values()
         ):
@@ -124,21 +129,23 @@ class Provider:
                 tell(f"miss for {self.subject.label} at batch size {size}: {why}")
 
     def _find(self, size: int) -> tuple[Entry, Compiler] | None:
-        for compiler in self._compilers:
-            for manifest in self._store.manifests(self.key(size, compiler)):
-                if not self.view.differences(manifest.reads) and (
-                    entry := self._store.read(manifest)
-                ):
+        for look in (self._store.find, self._store.fetch):
+            for compiler in self._compilers:
+                key = self.key(size, compiler)
+                if entry := look(key, lambda manifest: not self.view.differences(manifest.reads)):
                     return entry, compiler
         return None
 
     def _load_missing(self) -> None:
+        fetched = self._store.fetched
         # Largest first, so that smaller graphs fit into the device memory that it has taken.
         for size in reversed(self._missing()):
             while size not in self.graphs and (found := self._find(size)):
                 if graph := self._load(*found):
                     count("hits")
                     self._serve(graph, "hit")
+        if self._store.fetched > fetched:
+            self._store.apply_size_limit()
 
     def _load(self, entry: Entry, compiler: Compiler) -> Graph | None:
         form = entry.manifest.calling.output_form
@@ -168,12 +175,11 @@ class Provider:
         for built in builder.build({size: self.key(size, compiler) for size in sizes}):
             count("compiles")
             # Served as it was read back, so that the first start is like every later one.
-            published = self._store.publish(built)
-            entry = (published and self._store.read(published)) or built
-            graph = Graph(entry, compiler)
+            graph = Graph(self._store.publish(built), compiler)
             self._checker.exercise(graph)
             self.output_trees |= builder.output_trees
             self._serve(graph, "compiled")
+            self._store.apply_size_limit()
 
     def _serve(self, graph: Graph, status: Status) -> None:
         size = graph.manifest.batch_size

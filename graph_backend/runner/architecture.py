@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from graph_backend._errors import ModelError, SettingError, summary
 from graph_backend.runner import attention
@@ -30,16 +31,23 @@ def max_model_len(config: Any, wanted: int | None) -> int:
     return wanted or min(known.values(), default=_UNSTATED_LENGTH)
 
 
+def require_attention_only(config: Any, name: str) -> None:
+    """What can be told before any weight is read."""
+    with refusing(name):
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+        others = ", ".join(sorted(set(layers) - _ATTENTION_LAYERS))
+        if getattr(kind, "_is_stateful", False) or others:
+            kinds = f" ({others})" if others else ""
+            raise ModelError(f"it keeps recurrent or other state beside keys and values{kinds}")
+        if not kind.is_backend_compatible():
+            raise ModelError("it does not use transformers' attention interface")
+
+
 def adapt(model: Any, name: str) -> attention.Probe:
     """Switch a model to paged attention. Returns what a first pass found."""
     with refusing(name):
         config = model.config.get_text_config(decoder=True)
-        other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS
-        if getattr(model, "_is_stateful", False) or other_layers:
-            kinds = f" ({', '.join(sorted(other_layers))})" if other_layers else ""
-            raise ModelError(f"it keeps recurrent or other state beside keys and values{kinds}")
-        if not model.is_backend_compatible():
-            raise ModelError("it does not use transformers' attention interface")
         for module in model.modules():
             _fix_rope(module)
         use_attention(model, attention.IMPLEMENTATION)

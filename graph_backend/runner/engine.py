@@ -35,6 +35,7 @@ class Engine:
         self.options = options
         self.device = devices.choose(options.device)
         self.checkpoint = Checkpoint(options.model)
+        architecture.require_attention_only(self.checkpoint.config, self.checkpoint.name)
         config = self.checkpoint.text_config
         self.max_model_len = architecture.max_model_len(config, options.max_model_len)
         self.graphs: list[GraphReport] = []
@@ -162,14 +163,17 @@ class Engine:
         demand = KVDemand(layout.block_bytes, one, one * options.max_num_seqs)
         weights = sum(parameter.numel() for parameter in model.parameters())
         scope = digest_json([type(model).__name__, weights, repr(layout), model.device.type])
-        recorded = [plan.num_blocks for plan in self._store.plans(scope)]
-        if options.kv_cache_memory_bytes is not None:
-            budget = options.kv_cache_memory_bytes
-            blocks = demand.blocks_exactly(budget)
+        exact, tolerance = options.kv_cache_memory_bytes, options.kv_tolerance
+        budget = options.kv_budget if exact is None else exact
+        if budget is None:
+            budget = self.device.kv_budget(model, options, self.max_model_len)
+        recorded = self._store.recorded_blocks(
+            scope, lambda known: exact is not None or demand.would_reuse(budget, tolerance, known)
+        )
+        if exact is None:
+            blocks = demand.blocks_within(
+                budget, tolerance, recorded if options.reuse_kv_size else ()
+            )
         else:
-            budget = options.kv_budget  # type: ignore[assignment]
-            if budget is None:
-                budget = self.device.kv_budget(model, options, self.max_model_len)
-            usable = recorded if options.reuse_kv_size else ()
-            blocks = demand.blocks_within(budget, options.kv_tolerance, usable)
+            blocks = demand.blocks_exactly(exact)
         return KVSizing.of(scope, self.checkpoint.name, demand, blocks, budget, recorded)

@@ -1,4 +1,4 @@
-"""Translation to and from vLLM. These entry points run in every vLLM process, so they stay light."""
+"""Translation to and from vLLM. These entry points run in every vLLM process: keep them light."""
 
 from importlib import metadata
 

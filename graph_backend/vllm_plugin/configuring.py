@@ -1,4 +1,4 @@
-"""Takes our keys out of vLLM's configuration before its platform validates them, and acts on them."""
+"""Takes our keys out of vLLM's configuration before its platform sees them, and acts on them."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ WORKERS = "graph_backend.vllm_plugin.workers."
 
 
 def carried(vllm_config: Any) -> dict[str, Any]:
-    """`keys` are the user's; `metrics` is a file's path; `look_only` and `kv_budget` come from `warm`."""
+    """The user's `keys`, the `metrics` file, and from `warm`, `look_only` and `kv_budget`."""
     found: dict[str, Any] = vllm_config.compilation_config.inductor_compile_config.get(CARRIED, {})
     return found
 

@@ -59,6 +59,7 @@ class GraphLayer:
     def plan_kv(self, measured: int, layers: Mapping[str, Any]) -> int:
         """The bytes that vLLM is to use, out of those that it has measured."""
         config, cache = self._vllm_config, self._vllm_config.cache_config
+        exact = cache.kv_cache_memory_bytes
         specs = [layer.spec for layer in layers.values()]
         each = -(-config.model_config.max_model_len // min(spec.block_size for spec in specs))
         most = each * config.scheduler_config.max_num_seqs + 1  # vLLM keeps one block back
@@ -66,16 +67,20 @@ class GraphLayer:
         demand = KVDemand(block_bytes, 1, None if cache.enable_prefix_caching else most)
         weights = sum(parameter.numel() for parameter in self._model.parameters())
         scope = digest_json(["vllm", weights, block_bytes, len(specs), self._device.type])
-        recorded = [plan.num_blocks for plan in self._store.plans(scope)]
-        budget = self._carried.get("kv_budget") or int(measured)
-        own = ranks.Proposal(self._sizes, budget, kv_tolerance_bytes(), recorded)
+        budget, tolerance = self._carried.get("kv_budget") or int(measured), kv_tolerance_bytes()
+        recorded = self._store.recorded_blocks(
+            scope, lambda known: bool(exact) or demand.would_reuse(budget, tolerance, known)
+        )
+        own = ranks.Proposal(self._sizes, budget, tolerance, recorded)
         agreed = ranks.agree(own, get_tp_group().cpu_group)
         usable = agreed.recorded_blocks if configuring.settings_of(config).reuse_kv_size else ()
-        if cache.kv_cache_memory_bytes:
+        if exact:
             blocks = demand.blocks_exactly(agreed.budget)
         else:
             blocks = demand.blocks_within(agreed.budget, agreed.tolerance, usable)
-        self._kv = KVSizing.of(scope, self._label, demand, blocks, agreed.budget, recorded)
+        self._kv = KVSizing.of(
+            scope, self._label, demand, blocks, agreed.budget, agreed.recorded_blocks
+        )
         return self._kv.plan.bytes
 
     def prepare(self, kv_blocks: int) -> bool:

@@ -41,7 +41,8 @@ def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:
         "vllm.quantization": str(model.quantization),
         "vllm.kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
         "vllm.custom_ops": " ".join(sorted(set(compilation.custom_ops))),
-        "vllm.ir_ops": f"{vllm_config.kernel_config.ir_op_priority} {compilation.ir_enable_torch_wrap}",
+        "vllm.ir_ops": str(vllm_config.kernel_config.ir_op_priority),
+        "vllm.ir_torch_wrap": str(compilation.ir_enable_torch_wrap),
         "vllm.additional_config": json.dumps(
             others, sort_keys=True, default=lambda v: type(v).__name__
         ),

@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 import transformers
+from support import caches
 from support.models import SMOL, save_tiny, stock_tokens, token_prompts
 from support.processes import NO_BUILDING, cli, fresh
 from torch.testing import assert_close
@@ -92,7 +93,7 @@ def test_a_second_process_loads_a_moved_cache_without_converting(llama, compiler
     options += ["--dtype", "float16", "--prompt", "Hello"]
     cold = cli("generate", *options)
     moved = shutil.move(cache, tmp_path / "moved")
-    stored = {path: path.read_bytes() for path in moved.rglob("*") if path.is_file()}
+    stored = caches.files(moved, "entries", "objects")
     prelude = """
 import sys, npugraph_ex, torch_npu, torchair
 torchair.get_compiler = npugraph_ex.get_compiler = None
@@ -105,7 +106,7 @@ torch_npu.graph_engine.events = Counter()
     warm = cli("generate", *options, "--cache-dir", moved, env=env, prelude=prelude + NO_BUILDING)
     assert (cold.statuses, warm.statuses, warm.tokens) == (["compiled"], ["hit"], cold.tokens)
     assert ("GE reused" in warm.err, "GE compiled" in warm.err) == (compiler == "torchair", False)
-    assert {path: path.read_bytes() for path in moved.rglob("*") if path.is_file()} == stored
+    assert caches.files(moved, "entries", "objects") == stored
 
 
 def test_another_toolkit_or_chip_misses(llama, cann, monkeypatch, counts, caplog):

@@ -32,7 +32,7 @@ def entry(name, pieces=(b"piece",), model="model", kv_plan=None):
 
 def publish(root, name, days_old=0, **details):
     store = GraphStore(root)
-    manifest = store.publish(entry(name, **details))
+    manifest = store.publish(entry(name, **details)).manifest
     when = time.time() - days_old * 86400
     os.utime(store.layout.manifest(manifest.key, manifest.id), (when, when))
     return manifest
@@ -41,3 +41,14 @@ def publish(root, name, days_old=0, **details):
 def files(root, *folders):
     found = (path for folder in folders or ("",) for path in (root / folder).rglob("*"))
     return {str(path.relative_to(root)): path.read_bytes() for path in found if path.is_file()}
+
+
+def rewrite_pieces(root, change):
+    """Alters every piece's source, with checksums to match."""
+    layout = GraphStore(root).layout
+    for path in layout.files("entries"):
+        old = layout.read_entry(layout.read_manifest(path))
+        sources = {p.key: change(old.files(p)["graph.py"]) for p in old.manifest.pieces}
+        pieces = [PieceRecord.of(key, {"graph.py": source}) for key, source in sources.items()]
+        contents = {**old.contents, **{digest(source): source for source in sources.values()}}
+        layout.write_entry(Entry(old.manifest.model_copy(update={"pieces": pieces}), contents))

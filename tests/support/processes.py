@@ -128,6 +128,7 @@ def _run(arguments, env, cwd, prelude, folder):
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None
+    sys.path[:0] = env.get("PYTHONPATH", "").split(os.pathsep)
     os.chdir(cwd)
     sys.dont_write_bytecode = True
     for descriptor, name in ((1, "out"), (2, "err")):

@@ -88,11 +88,7 @@ def test_the_host_platform_yields_to_any_other(with_vllm_ascend):
 
 
 def test_an_allowlist_that_drops_plugins(with_vllm_ascend, llama):
-    done = cli(
-        "doctor",
-        env=with_vllm_ascend | {"VLLM_PLUGINS": "ascend"},
-        prelude=(f"import sys; sys.path.append({str(with_vllm_ascend['PYTHONPATH'])!r})"),
-    )
+    done = cli("doctor", env=with_vllm_ascend | {"VLLM_PLUGINS": "ascend"})
     assert done.code == 1
     assert "VLLM_PLUGINS=ascend,ascend_graph,ascend_model" in done.out
     refused = cli("warm", "--engine", "vllm", "--model", llama, env={"VLLM_PLUGINS": "ascend"})

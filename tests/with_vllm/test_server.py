@@ -26,7 +26,7 @@ def test_a_warmed_server(tmp_path, cache):
     warm = ["warm", "--engine", "vllm", "--model", model, *flags, "--json"]
     assert cli(*warm, "--check", env=env).statuses == ["miss"] * 4
     assert cli(*warm, env=env).ok().statuses == ["compiled"] * 4
-    stored = caches.files(cache)
+    stored = caches.files(cache, "entries", "objects")
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -47,7 +47,7 @@ def test_a_warmed_server(tmp_path, cache):
     finally:
         server.terminate()
         server.wait(PATIENCE)
-    assert caches.files(cache) == stored
+    assert caches.files(cache, "entries", "objects") == stored
 
 
 def fetch(url):

@@ -64,7 +64,7 @@ def test_its_config_refuses_our_keys_and_accepts_what_we_pass_on(source, llama, 
             "torchair_graph_config": {"graph_batch_sizes": [2]},
             "enable_cpu_binding": False,
         }
-        config = EngineArgs(sys.argv[1], additional_config=given, max_num_seqs=4).create_engine_config()
+        config = EngineArgs(sys.argv[1], additional_config=given).create_engine_config()
         configuring._replace_compilation(config, "npu")
         sys.modules["torch_npu"] = unittest.mock.MagicMock(__spec__=unittest.mock.Mock())
         from vllm_ascend.ascend_config import init_ascend_config

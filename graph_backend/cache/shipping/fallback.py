@@ -1,0 +1,51 @@
+"""The remote as a start sees it: asked on a miss, and dropped with a warning when it fails."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from graph_backend._errors import RemoteError
+from graph_backend._log import warn_once
+from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.shipping import transfer
+from graph_backend.cache.shipping.parcel import Parcel
+from graph_backend.cache.shipping.remote import Remote
+
+_unreachable: set[str] = set()  # for the whole process, or each capture would wait again
+
+
+class Fallback:
+    def __init__(self, url: str, timeout: float, key: bytes | None) -> None:
+        self._url, self._timeout, self._key = url, timeout, key
+        self._remote: Remote | None = None
+
+    def plans(self, scope: str) -> list[KVPlan]:
+        return [found for _, found in self._parcels(f"plans/{scope}") if isinstance(found, KVPlan)]
+
+    def entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
+        for parcel, found in self._parcels(f"entries/{key}"):
+            if self._remote and isinstance(found, Manifest) and is_wanted(found):
+                with self._tolerating(found.id):
+                    return transfer.fetch(self._remote, parcel, found)
+        return None
+
+    def _parcels(self, folder: str) -> Iterator[tuple[Parcel, Manifest | KVPlan]]:
+        names: list[str] = []
+        if self._url not in _unreachable:
+            with self._tolerating(folder):
+                self._remote = self._remote or Remote(self._url, self._timeout)
+                names = transfer.parcel_names(self._remote, folder)
+        for name in names:
+            if self._remote and self._url not in _unreachable:
+                with self._tolerating(name):
+                    yield transfer.unpack(self._remote, name, self._key)
+
+    @contextlib.contextmanager
+    def _tolerating(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (RemoteError, OSError) as error:
+            _unreachable.add(self._url)
+            warn_once(f"going on without the remote cache: {error}")
+        except transfer.FAULTS as error:
+            warn_once(f"refusing {name} from the remote cache: {error}")

@@ -1,0 +1,86 @@
+"""A shelf at an fsspec URL. Every wait for it is bounded."""
+
+import concurrent.futures
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from graph_backend._errors import DamagedError, RemoteError, summary
+
+T = TypeVar("T")
+_FOLDER = "ascend-graph"  # so that a cache root at the same URL is never mistaken for a shelf
+_CHUNK = 4 * 2**20
+
+
+class Remote:
+    def __init__(self, url: str, timeout: float) -> None:
+        import fsspec
+
+        self.url = re.sub(r"//[^/]*@|\?.*", lambda found: "//" * (found[0][0] == "/"), url)
+        self._timeout = timeout
+        try:
+            fsspec.get_filesystem_class(fsspec.core.split_protocol(url)[0] or "file")
+        except (ImportError, ValueError) as error:
+            mend = "install ascend-graph[s3]" if url.startswith("s3") else "check the URL"
+            raise RemoteError(f"cannot use {self.url} ({summary(error)}); {mend}") from error
+        self._files, root = self._bounded(lambda: fsspec.url_to_fs(url))
+        self._root = f"{root.rstrip('/')}/{_FOLDER}"
+
+    def sizes(self, folder: str) -> Mapping[str, int]:
+        def listed() -> Any:
+            self._files.invalidate_cache()
+            return self._files.find(f"{self._root}/{folder}", detail=True)
+
+        try:
+            found = self._bounded(listed)
+        except FileNotFoundError:
+            return {}
+        start = f"/{_FOLDER}/"
+        return {path.rpartition(start)[2]: int(info["size"]) for path, info in found.items()}
+
+    def read(self, name: str, limit: int) -> bytes:
+        chunks: list[bytes] = []
+        try:
+            with self._bounded(lambda: self._files.open(f"{self._root}/{name}", "rb")) as file:
+                while limit >= 0 and (chunk := self._bounded(lambda: file.read(_CHUNK))):
+                    chunks.append(chunk)
+                    limit -= len(chunk)
+        except FileNotFoundError as error:
+            raise DamagedError(f"{name} is missing") from error
+        return b"".join(chunks)
+
+    def write(self, name: str, content: bytes) -> None:
+        path = f"{self._root}/{name}"
+
+        def put() -> None:
+            try:
+                self._files.pipe_file(path, content)
+            except FileNotFoundError:
+                if "s3" in self._files.protocol:  # where a folder is a bucket, and not ours to make
+                    raise OSError("no such bucket") from None
+                self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+                self._files.pipe_file(path, content)
+
+        self._bounded(put, times=1 + len(content) // _CHUNK)
+
+    def _bounded(self, call: Callable[[], T], times: int = 1) -> T:
+        """In a thread that can be left behind: clients retry for minutes, and mounts hang."""
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                result.set_result(call())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return result.result(self._timeout * times)
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            cause = summary(error) if result.done() else f"no answer in {self._timeout * times:g} s"
+            raise RemoteError(
+                f"cannot reach {self.url} ({cause}); check the URL, the network and the credentials"
+            ) from error

@@ -1,0 +1,141 @@
+"""Sending a cache's entries to a shelf, and receiving them. Nothing that is moved is ever run."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from graph_backend._errors import CacheError, DamagedError, NewerFormatError, UntrustedError
+from graph_backend.cache import inventory, locks
+from graph_backend.cache.document import MAX_DOCUMENT_BYTES
+from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.layout import Layout, is_ours
+from graph_backend.cache.manifest import Blob, Entry, Manifest
+from graph_backend.cache.shipping.parcel import Parcel, name_of, object_name
+
+FAULTS = (DamagedError, NewerFormatError, UntrustedError)
+
+
+class Shelf(Protocol):
+    """Parcels and objects, named as in a cache."""
+
+    def sizes(self, folder: str) -> Mapping[str, int]: ...
+    def read(self, name: str, limit: int) -> bytes: ...
+    def write(self, name: str, content: bytes) -> None: ...
+
+
+@dataclass
+class Moved:
+    entries: int = 0
+    plans: int = 0
+    present: int = 0  # entries that the other side had already
+    bytes: int = 0
+    refused: list[str] = field(default_factory=list)
+
+
+def send(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> Moved:
+    """Objects go before the parcel that names them, so an interruption leaves nothing broken."""
+    found = inventory.survey(layout)
+    moved = Moved(refused=[*found.damaged.values(), *found.newer.values()])
+    manifests = [each.manifest for each in found.entries if model in (None, each.manifest.model)]
+    if not manifests:
+        whose = f" of {model}" if model else ""
+        raise CacheError(f"{layout.root} has no entry{whose}; `graph-cache list` shows what it has")
+    there = {**shelf.sizes("objects"), **shelf.sizes("entries"), **shelf.sizes("plans")}
+
+    def put(name: str, content: bytes) -> None:
+        shelf.write(name, content)
+        there[name] = len(content)
+        moved.bytes += len(content)
+
+    def is_there(name: str) -> bool:
+        try:
+            if name not in there:
+                return False
+            parcel, document = unpack(shelf, name, key)
+        except NewerFormatError:
+            return True
+        except FAULTS:
+            return False
+        blobs = document.blobs.items() if isinstance(document, Manifest) else ()
+        return parcel is not None and all(there.get(object_name(n)) == b.size for n, b in blobs)
+
+    wanted = {manifest.kv_plan for manifest in manifests}
+    for plan in inventory.plans(layout):
+        if plan.id in wanted and not is_there(name_of(plan)):
+            put(name_of(plan), Parcel.of(plan, {}, key).encode())
+            moved.plans += 1
+    for manifest in manifests:
+        if is_there(name_of(manifest)):
+            moved.present += 1
+            continue
+        with _noting(name_of(manifest), moved):
+            contents = layout.read_entry(manifest).contents
+            for name, content in contents.items():
+                if there.get(object_name(name)) != len(content):
+                    put(object_name(name), content)
+            put(name_of(manifest), Parcel.of(manifest, contents, key).encode())
+            moved.entries += 1
+    return moved
+
+
+def receive(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> Moved:
+    moved, plans = Moved(), set()
+
+    def read(blob: Blob) -> bytes:
+        with contextlib.suppress(OSError, DamagedError):
+            return layout.read_blob(blob)
+        moved.bytes += blob.size
+        return shelf.read(object_name(blob.digest), blob.size)
+
+    for name in parcel_names(shelf, "entries"):
+        with _noting(name, moved):
+            parcel, manifest = unpack(shelf, name, key)
+            if not isinstance(manifest, Manifest) or model not in (None, manifest.model):
+                continue
+            plans.add(manifest.kv_plan)
+            if _has(layout, manifest):
+                moved.present += 1
+                continue
+            entry = parcel.entry(manifest, read)
+            with locks.exclusive(layout, layout.store_lock, locks.STORE_PATIENCE):
+                layout.write_entry(entry)
+            moved.entries += 1
+    known = {plan.id for plan in inventory.plans(layout)}
+    for name in parcel_names(shelf, "plans"):
+        with _noting(name, moved):
+            _, plan = unpack(shelf, name, key)
+            if isinstance(plan, KVPlan) and plan.id in plans - known:
+                with locks.exclusive(layout, layout.store_lock, locks.STORE_PATIENCE):
+                    layout.write(layout.plan(plan.scope, plan.id), plan.encode())
+                moved.plans += 1
+    return moved
+
+
+def parcel_names(shelf: Shelf, folder: str) -> list[str]:
+    return sorted(filter(is_ours, shelf.sizes(folder)))
+
+
+def unpack(shelf: Shelf, name: str, key: bytes | None) -> tuple[Parcel, Manifest | KVPlan]:
+    parcel = Parcel.decode(shelf.read(name, MAX_DOCUMENT_BYTES))
+    return parcel, parcel.opened(name, key)
+
+
+def fetch(shelf: Shelf, parcel: Parcel, manifest: Manifest) -> Entry:
+    return parcel.entry(manifest, lambda blob: shelf.read(object_name(blob.digest), blob.size))
+
+
+def _has(layout: Layout, manifest: Manifest) -> bool:
+    try:
+        layout.read_entry(layout.read_manifest(layout.manifest(manifest.key, manifest.id)))
+    except (FileNotFoundError, DamagedError):
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _noting(name: str, moved: Moved) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as error:
+        moved.refused.append(f"{name}: {error}")

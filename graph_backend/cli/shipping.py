@@ -1,0 +1,78 @@
+"""The commands that move entries between machines."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graph_backend import config
+from graph_backend._errors import CacheError
+from graph_backend._log import logger
+from graph_backend.cache import prune
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.shipping import bundle, transfer
+from graph_backend.cache.shipping.remote import Remote
+from graph_backend.cli import options, output
+from graph_backend.cli.options import CacheDir, Json, Model
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")]
+Url = Annotated[str, typer.Argument(metavar="URL", help="A folder, s3://... or any fsspec URL.")]
+
+
+def export(file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
+    """Write entries and their KV plans to a bundle."""
+    given = config.signing_key(), options.model_label(model)
+    _print("Exported", bundle.export(_trusted(cache_dir), file.expanduser(), *given), json)
+
+
+def import_(
+    file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False
+) -> None:
+    """Add a bundle's entries to the cache."""
+    layout, given = _trusted(cache_dir), (config.signing_key(), options.model_label(model))
+    _print("Imported", _received(layout, bundle.import_(layout, file.expanduser(), *given)), json)
+
+
+def push(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
+    """Send the entries that a remote lacks."""
+    given = config.signing_key(), options.model_label(model)
+    remote = Remote(url, config.remote_timeout(patient=True))
+    _print("Pushed", transfer.send(_trusted(cache_dir), remote, *given), json)
+
+
+def pull(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
+    """Fetch the entries that the cache lacks."""
+    layout, given = _trusted(cache_dir), (config.signing_key(), options.model_label(model))
+    remote = Remote(url, config.remote_timeout(patient=True))
+    _print("Pulled", _received(layout, transfer.receive(layout, remote, *given)), json)
+
+
+def _trusted(cache_dir: str | None) -> Layout:
+    layout = options.layout(cache_dir)
+    if reason := layout.distrust():
+        raise CacheError(reason)
+    return layout
+
+
+def _received(layout: Layout, moved: transfer.Moved) -> transfer.Moved:
+    if not (moved.entries or moved.present or moved.refused):
+        raise CacheError("no such entry was found there; check the source, and --model")
+    if (limit := config.max_cache_size()) is not None:
+        prune.to_size(layout, limit)
+    return moved
+
+
+def _print(done: str, moved: transfer.Moved, json: bool) -> None:
+    for reason in moved.refused:
+        logger.warning("left out %s", reason)
+    if json:
+        output.as_json(dataclasses.asdict(moved))
+    else:
+        present = f"; {moved.present} were there already" if moved.present else ""
+        output.say(
+            f"{done} {output.counted(moved.entries, 'entry', 'entries')} and "
+            f"{output.counted(moved.plans, 'KV plan')} ({output.size(moved.bytes)}){present}."
+        )
+    if moved.refused:
+        raise typer.Exit(1)

@@ -1,0 +1,154 @@
+"""Input as people write it; and whatever is written, a value or one of our errors."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import caches
+from support.processes import cli
+
+from graph_backend import GraphError, _additional_config, _parsing
+from graph_backend.cache.key import digest
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.manifest import Manifest
+from graph_backend.cache.shipping import bundle
+from graph_backend.runner.options import PARSERS, RunnerOptions
+
+anything = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text()
+    | st.text("019.,[] kGiBd-e"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+SAVED_AS = {
+    "a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "CRLF and blank lines": lambda text: ("\n" + text.replace("\n", "\r\n \r\n")).encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+}
+
+
+@pytest.mark.parametrize(
+    ("parse", "spellings", "value"),
+    [
+        (
+            _parsing.batch_sizes,
+            ["1,2,4", "1, 2, 4", "[1,2,4]", " 4 2 1 1,", [4, "2", 1]],
+            (1, 2, 4),
+        ),
+        (_parsing.size, ["10GB", "10 gb", "10g", "10000000000", 1e10], 10**10),
+        (_parsing.size, ["10 GiB", "10gib", "10G", "10Gi"], 10 * 2**30),
+        (_parsing.size, ["1.5g", "1500MB"], 1_500_000_000),
+        (_parsing.age, ["30d", "30 Days", "720H"], 30 * 86400),
+        (_parsing.switch, ["False", "off", 0, " NO "], False),
+        (_parsing.mapping, ['{"a": true}', "{'a': True}", {"a": True}], {"a": True}),
+        (PARSERS["max_model_len"], ["8K", "8192", 8192], 8192),
+        (PARSERS["dtype"], ["BF16", "torch.bfloat16"], "bfloat16"),
+    ],
+)
+def test_spellings(parse, spellings, value):
+    assert [parse("it", spelling) for spelling in spellings] == [value] * len(spellings)
+
+
+@given(st.integers(0, 10**12), st.sampled_from(["kB", "MB", "GB"]), st.sampled_from(["", " "]))
+def test_sizes_are_exact(count, unit, space):
+    assert _parsing.size("it", f"{count}{space}{unit}") == count * 1000 ** (
+        "kMG".index(unit[0]) + 1
+    )
+
+
+@settings(max_examples=600)
+@given(st.sampled_from([*PARSERS, "config"]), anything)
+def test_any_option_gives_a_value_or_one_line(name, value):
+    try:
+        RunnerOptions.create({"model": "m", name: value}, graphs_by_default=True)
+    except GraphError as error:
+        assert len(str(error)) < 2000
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(_additional_config._NAMES), anything)
+def test_any_setting_or_age_gives_a_value_or_our_error(name, value):
+    group, _, key = name.rpartition(".")
+    with contextlib.suppress(GraphError):
+        assert _parsing.age("it", value) >= 0
+    with contextlib.suppress(GraphError):
+        assert (
+            _additional_config.read({group: {key: value}} if group else {key: value}).buckets(3)[-1]
+            == 3
+        )
+
+
+@given(st.data())
+def test_a_changed_manifest_is_never_taken_for_the_original(data):
+    manifest = caches.entry("a").manifest
+    content = manifest.encode()
+    at = data.draw(st.integers(0, len(content) - 1))
+    changed = content[:at] + data.draw(st.binary(max_size=3)) + content[at + 1 :]
+    if changed != content:
+        with pytest.raises(GraphError):
+            Manifest.decode(changed)
+    # With a checksum to match, only the fields' own rules are left.
+    head, fields = content[:32], changed[66:]
+    with contextlib.suppress(GraphError):
+        assert len(Manifest.decode(head + digest(fields).encode() + b'",' + fields).id) == 32
+
+
+@given(st.text(st.characters(codec="utf-8")), st.binary())
+def test_any_label_is_stored(text, path):
+    label = text + path.decode(errors="surrogateescape")
+    assert Manifest.decode(caches.entry("a", model=label).manifest.encode()).model.startswith(text)
+
+
+@settings(max_examples=300)
+@given(st.floats(0, 1, exclude_max=True), st.binary(max_size=4), st.integers(0, 4))
+def test_a_changed_bundle_imports_whole_or_not_at_all(where, inserted, removed):
+    with tempfile.TemporaryDirectory() as scratch:
+        source, target, file = (Path(scratch, name) for name in ("source", "target", "bundle"))
+        caches.publish(source, "a")
+        bundle.export(Layout(source), file, None, None)
+        at = int(where * len(content := file.read_bytes()))
+        file.write_bytes(content[:at] + inserted + content[at + removed :])
+        try:
+            bundle.import_(Layout(target), file, None, None)
+        except GraphError:
+            assert not target.exists()
+        else:
+            assert caches.files(target) == caches.files(source)
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_files_as_they_are_saved(form, llama, tmp_path):
+    config = f"Model: {llama}\nmax-num-seqs: 2\nDTYPE: Float32\nenforce_eager: TRUE\n"
+    results = []
+    for save in (str.encode, SAVED_AS[form]):
+        (tmp_path / "config").write_bytes(save(config))
+        (tmp_path / "prompts").write_bytes(save("café au lait\nthé\n"))
+        files = ["--config", tmp_path / "config", "--prompts-file", tmp_path / "prompts"]
+        results.append(cli("generate", *files, "--json").json["outputs"])
+    assert len(results[0]) == 2
+    assert results[0] == results[1]
+
+
+def test_limits_and_ambiguous_files_are_refused(tiny, tmp_path):
+    (tmp_path / "latin").write_bytes("ok\ncafé\n".encode("latin-1"))
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(65 * 2**20)
+    for arguments, message in (
+        (["--prompts-file", tmp_path / "latin"], "line 2"),
+        (["--prompts-file", tmp_path / "huge"], "limit of 64 MiB"),
+        (["--config", tmp_path / "huge"], "limit of 1 MiB"),
+        (["--batch-sizes", ",".join(map(str, range(1, 600)))], "more than 512 sizes"),
+    ):
+        assert message in cli("generate", *tiny, *arguments).refusal(2)
+    with pytest.raises(GraphError, match="limit of 16 MiB"):
+        Manifest.decode(bytes(17 * 2**20))
