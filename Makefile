@@ -57,8 +57,7 @@ test-npu:
 # The pair that stable vllm-ascend uses. Not in CI: this torch brings gigabytes of CUDA on x86.
 test-torch-2.10:
 	$(PYTHON) -m venv .venv-2.10
-	.venv-2.10/bin/pip install --quiet --editable . torch==2.10.0 transformers==5.5.4 \
-		build hypothesis 'moto[s3,server]' protobuf pytest pytest-xdist s3fs
+	.venv-2.10/bin/pip install --quiet --editable '.[test]' torch==2.10.0 transformers==5.5.4
 	.venv-2.10/bin/pytest -q -n 2
 	.venv-2.10/bin/pytest -q -n 2 tests/ascend
 

@@ -6,6 +6,7 @@ import difflib
 import json
 import math
 import operator
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
@@ -141,6 +142,12 @@ def mapping(name: str, value: object) -> dict[str, Any]:
     return dict(parsed)
 
 
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+        raise _refuse(name, value, "a path")
+    return Path(os.path.expanduser(value))
+
+
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word.lower(), names, n=1, cutoff=cutoff)), None)
 
@@ -153,15 +160,16 @@ def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> N
             raise SettingError(f"unknown {what} {word!r}; {mend}")
 
 
-def text_file(name: str, path: Path, limit: int) -> str:
+def text_file(name: str, given: object, limit: int) -> str:
     """A file's text with plain line ends, from UTF-8, UTF-16 or UTF-32."""
+    where = path(name, given)
     try:
-        with path.expanduser().open("rb") as file:
+        with where.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise SettingError(f"cannot read {name} {path}: {error.strerror}") from error
+        raise SettingError(f"cannot read {name} {where}: {error.strerror}") from error
     if len(data) > limit:
-        raise SettingError(f"{name} {path} is over the limit of {limit >> 20} MiB; split it")
+        raise SettingError(f"{name} {where} is over the limit of {limit >> 20} MiB; split it")
     encoding = next((to for mark, to in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data:
         # UTF-16 without a mark: spaces and line ends have their zero byte on one side.
@@ -171,8 +179,8 @@ def text_file(name: str, path: Path, limit: int) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SettingError(
-            f"line {line} of {name} {path} is not UTF-8 or UTF-16; save the file as UTF-8"
+            f"line {line} of {name} {where} is not UTF-8 or UTF-16; save the file as UTF-8"
         ) from error
     if "\0" in text:
-        raise SettingError(f"{name} {path} is not text; save it as UTF-8")
+        raise SettingError(f"{name} {where} is not text; save it as UTF-8")
     return re.sub(r"\r+\n|\r", "\n", text)

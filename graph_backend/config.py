@@ -25,15 +25,13 @@ def _switch(name: str, default: bool = False) -> bool:
 
 
 def cache_root(explicit: object = None) -> Path:
-    if explicit is not None and not (isinstance(explicit, str | os.PathLike) and explicit):
-        raise SettingError(f"the cache folder is {explicit!r}; it must be a path")
-    if chosen := explicit or variable("GRAPH_CACHE_DIR"):
-        root = Path(chosen)
+    if (chosen := variable("GRAPH_CACHE_DIR") if explicit is None else explicit) is not None:
+        root = parse.path("the cache folder", chosen)
     elif torchair_home := variable("TORCHAIR_CACHE_HOME"):
-        root = Path(torchair_home, "ascend_graph")
+        root = parse.path("TORCHAIR_CACHE_HOME", torchair_home) / "ascend_graph"
     else:
         root = platformdirs.user_cache_path("ascend-graph")
-    root = root.expanduser().absolute()
+    root = root.absolute()
     if os.path.exists(root) and not os.path.isdir(root):
         raise SettingError(f"the cache folder {root} is a file; choose a folder")
     return root
@@ -42,7 +40,7 @@ def cache_root(explicit: object = None) -> Path:
 def readonly_roots() -> list[Path]:
     listed = (variable("GRAPH_CACHE_READONLY_DIRS") or "").replace(",", os.pathsep)
     names = filter(None, map(str.strip, listed.split(os.pathsep)))
-    return [Path(name).expanduser().absolute() for name in names]
+    return [parse.path("a read-only cache", name).absolute() for name in names]
 
 
 def remote_url() -> str | None:

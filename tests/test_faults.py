@@ -27,6 +27,8 @@ import errno, os
 real = os.open
 def full(path, flags, *rest, **more):
     if str(path).startswith(os.environ["GRAPH_CACHE_DIR"]) and flags & os.O_CREAT:
+        if str(path).endswith(".lock"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real("/dev/full", os.O_WRONLY)
     return real(path, flags, *rest, **more)
 os.open = full
@@ -45,10 +47,25 @@ def make_read_only(root):
             os.chown(path, 12345, 12345)
 
 
-@pytest.fixture
-def serve(tiny, llama):
-    expected = stock_tokens(llama, ["Hi", "there"], 4)
+@pytest.fixture(scope="module")
+def expected(llama):
+    return stock_tokens(llama, ["Hi", "there"], 4)
 
+
+@pytest.fixture(scope="module")
+def built(llama, tmp_path_factory):
+    root = tmp_path_factory.mktemp("built")
+    cli("warm", "--model", llama, "--compiler", "fx", "--batch-sizes", "1,2", "--cache-dir", root)
+    return root
+
+
+@pytest.fixture
+def warmed(built, cache):
+    return shutil.copytree(built, cache)
+
+
+@pytest.fixture
+def serve(tiny, expected):
     def run(*more, **how):
         prompts = ["--prompt", "Hi", "--prompt", "there", "--max-tokens", 4]
         done = cli("generate", *tiny, *prompts, *more, **how)
@@ -60,14 +77,13 @@ def serve(tiny, llama):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("folder", ["entries", "objects", "pieces", "plans", "usage"])
-def test_a_damaged_file_is_rebuilt_once(serve, cache, folder, damage):
-    serve()
-    DAMAGE[damage](next(path for path in sorted((cache / folder).rglob("*")) if path.is_file()))
+def test_a_damaged_file_is_rebuilt_once(serve, warmed, folder, damage):
+    DAMAGE[damage](next(path for path in sorted((warmed / folder).rglob("*")) if path.is_file()))
     is_needed = folder in ("entries", "objects")
     is_noticed = is_needed and (folder, damage) != ("entries", "missing")
     mended = serve()
     assert mended.statuses.count("compiled") == is_needed
-    assert sum("damaged" in line for line in mended.warnings) == is_noticed
+    assert sum("is damaged" in line for line in mended.warnings) == is_noticed
     assert serve(prelude=NO_BUILDING).warnings == []
 
 
@@ -79,9 +95,8 @@ def test_a_damaged_file_is_rebuilt_once(serve, cache, folder, damage):
         ("def ", "de "),
     ],
 )
-def test_an_entry_that_loads_and_then_fails_is_rebuilt(serve, cache, old, new):
-    serve()
-    caches.rewrite_pieces(cache, lambda source: source.replace(old.encode(), new.encode()))
+def test_an_entry_that_loads_and_then_fails_is_rebuilt(serve, warmed, old, new):
+    caches.rewrite_pieces(warmed, lambda source: source.replace(old.encode(), new.encode()))
     cli("verify").ok()
     mended = serve()
     assert (mended.statuses, len(mended.warnings)) == (["compiled"] * 2, 2)
@@ -120,15 +135,14 @@ def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
     assert (mended.statuses, mended.warnings) == (["compiled", "hit"], [])
 
 
-def test_a_read_only_warm_cache_of_another_user(serve, cache):
-    serve()
-    make_read_only(cache)
-    before = {path: path.stat().st_mtime_ns for path in cache.rglob("*")}
+def test_a_read_only_warm_cache_of_another_user(serve, warmed):
+    make_read_only(warmed)
+    before = {path: path.stat().st_mtime_ns for path in warmed.rglob("*")}
     done = serve(prelude=AS_ANOTHER_USER + NO_BUILDING)
     assert (done.statuses, done.warnings) == (["hit"] * 2, [])
     for command in ("list", "stats", "verify"):
         cli(command, prelude=AS_ANOTHER_USER).ok()
-    assert {path: path.stat().st_mtime_ns for path in cache.rglob("*")} == before
+    assert {path: path.stat().st_mtime_ns for path in warmed.rglob("*")} == before
 
 
 @pytest.mark.parametrize("prelude", [AS_ANOTHER_USER, FULL_DISK], ids=["read-only", "full"])
@@ -141,29 +155,27 @@ def test_a_cache_that_takes_nothing_costs_one_warning(serve, cache, prelude):
     assert not caches.files(cache)
 
 
-def test_a_root_that_anyone_can_write_to_is_not_loaded(serve, cache):
-    serve()
-    cache.chmod(0o777)
-    before = caches.files(cache)
+def test_a_root_that_anyone_can_write_to_is_not_loaded(serve, warmed):
+    warmed.chmod(0o777)
+    before = caches.files(warmed)
     done = serve()
     [warning] = done.warnings
     assert (done.statuses, "entries are code" in warning) == (["compiled"] * 2, True)
-    assert "chmod o-w" in cli("export", cache.parent / "bundle").refusal()
-    assert caches.files(cache) == before
+    assert "chmod o-w" in cli("export", warmed.parent / "bundle").refusal()
+    assert caches.files(warmed) == before
 
 
-def test_a_newer_format_is_left_alone_and_reported(serve, cache):
-    serve()
-    path = next(cache.glob("entries/*/*"))
+def test_a_newer_format_is_left_alone_and_reported(serve, warmed):
+    path = next(warmed.glob("entries/*/*"))
     path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    needed = caches.files(cache, "objects")
+    needed = caches.files(warmed, "objects")
     assert "format version 2" in serve().warnings[0]
     assert serve().statuses == ["hit"] * 2
     assert "format version 2" in cli("list").ok().warnings[0]
     assert [each["id"] for each in cli("verify", "--json").json["newer"]] == [path.stem]
     cli("prune", "--all").ok()
     assert path.read_text() == newer
-    assert 0 < len(caches.files(cache, "objects")) < len(needed)
+    assert 0 < len(caches.files(warmed, "objects")) < len(needed)
 
 
 def test_pruning_in_a_loop_fails_no_start(tiny, serve, tmp_path):

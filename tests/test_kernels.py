@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from graph_backend import kernels
 from graph_backend.kernels import paged_attention, paged_kv_write
 
 
@@ -46,7 +47,14 @@ def test_opcheck(dtype):
     (query, keys, values, tables, lengths), _ = attention_case([5, 9])
     query, keys, values = (tensor.nan_to_num().to(dtype) for tensor in (query, keys, values))
     rows = torch.randn(2, 2, 8, dtype=dtype)
+    x = rows[0]
     for operator, arguments in (
+        (kernels.rms_norm, (rows, x[0], 1e-6)),
+        (kernels.add_rms_norm, (rows, rows + 1, x[0], 1e-6)),
+        (kernels.rotary, (rows, x.cos(), x.sin())),
+        (kernels.swiglu, (rows,)),
+        (kernels.linear, (x, [x + 1, x + 2], [None, x[0, :2]])),
+        (kernels.expert_linear, (x, rows + 1, torch.tensor([1, 0]))),
         (paged_attention, (query, keys, values, tables, lengths, 0.5)),
         (paged_kv_write, (rows, rows + 1, keys, values, torch.tensor([3, 7]))),
     ):

@@ -16,7 +16,7 @@ KEY = {"GRAPH_CACHE_SIGNING_KEY": "one secret"}
 NOTHING_RUNS = """
 import sys
 def refuse(event, given):
-    if event == "pickle.find_class" or (event == "compile" and b"EVIL" in bytes(str(given[0]), "utf8")):
+    if event == "pickle.find_class" or (event == "compile" and "EVIL" in str(given[0])):
         raise SystemExit("stored content was run")
 sys.addaudithook(refuse)
 """

@@ -3,7 +3,6 @@
 import argparse
 import json
 import resource
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +10,13 @@ from typing import Any
 
 import torch
 import transformers
+from measuring import SMOL, in_turns
 
+import graph_backend
 from graph_backend.runner.engine import Engine
 from graph_backend.runner.options import RunnerOptions
 
+SIZES = (1, 2, 4, 8)
 CONTEXT = 100
 STEPS = 24
 STATIC_CACHE = 256
@@ -24,46 +26,52 @@ def prompts(size: int) -> torch.Tensor:
     return torch.randint(10, 1000, (size, CONTEXT), generator=torch.Generator().manual_seed(0))
 
 
-def median_ms(step: Callable[[int], object], repeats: int = STEPS) -> float:
-    times = []
-    for index in range(repeats):
-        started = time.perf_counter()
-        step(index)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times) * 1000
+def median_ms(step: Callable[[int], object]) -> float:
+    return in_turns({"step": step}, STEPS)["step"]["median"]
+
+
+def open_engine(**options: Any) -> Engine:
+    engine = Engine(RunnerOptions.create({"model": SMOL} | options, graphs_by_default=True))
+    engine.load()
+    engine.prepare()
+    return engine
+
+
+def stepper(engine: Engine, size: int) -> Callable[[int], object]:
+    """Prefills `size` sequences, and returns their n-th decode step."""
+    width = -(-(CONTEXT + STEPS) // engine.steps.block_size)
+    tables = [list(range(row * width, (row + 1) * width)) for row in range(size)]
+    for prompt, blocks in zip(prompts(size).tolist(), tables, strict=True):
+        engine.steps.prefill(prompt, blocks)
+
+    def step(index: int) -> object:
+        rows = [(index, CONTEXT + index, blocks) for blocks in tables]
+        return engine.decode(*engine.steps.decode_inputs(rows))
+
+    return step
 
 
 def ours(given: argparse.Namespace) -> dict[str, Any]:
-    options = {
-        "model": given.model,
-        "dtype": given.dtype,
-        "batch_sizes": given.sizes,
-        "max_model_len": given.max_model_len,
-        "cache_dir": given.folder,
-    }
-    engine = Engine(RunnerOptions.create(options, graphs_by_default=given.name == "ours"))
-    engine.load()
-    engine.prepare()
-    width = -(-(CONTEXT + STEPS) // engine.steps.block_size)
-
-    def step_ms(size: int) -> float:
-        tables = [list(range(row * width, (row + 1) * width)) for row in range(size)]
-        for prompt, blocks in zip(prompts(size).tolist(), tables, strict=True):
-            engine.steps.prefill(prompt, blocks)
-
-        def step(index: int) -> object:
-            rows = [(index, CONTEXT + index, blocks) for blocks in tables]
-            return engine.decode(*engine.steps.decode_inputs(rows))
-
-        return median_ms(step)
-
-    steps = {size: step_ms(size) for size in given.sizes}
-    weights = [weight.view(-1).view(torch.float32) for weight in engine.steps.model.parameters()]
-    return {
+    engine = open_engine(
+        model=given.model,
+        dtype=given.dtype,
+        batch_sizes=SIZES,
+        max_model_len=2048,
+        kv_cache_memory_bytes=given.kv_cache_memory_bytes,
+        cache_dir=given.folder,
+        enforce_eager=given.name == "ours_eager",
+    )
+    figures = {
         "start": engine.seconds["graphs"],
         "statuses": [graph.status for graph in engine.graphs],
-        "steps": steps,
-        "read_weights": median_ms(lambda _: [weight.sum() for weight in weights], 9),
+        "pieces_compiled": graph_backend.stats()["pieces_compiled"],
+    }
+    if given.no_steps:
+        return figures
+    weights = [weight.view(-1).view(torch.float32) for weight in engine.steps.model.parameters()]
+    return figures | {
+        "read_weights": median_ms(lambda _: [weight.sum() for weight in weights]),
+        "steps": {size: median_ms(stepper(engine, size)) for size in SIZES},
     }
 
 
@@ -96,7 +104,7 @@ def peer(given: argparse.Namespace) -> dict[str, Any]:
 
     started = time.perf_counter()
     caches, functions = {}, {}
-    for size in given.sizes:
+    for size in SIZES:
         caches[size] = transformers.StaticCache(config=config, max_cache_len=STATIC_CACHE)
         caches[size].early_initialization(
             size, config.num_key_value_heads, config.head_dim, dtype, model.device
@@ -104,13 +112,15 @@ def peer(given: argparse.Namespace) -> dict[str, Any]:
         functions[size] = ready(size)
         functions[size](*inputs(size, 0))
     start = time.perf_counter() - started
+    if given.no_steps:
+        return {"start": start}
 
     def step_ms(size: int) -> float:
         caches[size].reset()
         model(input_ids=prompts(size), past_key_values=caches[size], logits_to_keep=1)
         return median_ms(lambda index: functions[size](*inputs(size, CONTEXT + index)))
 
-    return {"start": start, "steps": {size: step_ms(size) for size in given.sizes}}
+    return {"start": start, "steps": {size: step_ms(size) for size in SIZES}}
 
 
 def main() -> None:
@@ -119,8 +129,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", required=True)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4, 8])
-    parser.add_argument("--max-model-len", type=int, default=2048)
+    parser.add_argument("--kv-cache-memory-bytes")
+    parser.add_argument("--no-steps", action="store_true", help="time only the start")
     given = parser.parse_args()
     with torch.no_grad():
         figures = ours(given) if given.name.startswith("ours") else peer(given)

@@ -7,7 +7,8 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -32,6 +33,17 @@ def spread(values: Iterable[float]) -> dict[str, float]:
     listed = list(values)
     figures = {"median": statistics.median(listed), "min": min(listed), "max": max(listed)}
     return {name: float(f"{value:.4g}") for name, value in figures.items()}
+
+
+def in_turns(calls: Mapping[Any, Callable[[int], object]], turns: int = 24) -> dict[Any, Any]:
+    """Milliseconds for each. In turns, so that a noisy moment falls on all alike."""
+    times: dict[Any, list[float]] = {name: [] for name in calls}
+    for turn in range(turns):
+        for name, call in calls.items():
+            started = time.perf_counter()
+            call(turn)
+            times[name].append((time.perf_counter() - started) * 1000)
+    return {name: spread(taken) for name, taken in times.items()}
 
 
 def machine() -> dict[str, object]:

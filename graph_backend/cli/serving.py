@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -97,7 +96,7 @@ def generate(
     given = given | switches | {"cache_dir": cache_dir}
     options = RunnerOptions.create(given, graphs_by_default=True)
     sampling = Sampling.create(max_tokens, temperature, top_p, seed)
-    prompts = [*(prompt or ()), *(_read_prompts(Path(prompts_file)) if prompts_file else ())]
+    prompts = [*(prompt or ()), *(_read_prompts(prompts_file) if prompts_file else ())]
     if not prompts:
         raise SettingError("no prompt was given; pass --prompt, or a --prompts-file with some")
     engine = open_engine(options)
@@ -159,7 +158,7 @@ def open_engine(options: RunnerOptions) -> "Engine":
     return Engine(options)
 
 
-def _read_prompts(path: Path) -> list[str]:
+def _read_prompts(path: str) -> list[str]:
     lines = parse.text_file("the prompts file", path, MAX_PROMPTS_BYTES).split("\n")
     return [line.lstrip("\ufeff") for line in lines if line.strip("\ufeff").strip()]
 

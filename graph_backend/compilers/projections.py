@@ -25,11 +25,10 @@ def fuse_projections(graph: fx.Graph) -> None:
             x = source = parts[0]
             while source.target in _RESHAPES:
                 source = source.args[0]  # type: ignore[assignment]
-            inputs = (storage for part in parts if part for storage in part.meta["storages"])
-            groups[(source, x.meta["spec"]) if written.isdisjoint(inputs) else node].append(
-                (node, *parts)
-            )
-    replaced = {}
+            read = (storage for part in parts if part for storage in part.meta["storages"])
+            group = (source, x.meta["spec"]) if written.isdisjoint(read) else node
+            groups[group].append((node, *parts))
+    replaced: dict[Any, Any] = {}
     for members in groups.values():
         products, inputs, weights, biases = zip(*members, strict=True)
         with graph.inserting_before(products[0]):
@@ -48,8 +47,8 @@ def fuse_projections(graph: fx.Graph) -> None:
 
 def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
     """The input, the weight and the bias."""
-    given: Any = node.args
-    bias, x, transposed = (None, *given)[-3:]
+    given: Any = (None, *node.args)
+    bias, x, transposed = given[-3:]
     if node.kwargs or not node.meta["static"] or transposed.target is not aten.t.default:
         return None
     weight, spec = transposed.args[0], node.meta["spec"]

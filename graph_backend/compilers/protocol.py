@@ -100,6 +100,7 @@ class Compiler(Protocol):
 
     def rewrite(self, graph: fx.Graph) -> None:
         """Change a bucket's whole graph before it is cut. New nodes need their `meta`."""
+        return None
 
     def has_kernel_for(self, node: fx.Node) -> bool:
         """Whether this call, which lies outside any graph, becomes a piece with an `operator`."""

@@ -1,8 +1,10 @@
 """Each row through the linear layer of the expert that it has chosen. No weight is copied."""
 
+import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import define
+from graph_backend.kernels import ascend
+from graph_backend.kernels.library import NpuKernel, define
 
 
 def reference(
@@ -24,12 +26,40 @@ def _shape(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
 
 
 def _static(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    """The last resort in a device's graph: this one does copy the chosen weights."""
     return weights.index_select(0, experts).bmm(x[:, :, None]).flatten(1)
+
+
+def _on_npu(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    # The vendor's operator wants each expert's rows together. GE's Sort takes floats.
+    order = experts.float().sort()[1]
+    ends = (experts <= torch.arange(len(weights), device=x.device)[:, None]).long().sum(1)
+    [output] = torch.ops.npu.npu_grouped_matmul(
+        [x.index_select(0, order)], [weights.mT], group_list=ends, split_item=2, group_type=0
+    )
+    restored: Tensor = output.index_select(0, order.float().sort()[1])
+    return restored
+
+
+def _limits(x: Tensor, weights: Tensor, experts: Tensor) -> str | None:
+    limits = {
+        "an A2 or later chip": ascend.has_bfloat16(),
+        "float16 or bfloat16": x.dtype == weights.dtype in (torch.float16, torch.bfloat16),
+        "layers narrower than 65536": max(weights.shape[1:]) < 65536,
+    }
+    broken = next((limit for limit, holds in limits.items() if not holds), None)
+    return broken and f"npu_grouped_matmul takes {broken}"
 
 
 expert_linear = define(
     "expert_linear(Tensor x, Tensor weights, Tensor experts) -> Tensor",
     reference,
+    NpuKernel(
+        "npu_grouped_matmul",
+        run=_on_npu,
+        limits=_limits,
+        sample=lambda random: (random(4, 32), random(3, 16, 32), torch.tensor([2, 0, 2, 0])),
+    ),
     shape=_shape,
     static_reference=_static,
 )

@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from graph_backend._errors import ModelError, SettingError, summary
-from graph_backend.runner import attention
+from graph_backend.runner import attention, experts
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _UNSTATED_LENGTH = 2048
+_OTHER_STATE = "it keeps recurrent or other state beside keys and values"
 
 
 def max_model_len(config: Any, wanted: int | None) -> int:
@@ -33,13 +34,18 @@ def max_model_len(config: Any, wanted: int | None) -> int:
 
 def require_attention_only(config: Any, name: str) -> None:
     """What can be told before any weight is read."""
+    require_servable_class(type(config), name)
+    layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     with refusing(name):
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
-        others = ", ".join(sorted(set(layers) - _ATTENTION_LAYERS))
-        if getattr(kind, "_is_stateful", False) or others:
-            kinds = f" ({others})" if others else ""
-            raise ModelError(f"it keeps recurrent or other state beside keys and values{kinds}")
+        if others := ", ".join(sorted(set(layers) - _ATTENTION_LAYERS)):
+            raise ModelError(f"{_OTHER_STATE} ({others})")
+
+
+def require_servable_class(config_class: type, name: str) -> None:
+    with refusing(name):
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+        if getattr(kind, "_is_stateful", False):
+            raise ModelError(_OTHER_STATE)
         if not kind.is_backend_compatible():
             raise ModelError("it does not use transformers' attention interface")
 
@@ -50,9 +56,7 @@ def adapt(model: Any, name: str) -> attention.Probe:
         config = model.config.get_text_config(decoder=True)
         for module in model.modules():
             _fix_rope(module)
-        use_attention(model, attention.IMPLEMENTATION)
-        if hasattr(config, "_experts_implementation"):
-            config._experts_implementation = "batched_mm"
+        _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
         probe = attention.Probe()
         positions = torch.arange(attention.PROBE_TOKENS, device=model.device)[None]
         with torch.no_grad():
@@ -83,10 +87,21 @@ def last_logits(
     return logits
 
 
-def use_attention(model: Any, implementation: str) -> None:
+@contextlib.contextmanager
+def as_stock(model: Any) -> Iterator[None]:
+    """With the model's own attention and experts."""
+    _use(model, "eager", "eager")
+    try:
+        yield
+    finally:
+        _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
+
+
+def _use(model: Any, for_attention: str, for_experts: str) -> None:
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation = implementation  # type: ignore[union-attr]
+        config: Any = getattr(module, "config", None)
+        if hasattr(config, "_attn_implementation"):
+            config._attn_implementation, config._experts_implementation = for_attention, for_experts
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ class Checkpoint:
     """Opens what is small at once, so that bad input is refused before any weight is read."""
 
     def __init__(self, name: str) -> None:
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))
         is_local = os.path.isdir(folder)
         self.name = os.path.abspath(folder) if is_local else name
         if (is_local and not (folder / "config.json").exists()) or os.path.isfile(folder):

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -117,7 +116,7 @@ def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a user gave, over those of the file that `config` names."""
     values = {name: value for name, value in given.items() if value is not None}
     if "config" in values:
-        values = read_config(Path(values.pop("config"))) | values
+        values = read_config(values.pop("config")) | values
     parse.refuse_unknown("option", values, PARSERS)
     values = {name: PARSERS[name](name, value) for name, value in values.items()}
     if "model" not in values:
@@ -127,7 +126,7 @@ def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: object) -> dict[str, Any]:
     """Options from YAML or JSON, named as flags or as keywords."""
     text = parse.text_file("the config file", path, MAX_CONFIG_BYTES)
     try:

@@ -109,11 +109,8 @@ class Trials:
             decoded = steps(*steps.decode_inputs([(tokens[-1], length - 1, blocks)]))[0]
             ours = torch.stack([prefilled, decoded]).to(model.dtype)
             whole = torch.tensor([tokens], device=steps.device)
-            architecture.use_attention(model, "eager")
-            try:
+            with architecture.as_stock(model):
                 mismatch = mismatch_with(ours, lambda: model(whole).logits[0, -2:].to(model.dtype))
-            finally:
-                architecture.use_attention(model, attention.IMPLEMENTATION)
             if mismatch:
                 raise ModelError(f"with a paged KV cache its result {mismatch}")
 

@@ -20,7 +20,7 @@ from vllm.model_executor.layers.attention import Attention
 @contextlib.contextmanager
 def alone(vllm_config: Any) -> Iterator[None]:
     group = get_tp_group()
-    collectives = {
+    collectives: dict[str, Any] = {
         "_all_reduce_out_place": torch.clone,
         "_all_gather_out_place": lambda x, dim: torch.cat([x] * group.world_size, dim),
         "_reduce_scatter_out_place": lambda x, dim: x.chunk(group.world_size, dim)[0].clone(),

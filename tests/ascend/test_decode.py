@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support import caches
-from support.models import SMOL, save_tiny, stock_tokens, token_prompts
+from support.models import SMOL, save_family, save_tiny, stock_tokens, token_prompts
 from support.processes import NO_BUILDING, cli, fresh
 from torch.testing import assert_close
 from torch_npu import graph_engine
@@ -169,6 +169,20 @@ def test_reference_kernels_on_request(llama, monkeypatch, counts):
 def test_a_sliding_window(tmp_path, compiler):
     model = save_tiny(tmp_path / "model", "mistral", sliding_window=7)
     assert_stock_tokens(runner(model, compiler=compiler), model)
+
+
+@pytest.mark.parametrize(("family", "routed"), [("qwen3", 0), ("qwen3_moe", 2), ("deepseek_v3", 1)])
+def test_other_families_are_one_ge_graph(tmp_path, family, routed):
+    model = save_family(tmp_path / "model", family)
+    served = runner(model)
+    assert graph_engine.events["compiled"] == 1
+    assert operators()["GroupedMatmul"] == 2 * routed
+    assert_stock_tokens(served, model)
+
+
+def test_experts_in_an_acl_graph(tmp_path):
+    model = save_family(tmp_path / "model", "qwen3_moe")
+    assert_stock_tokens(runner(model, compiler="npugraph_ex"), model)
 
 
 def test_torchair_options_reach_its_config(llama):

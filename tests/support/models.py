@@ -59,3 +59,37 @@ def stock_tokens(model, prompts, max_tokens, dtype=torch.float32):
 def token_prompts(*lengths):
     generator = torch.Generator().manual_seed(1)
     return [torch.randint(3, 100, (length,), generator=generator).tolist() for length in lengths]
+
+
+_MOE = {"moe_intermediate_size": 48, "num_experts_per_tok": 2}
+_DEEPSEEK = _MOE | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "n_group": 2,
+    "topk_group": 1,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+}
+_STRETCHED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama": {
+        "rope_parameters": _STRETCHED
+        | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+    "qwen2": {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}},
+    "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": 7},
+    "gpt2": {},
+    "qwen3_moe": _MOE | {"head_dim": 16, "num_experts": 8},
+    "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK,
+}
+
+
+def save_family(folder, family):
+    return save_tiny(folder, family, **FAMILIES[family])

@@ -52,13 +52,13 @@ def send(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> 
         try:
             if name not in there:
                 return False
-            parcel, document = unpack(shelf, name, key)
+            _, document = unpack(shelf, name, key)
         except NewerFormatError:
             return True
         except FAULTS:
             return False
         blobs = document.blobs.items() if isinstance(document, Manifest) else ()
-        return parcel is not None and all(there.get(object_name(n)) == b.size for n, b in blobs)
+        return all(there.get(object_name(n)) == b.size for n, b in blobs)
 
     wanted = {manifest.kv_plan for manifest in manifests}
     for plan in inventory.plans(layout):

@@ -13,7 +13,7 @@ from graph_backend.kernels import ascend
 
 # Passes that assume a graph without writes are off, since ours writes in place already. Outputs are
 # cloned, since the next replay of any graph in the pool overwrites them.
-_SETTINGS = {
+_SETTINGS: dict[str, dict[str, Any]] = {
     "npugraph_ex": {
         "remove_noop_ops": False,
         "remove_cat_ops": False,

@@ -102,7 +102,7 @@ def _scatter(cache: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor) -> 
 def _convertible(piece: Piece) -> Expanded:
     importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom")
     importlib.import_module("torchair.ops._npu_fused_infer_attention_score")
-    versions = {
+    versions: dict[Any, Callable[..., Any]] = {
         kernels.paged_attention: _attention,
         kernels.paged_kv_write: functools.partial(kv_write_on_npu, scatter=_scatter),
     }

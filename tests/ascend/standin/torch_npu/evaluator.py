@@ -85,6 +85,11 @@ def _product(x, y, flip_x, flip_y, bias=None):
     return (product if bias is None else product + bias).to(x.dtype)
 
 
+def _grouped_product(a, x, weights, *rest):
+    named = {name: a[name] for name in ("split_item", "group_type")}
+    return operators.grouped_matmul([x], [weights], group_list=rest[5], **named)
+
+
 def _strided_slice(a, x, begin, end, *rest):
     axes, steps = (range(x.ndim), *rest) if len(rest) == 1 else (_ints(rest[0]), rest[1])
     steps = [1] * x.ndim if steps is None else _ints(steps)
@@ -139,6 +144,7 @@ _ELEMENTWISE = {
     "Swish": F.silu,
     "Relu": F.relu,
     "Less": torch.lt,
+    "LessEqual": torch.le,
     "Greater": torch.gt,
     "GreaterEqual": torch.ge,
     "Equal": torch.eq,
@@ -183,6 +189,7 @@ _OTHERS = {
     "ReduceMax": _reduce(torch.amax),
     "ArgMaxWithValue": lambda a, x: tuple(x.max(a["dimension"], a["keep_dims"]))[::-1],
     "TopKV2": lambda a, x, k: tuple(x.topk(int(k), a["dim"], a["largest"])),
+    "Sort": lambda a, x: tuple(x.sort(a["axis"], a["descending"])),
     "SoftmaxV2": lambda a, x: x.softmax(a["axes"][0]),
     "LayerNormV4": _layer_norm,
     "MatMul": lambda a, x, y, b=None: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),
@@ -192,5 +199,6 @@ _OTHERS = {
     "AddRmsNorm": lambda a, *given: operators.add_rms_norm(*given, a["epsilon"]),
     "RotaryMul": lambda a, *given: operators.rotary_mul(*given),
     "SwiGlu": lambda a, x: operators.swiglu(x, a["dim"]),
+    "GroupedMatmul": _grouped_product,
     "ScatterNdUpdate": lambda a, *given: operators.scatter_nd_update_(*given),
 }

@@ -62,6 +62,18 @@ def scatter_nd_update_(x, indices, updates):
     return x.index_put_(columns, updates)
 
 
+def grouped_matmul(xs, weights, *, group_list, split_item, group_type, **defaults):
+    [x], [stack] = xs, weights
+    _alike(x, stack)
+    _require((split_item, group_type, group_list.dtype) == (2, 0, torch.int64), "groups of rows")
+    _require(x.ndim == 2 and x.shape[1] == stack.shape[1] < 65536, "an inner axis under 65536")
+    _require(len(group_list) == len(stack) and group_list[-1] == len(x), "an end for each group")
+    groups = x.float().tensor_split(group_list.tolist()[:-1])
+    return [
+        torch.cat([rows @ w.float() for rows, w in zip(groups, stack, strict=True)]).to(x.dtype)
+    ]
+
+
 def attention(query, key, value, **given):
     table, heads, block = given["block_table"], given.get("num_heads", 1), given["block_size"]
     kv_heads, size = given.get("num_key_value_heads") or heads, query.shape[2] // heads
@@ -100,6 +112,7 @@ KERNELS = {
     "npu_add_rms_norm": add_rms_norm,
     "npu_swiglu": swiglu,
     "npu_rotary_mul": rotary_mul,
+    "npu_grouped_matmul": grouped_matmul,
     "npu_scatter_nd_update_": scatter_nd_update_,
     "npu_scatter_nd_update": lambda x, *rest: scatter_nd_update_(x.clone(), *rest),
     "npu_fused_infer_attention_score": attention,

@@ -1,0 +1,63 @@
+"""The families that Ascend users serve, through transformers' own classes."""
+
+import pytest
+import torch
+from support.models import FAMILIES, save_family, stock_tokens, token_prompts
+
+from graph_backend import ModelRunner
+
+PROMPTS = token_prompts(1, 21, 37)
+NATIVE = ("gpt2", "deepseek_v3")
+
+
+def runner(model, **options):
+    return ModelRunner(model, additional_config={"enable_graph_mode": True}, **options)
+
+
+def assert_stock_tokens_from_graphs(served, model, prompts, count):
+    expected = stock_tokens(model, prompts, count)
+    assert [result.token_ids for result in served.generate(prompts, count)] == expected
+    assert served._engine.step_counts == {"graph": count - 1, "eager": 0}
+    return expected
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiny_models(tmp_path, family, counts):
+    model = save_family(tmp_path / "model", family)
+    served = runner(model, batch_sizes=[4], compiler="inductor" if family in NATIVE else "fx")
+    expected = assert_stock_tokens_from_graphs(served, model, PROMPTS, 20)
+    assert counts("traces") == 1
+    # The test is worth something only if tokens depend on the context.
+    assert stock_tokens(model, [PROMPTS[1][-1:]], 20)[0] != expected[1]
+
+
+@pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_real_models(model):
+    served = runner(model, batch_sizes=[2], max_model_len=64)
+    assert_stock_tokens_from_graphs(served, model, ["The capital of France is", "def add(a,"], 6)
+
+
+@pytest.mark.parametrize("compiler", ["fx", "inductor"])
+def test_a_step_reads_only_the_chosen_experts_and_copies_none(tmp_path, compiler):
+    engine = runner(
+        save_family(tmp_path / "model", "qwen3_moe"), batch_sizes=[1], compiler=compiler
+    )._engine
+    layers = [layer.mlp for layer in engine.steps.model.model.layers]
+    inputs, chosen = engine.steps.decode_inputs([(5, 0, [0])]), []
+    hooks = [
+        layer.experts.register_forward_pre_hook(
+            lambda _, given: chosen.append(given[1][0].tolist())
+        )
+        for layer in layers
+    ]
+    expected = engine.steps(*inputs)
+    for layer, hook, used in zip(layers, hooks, chosen, strict=True):
+        hook.remove()
+        for weights in layer.experts.parameters():
+            weights[[expert for expert in range(8) if expert not in used]] = torch.nan
+    torch.testing.assert_close(engine.decode(*inputs), expected, rtol=1e-4, atol=1e-4)
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        engine.decode(*inputs)
+    sizes = [event.self_cpu_memory_usage for event in profile.events()]
+    assert 0 < max(sizes) < layers[0].experts.down_proj[0].nbytes

@@ -1,0 +1,93 @@
+"""The cache at 100, 1,000 and 10,000 entries, and a runner over 5,000 decode steps."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+import transformers
+from contender import open_engine
+from measuring import SMOL, Target, in_turns, report
+
+from graph_backend.cache import inventory
+from graph_backend.cache.key import GraphKey, digest
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.manifest import Blob, Entry
+from graph_backend.cache.store import GraphStore
+from graph_backend.runner.request import Sampling
+
+COUNTS = (100, 1000, 10000)
+
+
+def filled(root: Path, real: Entry, count: int) -> GraphKey:
+    """Copies of a real entry, each with a key and a program of its own. Returns the last key."""
+    layout = Layout(root)
+    layout.write_entry(real)
+    for number in range(count - 1):
+        key = GraphKey(real.manifest.ingredients | {"copy": str(number)})
+        program = f"# {number}\n".encode()
+        changes = {"key": key.digest, "id": digest(key.digest), "program": Blob.of(program)}
+        manifest = real.manifest.model_copy(update=changes)
+        layout.write(layout.blob(digest(program)), program)
+        layout.write(layout.manifest(manifest.key, manifest.id), manifest.encode())
+    return key
+
+
+def by_count(scratch: Path) -> dict[str, Any]:
+    open_engine(batch_sizes=[1], compiler="fx", cache_dir=scratch / "real")
+    layout = Layout(scratch / "real")
+    real = layout.read_entry(inventory.survey(layout).entries[0].manifest)
+
+    def python(*arguments: object) -> Any:
+        command = [sys.executable, *map(str, arguments)]
+        return lambda _: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    hits, commands = {}, {"bare python": python("-c", "pass")}
+    for count in COUNTS:
+        key = filled(root := scratch / str(count), real, count)
+        hits[f"hit {count}"] = lambda _, r=root, k=key: GraphStore(r).find(k, bool).manifest
+        for name, *more in (["list"], ["prune", "--max-size", "1TB"]):
+            given = ["-m", "graph_backend.cli", name, *more, "--cache-dir", root]
+            commands[f"{name} {count}"] = python(*given)
+    return in_turns(hits, 200) | in_turns(commands, 3)
+
+
+def over_steps(scratch: Path) -> dict[str, Any]:
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3}
+    config = transformers.AutoConfig.from_pretrained(SMOL, vocab_size=2048, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch / "model")
+    engine = open_engine(model=scratch / "model", batch_sizes=[2, 4], cache_dir=scratch / "steps")
+    process, sampling, marks = psutil.Process(), Sampling.create(51, ignore_eos=True), {}
+    for turn in range(1, 111):
+        engine.generate([[5, 6, 7]] * (turn % 4 + 1), sampling)
+        if turn in (10, 110):
+            memory = round(process.memory_info().rss / 2**20, 1)
+            marks[engine.step_counts["graph"]] = {"mib": memory, "files": process.num_fds()}
+    return marks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, help="write the JSON here too")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        times, marks = by_count(Path(scratch)), over_steps(Path(scratch))
+    ms = {name: figures["median"] for name, figures in times.items()}
+    before, after = marks.values()
+    allowed = 10 * ms["bare python"] + 1000
+    targets = [
+        Target("hit, 10,000 entries against 100", ms["hit 10000"] / ms["hit 100"], at_most=1.2),
+        Target("list, 10,000 against 1,000", ms["list 10000"] / ms["list 1000"], at_most=10),
+        Target("prune, 10,000 against 1,000", ms["prune 10000"] / ms["prune 1000"], at_most=10),
+        Target("list of 1,000, of 10 bare starts and 1 s", ms["list 1000"] / allowed, at_most=1),
+        Target("memory after 5,000 steps", after["mib"] / before["mib"], at_most=1.01),
+        Target("open files after 5,000 steps", after["files"] / before["files"], at_most=1),
+    ]
+    report({"ms": times, "after_steps": marks}, targets, given.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Draws the JSON of benchmark.py as one SVG."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+NAMES = {
+    "ours": "ascend-graph",
+    "stock": "torch.compile",
+    "aot_compile": "aot_compile",
+    "eager": "eager",
+}
+
+
+def draw(figures: dict[str, Any], path: Path) -> None:
+    steps = figures["step_ms"]
+    panels = {
+        "Cold start, s": figures["cold_seconds"],
+        "Warm start, s": figures["warm_seconds"],
+        **{
+            f"Step at batch size {size}, ms": {name: steps[name][size] for name in steps}
+            for size in ("1", "8")
+        },
+    }
+    chart = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, (title, results) in zip(chart.subplots(2, 2).flat, panels.items(), strict=True):
+        shown = {NAMES[name]: results[name]["median"] for name in NAMES if name in results}
+        colours = ["#0b6bcb"] + ["#a9b1ba"] * (len(shown) - 1)
+        axes.bar_label(axes.barh(*zip(*shown.items(), strict=True), color=colours), fmt=" %.3g")
+        axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
+        axes.set(xticks=[], xlim=(0, max(shown.values()) * 1.15), frame_on=False)
+        axes.tick_params(length=0)
+        axes.invert_yaxis()
+    where = f"{figures['machine']['cores']} CPU cores"
+    chart.suptitle(f"{figures['model']}, {figures['dtype']}, {where}. Lower is better.", size=10)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
+        chart.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    draw(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))
