@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support.models import FAMILIES, save_family, stock_tokens, token_prompts
+from support.models import FAMILIES, save_family, save_tiny, stock_tokens, token_prompts
 
-from graph_backend import ModelRunner
+from graph_backend import GraphError, ModelRunner
 
 PROMPTS = token_prompts(1, 21, 37)
 NATIVE = ("gpt2", "deepseek_v3")
@@ -61,3 +61,22 @@ def test_a_step_reads_only_the_chosen_experts_and_copies_none(tmp_path, compiler
         engine.decode(*inputs)
     sizes = [event.self_cpu_memory_usage for event in profile.events()]
     assert 0 < max(sizes) < layers[0].experts.down_proj[0].nbytes
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options", "reason"),
+    [
+        ("gemma2", {"head_dim": 16}, {}, "its attention takes softcap"),
+        ("doge", {}, {}, "an attention mask of its own"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "its result is off"),
+        (
+            "llama4_text",
+            {"floor_scale": 16, "intermediate_size_mlp": 32, "num_local_experts": 2},
+            {"max_model_len": 17},
+            "temperature changes of 16",
+        ),
+    ],
+)
+def test_what_would_be_wrong_is_refused_at_the_start(tmp_path, family, changes, options, reason):
+    with pytest.raises(GraphError, match=reason):
+        runner(save_tiny(tmp_path / "model", family, **changes), compiler="fx", **options)

@@ -1,6 +1,7 @@
 """What must not grow with depth, KV size or `max_model_len`, and the cost of one dispatch."""
 
 import argparse
+import functools
 import statistics
 import tempfile
 import timeit
@@ -12,6 +13,8 @@ import torch
 import transformers
 from contender import CONTEXT, STATIC_CACHE, open_engine, stepper
 from measuring import SMOL, Target, in_turns, report, run, spread
+
+from graph_backend.graphs.graph_set import GraphSet
 
 
 def cold_by_depth(scratch: Path, rounds: int) -> dict[int, Any]:
@@ -47,12 +50,12 @@ def dispatch_us(scratch: Path) -> dict[str, Any]:
     """Both sides call a graph that returns at once."""
     engine = open_engine(batch_sizes=[8], max_model_len=256, cache_dir=scratch / "limit")
     logits = torch.zeros(8, 1)
-    for graph in engine.decode._graphs.values():
-        graph._forward = lambda *inputs: (logits,)
+    (provider := engine.provider()).provide()
+    provider.graphs[8]._forward = lambda *inputs: (logits,)
 
-    def ours(rows: int) -> Callable[[], Any]:
+    def ours(rows: int, watch: Any) -> Callable[[], Any]:
         inputs = engine.steps.decode_inputs([(1, CONTEXT, range(16))] * rows)
-        return lambda: engine.decode(*inputs)
+        return functools.partial(GraphSet(provider, watch), *inputs)
 
     def idle(module: Any, inputs: Any) -> Callable[..., Any]:
         results = module.graph.output_node().args[0]
@@ -64,8 +67,10 @@ def dispatch_us(scratch: Path) -> dict[str, Any]:
     cache.early_initialization(8, config.num_key_value_heads, config.head_dim, model.dtype, "cpu")
     compiled = torch.compile(model, backend=idle, fullgraph=True, dynamic=False)
     calls = {
-        "ours": ours(8),
-        "ours, padded": ours(7),
+        "runner": ours(8, "nothing"),
+        "runner, padded": ours(7, "nothing"),
+        "vllm": ours(8, "weights"),
+        "capture": ours(8, "model"),
         "dynamo": lambda: compiled(input_ids=tokens, position_ids=tokens, past_key_values=cache),
     }
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -93,8 +98,11 @@ def main() -> None:
         Target("cold start, 60 layers against 6", ratio(cold, 60, 6), at_most=2),
         Target("pieces compiled for a new KV size", resized["pieces_compiled"], at_most=0),
         Target("step, max_model_len 8192 against 256", by_limit, at_most=1.1),
-        Target("dispatch, against Dynamo", ratio(calls, "dynamo", "ours"), 10),
-        Target("dispatch with padding, against Dynamo", ratio(calls, "dynamo", "ours, padded"), 10),
+        *(
+            Target(f"dispatch in {name}, against Dynamo", ratio(calls, "dynamo", name), 10)
+            for name in calls
+            if name != "dynamo"
+        ),
     ]
     figures = {"cold_seconds": cold, "new_kv_size": resized, "step_ms": steps, "call_us": calls}
     report(figures, targets, given.output)

@@ -6,6 +6,8 @@ Exits 1 if a family starts and then gives tokens other than transformers' own, o
 import argparse
 import json
 import multiprocessing
+import re
+import sys
 import tempfile
 import warnings
 from collections import defaultdict
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tiny_models import tiny_model
+from tiny_models import save_tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from graph_backend import GraphError, ModelRunner
@@ -27,7 +29,9 @@ PAGE = """# Model families
 `python tools/families.py` writes this page, here with transformers {version}. It serves a tiny
 random model of each causal-LM family from `fx` graphs in float32: three prompts of up to 41 tokens
 in one padded batch, past a sliding window of 8. *Right* means transformers' own greedy tokens.
-[Usage](usage.md#models) says what the test suite covers besides.
+
+Each model is its family's default configuration, made small. A checkpoint that turns on more, such
+as LFM2's convolutions, may still be refused: see [Usage](usage.md#models).
 
 | Result | Count | Families |
 |---|---|---|
@@ -54,13 +58,14 @@ def _result(family: str, folder: str) -> str:
     generator = torch.Generator().manual_seed(1)
     prompts = [torch.randint(5, 90, (n,), generator=generator).tolist() for n in PROMPT_LENGTHS]
     try:
-        tiny_model(family).save_pretrained(folder)
+        save_tiny_model(family, folder)
         stock = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         )
         stock(torch.tensor(prompts[:1]))
     except Exception as error:
-        return f"Not tried, since transformers cannot run the tiny model: {summary(error)[:90]}"
+        print(family, summary(error), file=sys.stderr)
+        return "Not tried: transformers itself cannot build or run the tiny model alone"
     runner = ModelRunner(
         folder,
         additional_config={"enable_graph_mode": True},
@@ -81,7 +86,7 @@ def _reason(error: GraphError, folder: str) -> str:
     text = str(error).replace(folder, "it").removeprefix("the runner cannot serve it: ")
     if text.startswith("cannot trace it: its Python"):
         return "its Python depends on a tensor's values, and cannot be traced"
-    return text.partition(";")[0].partition(" (")[0].partition(" is off by")[0].replace("|", "/")
+    return re.split(r";| \(| by \d", text)[0].replace("|", "/")
 
 
 def main() -> None:

@@ -27,28 +27,46 @@ _SMALL = {
 }
 _SIZES = {name: value for value, names in _SMALL.items() for name in names.split()}
 _NEEDED = "head_dim num_experts_per_tok n_routed_experts n_shared_experts n_group topk_group"
+_DERIVED = ("per_layer_config", "_name_or_path", "output_attentions")
+_TEXT_ONLY = ("gemma3n", "gemma4", "gemma4_unified")
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+# What a family's defaults leave open, and a checkpoint would give.
+_COMPLETIONS: dict[str, dict[str, Any]] = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
+    "hrm_text": {"num_layers_per_stack": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "nemotron": {"num_key_value_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+}
 
 
-def tiny_model(family: str) -> Any:
+def save_tiny_model(family: str, folder: str) -> None:
     default = transformers.CONFIG_MAPPING[family]()
-    config = type(default)(**_shrunk(default.to_dict()))
+    default = default.get_text_config() if family in _TEXT_ONLY else default
+    config = type(default)(**_shrunk(default.to_dict()) | _COMPLETIONS.get(family, {}))
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    own = config if isinstance(config, kind.config_class) else config.get_text_config()
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        size = kind._from_config(own).num_parameters()
     if size > MAX_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = kind._from_config(own, dtype=torch.float32)
     for parameter in model.requires_grad_(False).parameters():
         # Wide weights make tokens depend on the context, whatever the family's own start is.
         if parameter.ndim < 2 or parameter.std() < 0.1:
             parameter.add_(torch.randn_like(parameter) * 0.2)
-    return model
+    model.save_pretrained(folder)
+    config.save_pretrained(folder)
 
 
 def _shrunk(fields: dict[str, Any]) -> dict[str, Any]:
     layers = next((fields[name] for name in _SMALL[LAYERS].split() if fields.get(name)), None)
     small = {}
     for name, value in fields.items():
+        if name in _DERIVED:
+            continue
         if isinstance(value, dict) and name.endswith("config"):
             value = _shrunk(value)
         elif name in _SIZES and (isinstance(value, int | float) or name in _NEEDED.split()):

@@ -1,7 +1,8 @@
 """The graphs of one model, called as the model is."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -28,9 +29,14 @@ class _Route:
 
 
 class GraphSet:
-    """Runs a call through the smallest bucket that fits: pad, run, slice."""
+    """Runs a call through the smallest bucket that fits: pad, run, slice.
 
-    def __init__(self, provider: Provider, *, weights_only: bool = False) -> None:
+    `watch` is what each call checks for changes. "nothing" is for a model that no user can reach.
+    """
+
+    def __init__(
+        self, provider: Provider, watch: Literal["model", "weights", "nothing"] = "model"
+    ) -> None:
         subject, view = provider.subject, provider.view
         self._graphs = dict(sorted(provider.graphs.items()))
         self._output_trees = provider.output_trees
@@ -39,7 +45,10 @@ class GraphSet:
         self._autocast = fingerprint.autocast(self._device)
         self._expected = {n: buckets.spelled(subject.example(n), self._axes) for n in self._graphs}
         manifests = {size: graph.manifest for size, graph in self._graphs.items()}
-        self._watch = ModelWatch(view, manifests, weights_only=weights_only)
+        self._weights: Callable[[int], Sequence[torch.Tensor]]
+        self._weights = ModelWatch(view, manifests, weights_only=watch != "model").weights
+        if watch == "nothing":
+            self._weights = {size: self._weights(size) for size in manifests}.__getitem__
         self._routes: dict[buckets.Signature, _Route] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -50,7 +59,7 @@ class GraphSet:
             route = self._routes[signature] = self._route(call)
         if self._autocast != "off" or private.autocast_is_on():
             self._require_same_autocast()
-        weights, tensors = self._watch.weights(route.bucket), call.tensors
+        weights, tensors = self._weights(route.bucket), call.tensors
         if route.graph.written_arguments:
             _require_no_lost_alias(route, tensors)
         outputs = route.graph.run_fitted(weights, tensors, route.axes, route.padding, route.rows)

@@ -15,7 +15,7 @@ def padded_sizes(trace: Trace, graph: Graph, checker: Checker) -> tuple[list[int
     if trace.symbol is None:
         # The model took the size as a plain number, so the trace tells nothing of other sizes.
         sizes = tried = list(smaller)
-    elif any(_mixes_rows(node, trace.symbol) for node in trace.module.graph.nodes):
+    elif any(_mixes_rows(node, trace.symbol) for node in _live_nodes(trace.module.graph)):
         return [], []
     else:
         # torch's own operators assume a size other than 1 to choose layouts, so that size is tried.
@@ -28,6 +28,15 @@ def padded_sizes(trace: Trace, graph: Graph, checker: Checker) -> tuple[list[int
     if axes is None:
         return [], []
     return [size for size in sizes if results[size] == axes], axes
+
+
+def _live_nodes(graph: fx.Graph) -> set[fx.Node]:
+    live: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        is_pure = getattr(node.target, "namespace", None) == "aten" and not node.is_impure()
+        if not (is_pure and live.isdisjoint(node.users)):
+            live.add(node)
+    return live
 
 
 def _mixes_rows(node: fx.Node, batch: object) -> bool:

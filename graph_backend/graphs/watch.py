@@ -16,7 +16,7 @@ from graph_backend.graphs.view import ModelView
 class ModelWatch:
     """Follows weights that are replaced by others of the same kind, and refuses other changes.
 
-    With `weights_only`, for a model that no one else holds, attributes and hooks are not watched.
+    With `weights_only`, for an engine's model, attributes and hooks are not watched.
     """
 
     def __init__(
@@ -34,20 +34,6 @@ class ModelWatch:
             if not any(_is_under(path, name) for path in self._volatile)
         }
         self._bind(view)
-
-    def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
-        try:
-            is_same = all(map(is_, map(getitem, self._containers, self._keys), self._values))
-        except LookupError:
-            is_same = False
-        if not (is_same and list(map(len, self._collections)) == self._lengths):
-            self._rebind()
-        elif not self._layouts_hold(*self._tensors):
-            # That check also fails on entering or leaving inference mode, which changes nothing.
-            if list(map(TensorSpec.of, self._tensors)) != self._specs:
-                self._rebind()
-            self._layouts_hold = private.layout_check(self._tensors)
-        return self._weights[batch_size]
 
     def _bind(self, view: ModelView) -> None:
         self._view = view
@@ -67,6 +53,20 @@ class ModelWatch:
         held = [] if self._weights_only else view.containers
         self._collections = [found for path, found, _ in held if not self._is_volatile(path)]
         self._lengths = list(map(len, self._collections))
+
+    def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
+        try:
+            is_same = all(map(is_, map(getitem, self._containers, self._keys), self._values))
+        except LookupError:
+            is_same = False
+        if not (is_same and list(map(len, self._collections)) == self._lengths):
+            self._rebind()
+        elif not self._layouts_hold(*self._tensors):
+            # That check also fails on entering or leaving inference mode, which changes nothing.
+            if list(map(TensorSpec.of, self._tensors)) != self._specs:
+                self._rebind()
+            self._layouts_hold = private.layout_check(self._tensors)
+        return self._weights[batch_size]
 
     def _rebind(self) -> None:
         view = ModelView(self._view.model, self._view.is_ignored)

@@ -20,6 +20,8 @@ def max_model_len(config: Any, wanted: int | None) -> int:
     limits = {"the model's own limit": getattr(config, "max_position_embeddings", None)}
     # Past these lengths, what a token computes depends on how long its sequence will be.
     limits["the length of its attention chunks"] = getattr(config, "attention_chunk_size", None)
+    if getattr(config, "attn_temperature_tuning", False):
+        limits["the length at which its attention's temperature changes"] = config.floor_scale
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
         if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":

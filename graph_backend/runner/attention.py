@@ -32,11 +32,19 @@ class LayerCache(NamedTuple):
     values: Tensor  # [blocks, block_size, kv_heads * value_size]
 
 
+class _OwnMaskError(ModelError, AttributeError):
+    def __init__(self) -> None:
+        super().__init__("it builds an attention mask of its own")
+
+
 @dataclass(frozen=True)
 class _Mask:
     """Stands where a model expects its causal mask. A window of 0 means the whole context."""
 
     window: int
+
+    def __getattr__(self, name: str) -> Any:
+        raise _OwnMaskError
 
 
 class Pass:
@@ -137,7 +145,7 @@ def _attention(
     if paged is None:
         raise ModelError("it does not pass keywords on to its attention")
     if not isinstance(attention_mask, _Mask):
-        raise ModelError("it builds an attention mask of its own")
+        raise _OwnMaskError
     for name, given in others.items():
         if (isinstance(given, Tensor) and name not in _HARMLESS) or (name == "softcap" and given):
             raise ModelError(f"its attention takes {name}, which paged attention lacks")

@@ -85,7 +85,7 @@ class Engine:
         self._trials.fill_scratch(self._probe.samples)
         provider = self.provider()
         provider.provide(progress)
-        graphs = GraphSet(provider, weights_only=True)
+        graphs = GraphSet(provider, watch="nothing")
         for rows in range(1, self.options.max_num_seqs):
             with architecture.refusing(self.checkpoint.name):
                 graphs.bucket_for(rows)

@@ -95,7 +95,7 @@ class GraphLayer:
                 self._explanations = provider.explain_misses(self._reports)
                 return False
             provider.provide()
-        self._graphs = GraphSet(provider, weights_only=True)
+        self._graphs = GraphSet(provider, watch="weights")
         for rows in range(1, self._sizes[-1]):
             self._graphs.bucket_for(rows)
         self._store.record(self._kv.plan)

@@ -1,0 +1,55 @@
+"""What each released format version wrote, which every later release must open. Never edit it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import caches
+from support.processes import cli
+
+from graph_backend.cache import inventory
+from graph_backend.cache.document import FORMAT_VERSION
+from graph_backend.cache.layout import Layout
+from graph_backend.compilers.fx import FxCompiler
+from graph_backend.graphs.graph import Graph
+
+STORED = Path(__file__).with_name("stored")
+versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+def assert_whole(root):
+    listed = cli("list", "--json", "--cache-dir", root).json
+    assert [(entry["model"], entry["batch_size"]) for entry in listed] == [
+        ("Linear", 2),
+        ("tiny-llama", 2),
+    ]
+    assert cli("verify", "--json", "--cache-dir", root).json["sound"] == 2
+    assert "paged_attention" in cli("show", listed[1]["id"], "--cache-dir", root).ok().out
+    layout = Layout(root)
+    assert [(plan.num_blocks, plan.bytes) for plan in inventory.plans(layout)] == [(16, 65536)]
+    graph = Graph(layout.read_entry(inventory.find(layout, listed[0]["id"]).manifest), FxCompiler())
+    [output] = graph.run([torch.ones(2, 3), torch.ones(2)], [torch.ones(2, 3)])
+    assert output.tolist() == [[4, 4], [4, 4]]
+
+
+@versions
+def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_path):
+    shutil.copytree(STORED / f"v{version}/cache", cache)
+    for folder in (cache, *cache.iterdir()):
+        folder.chmod(0o755)
+    assert_whole(cache)
+    assert [model["misses"] for model in cli("stats", "--json").json["models"]] == [1, 1]
+    assert cli("prune", "--json").json["freed_bytes"] == 0
+    cli("export", tmp_path / "bundle").ok()
+    cli("import", tmp_path / "bundle", "--cache-dir", tmp_path / "again").ok()
+    assert_whole(tmp_path / "again")
+    cli("prune", "--all").ok()
+    assert not caches.files(cache)
+
+
+@versions
+def test_a_stored_bundle_imports_with_its_signature(version, cache):
+    key = {"GRAPH_CACHE_SIGNING_KEY": "test key"}
+    cli("import", STORED / f"v{version}/bundle.zip", env=key).ok()
+    assert_whole(cache)
