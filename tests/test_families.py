@@ -33,7 +33,7 @@ def test_tiny_models(tmp_path, family, counts):
 
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
 def test_real_models(model):
-    served = runner(model, batch_sizes=[2], max_model_len=64)
+    served = runner(model, batch_sizes=[2], max_model_len=64, compiler="fx")
     assert_stock_tokens_from_graphs(served, model, ["The capital of France is", "def add(a,"], 6)
 
 

@@ -45,7 +45,7 @@ def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_pa
     cli("import", tmp_path / "bundle", "--cache-dir", tmp_path / "again").ok()
     assert_whole(tmp_path / "again")
     cli("prune", "--all").ok()
-    assert not caches.files(cache)
+    assert list(caches.files(cache)) == ["locks/store.lock"]
 
 
 @versions

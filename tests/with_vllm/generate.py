@@ -8,7 +8,7 @@ import vllm
 if __name__ == "__main__":
     options, rounds = map(json.loads, sys.argv[1:])
     llm = vllm.LLM(dtype="float32", disable_log_stats=False, **options)
-    greedy = vllm.SamplingParams(temperature=0, max_tokens=24)
+    greedy = vllm.SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
     results = [llm.generate([{"prompt_token_ids": p} for p in each], greedy) for each in rounds]
     metrics = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     summary = {

@@ -23,6 +23,7 @@ def statuses(rank):
 def test_cold_and_warm_under_preemption_chunks_and_a_shared_prefix(llama):
     options = {
         "additional_config": {"enable_graph_mode": True, "graph_batch_sizes": [2]},
+        "block_size": 16,
         "max_model_len": 80,
         "max_num_batched_tokens": 16,
         "num_gpu_blocks_override": 9,
