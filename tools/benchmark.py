@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from measuring import SMOL, Target, report, run, spread
+from measuring import SMOL, Target, arguments, report, run, spread
 
 PEERS = ("stock", "aot_compile")
 
@@ -76,12 +76,10 @@ def targets(figures: dict[str, Any]) -> Iterator[Target]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--output", type=Path, help="write the JSON here too")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         figures = measure(given, Path(scratch))

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOL, TOOLS, Target, report, run, spread
+from measuring import SMOL, TOOLS, Target, arguments, report, run, spread
 
 SIZES = (1, 2, 4, 8)
 
@@ -27,10 +27,10 @@ class HostClock:
         function = getattr(owner, name)
 
         @functools.wraps(function)
-        def timed(*arguments: Any) -> Any:
+        def timed(*given: Any) -> Any:
             started = time.perf_counter()
             try:
-                return function(*arguments)
+                return function(*given)
             finally:
                 self._on_device += time.perf_counter() - started
 
@@ -83,11 +83,9 @@ def start(name: str, folder: str, model: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--output", type=Path, help="write the JSON here too")
     given = parser.parse_args()
     if given.start:
         print(json.dumps(start(*given.start)))

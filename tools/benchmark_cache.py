@@ -1,6 +1,5 @@
 """The cache at 100, 1,000 and 10,000 entries, and a runner over 5,000 decode steps."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -10,7 +9,7 @@ from typing import Any
 import psutil
 import transformers
 from contender import open_engine
-from measuring import SMOL, Target, in_turns, report
+from measuring import SMOL, Target, arguments, in_turns, report
 
 from graph_backend.cache import inventory
 from graph_backend.cache.key import GraphKey, digest
@@ -41,8 +40,8 @@ def by_count(scratch: Path) -> dict[str, Any]:
     layout = Layout(scratch / "real")
     real = layout.read_entry(inventory.survey(layout).entries[0].manifest)
 
-    def python(*arguments: object) -> Any:
-        command = [sys.executable, *map(str, arguments)]
+    def python(*given: object) -> Any:
+        command = [sys.executable, *map(str, given)]
         return lambda _: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
     hits, commands = {}, {"bare python": python("-c", "pass")}
@@ -70,9 +69,7 @@ def over_steps(scratch: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, help="write the JSON here too")
-    given = parser.parse_args()
+    given = arguments(__doc__, rounds=None).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         times, marks = by_count(Path(scratch)), over_steps(Path(scratch))
     ms = {name: figures["median"] for name, figures in times.items()}

@@ -1,6 +1,5 @@
 """What must not grow with depth, KV size or `max_model_len`, and the cost of one dispatch."""
 
-import argparse
 import functools
 import statistics
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from contender import CONTEXT, STATIC_CACHE, open_engine, stepper
-from measuring import SMOL, Target, in_turns, report, run, spread
+from measuring import SMOL, Target, arguments, in_turns, report, run, spread
 
 from graph_backend.graphs.graph_set import GraphSet
 
@@ -82,10 +81,7 @@ def dispatch_us(scratch: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--output", type=Path, help="write the JSON here too")
-    given = parser.parse_args()
+    given = arguments(__doc__, rounds=2).parse_args()
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         cold, resized = cold_by_depth(scratch := Path(folder), given.rounds), new_kv_size(scratch)
         steps, calls = step_by_limit(scratch), dispatch_us(scratch)

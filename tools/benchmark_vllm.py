@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOL, Target, report, run, spread
+from measuring import SMOL, Target, arguments, report, run, spread
 
 NEW_TOKENS = 48
 MODES = {
@@ -56,11 +56,9 @@ def start(mode: str, model: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = arguments(__doc__)
     parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--output", type=Path, help="write the JSON here too")
     given = parser.parse_args()
     if given.start:
         print(json.dumps(start(*given.start)))

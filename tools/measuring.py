@@ -1,5 +1,6 @@
 """What the benchmarks share: separate processes, spread, and targets as ratios."""
 
+import argparse
 import json
 import os
 import platform
@@ -18,14 +19,22 @@ TOOLS = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run(tool: str, *arguments: object, env: Mapping[str, object] | None = None) -> Any:
+def arguments(description: str | None, rounds: int | None = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--output", type=Path, help="write the JSON here too")
+    if rounds:
+        parser.add_argument("--rounds", type=int, default=rounds)
+    return parser
+
+
+def run(tool: str, *given: object, env: Mapping[str, object] | None = None) -> Any:
     """Run a tool in a new process, and return the JSON on the last line that it prints."""
-    command = [sys.executable, str(TOOLS / tool), *map(str, arguments)]
+    command = [sys.executable, str(TOOLS / tool), *map(str, given)]
     variables = os.environ | {name: str(value) for name, value in (env or {}).items()}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
-    print(tool, *arguments[:1], done.stdout.splitlines()[-1], file=sys.stderr)
+    print(tool, *given[:1], done.stdout.splitlines()[-1], file=sys.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 

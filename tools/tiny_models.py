@@ -32,7 +32,9 @@ _TEXT_ONLY = ("gemma3n", "gemma4", "gemma4_unified")
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # What a family's defaults leave open, and a checkpoint would give.
 _COMPLETIONS: dict[str, dict[str, Any]] = {
-    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "hrm_text": {"num_layers_per_stack": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},

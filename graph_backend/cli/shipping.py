@@ -24,7 +24,9 @@ Url = Annotated[str, typer.Argument(metavar="URL", help="A folder, s3://... or a
 def export(file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
     """Write entries and their KV plans to a bundle."""
     given = config.signing_key(), options.model_label(model)
-    _print("Exported", bundle.export(_trusted(cache_dir), parse.path("the bundle", file), *given), json)
+    _print(
+        "Exported", bundle.export(_trusted(cache_dir), parse.path("the bundle", file), *given), json
+    )
 
 
 def import_(
@@ -32,7 +34,11 @@ def import_(
 ) -> None:
     """Add a bundle's entries to the cache."""
     layout, given = _trusted(cache_dir), (config.signing_key(), options.model_label(model))
-    _print("Imported", _received(layout, bundle.import_(layout, parse.path("the bundle", file), *given)), json)
+    _print(
+        "Imported",
+        _received(layout, bundle.import_(layout, parse.path("the bundle", file), *given)),
+        json,
+    )
 
 
 def push(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:

@@ -149,7 +149,7 @@ def test_inside_an_engines_own_acl_graph(cache, counts):
     config = GraphConfig(cache, "npugraph_ex", compiler_options={"captured_by_engine": True})
     provider = Provider(subject, [2], config, GraphStore(cache), ModelView(model))
     provider.provide()
-    graphs, [x] = GraphSet(provider, weights_only=True), rows(2)
+    graphs, [x] = GraphSet(provider, watch="weights"), rows(2)
     assert (counts("pieces_compiled"), torch.npu.captures) == (2, [])
     with torch.npu.graph(captured := torch.npu.NPUGraph()):
         result = graphs(x)

@@ -29,8 +29,9 @@ def test_cold_and_warm_under_preemption_chunks_and_a_shared_prefix(llama):
         "num_gpu_blocks_override": 9,
     }
     rounds = [PROMPTS, PROMPTS[:1], [PROMPTS[0] + PROMPTS[1]]]
-    # vLLM starts helpers of its own, so processes cannot be ruled out here.
-    no_building = NO_BUILDING.replace("subprocess.Popen.__init__ = refuse", "")
+    # vLLM starts helpers of its own, and reads a transformers model's structure with an FX tracer.
+    own = ("subprocess.Popen", "torch.fx.Tracer")
+    no_building = "\n".join(line for line in NO_BUILDING.splitlines() if not line.startswith(own))
     for status, prelude in (("compiled", ""), ("hit", no_building)):
         result = generate(llama, rounds, prelude=prelude, **options)
         [rank] = result["ranks"]

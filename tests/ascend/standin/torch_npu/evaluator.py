@@ -171,6 +171,7 @@ _OTHERS = {
     "BroadcastTo": lambda a, x, shape: x.expand(_ints(shape)),
     "Expand": lambda a, x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
     "Fill": lambda a, shape, value: value.expand(_ints(shape)),
+    "Empty": lambda a, shape: torch.full(_ints(shape), 7).to(_dtype(a["dtype"])),
     "Range": lambda a, *bounds: torch.arange(*(b.item() for b in bounds), dtype=bounds[0].dtype),
     "ConcatV2": lambda a, *given: torch.cat(given[:-1], int(given[-1])),
     "Pack": lambda a, *given: torch.stack(given, a["axis"]),
