@@ -10,6 +10,7 @@ import json
 import os
 import tempfile
 import time
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,8 +71,10 @@ def start(name: str, folder: str, model: str) -> float:
     config = torchair.CompilerConfig()
     config.experimental_config.tiling_schedule_optimize = True
     for size in SIZES:
+        # It caches one graph for a function, so each size needs a function of its own.
+        code = steps.Steps.forward.__code__.replace(co_name=f"forward_{size}")
         step: Callable[..., Any] = torchair.inference.cache_compile(
-            engine.steps.forward,
+            types.MethodType(types.FunctionType(code, vars(steps)), engine.steps),
             config=config,
             dynamic=False,
             cache_dir=f"{folder}/{size}",
@@ -79,6 +82,7 @@ def start(name: str, folder: str, model: str) -> float:
         )
         with torch.no_grad():
             step(*engine.steps.decode_inputs([(5, 0, [row]) for row in range(size)]))
+    assert len(list(Path(folder).rglob("compiled_module"))) == len(SIZES)
     return clock.seconds()
 
 
