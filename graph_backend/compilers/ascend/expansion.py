@@ -1,6 +1,6 @@
 """From a piece to the graph that a vendor's compiler takes: fused, on the vendor's operators."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend import kernels
 from graph_backend.compilers.ascend.fusion import fuse
+from graph_backend.compilers.ascend.splicing import splice
 from graph_backend.compilers.protocol import Piece
 from graph_backend.kernels.library import KERNELS
 
@@ -49,13 +50,19 @@ def expand(
             expander.lengths[id(given[index])] = [next(numbers) for _ in range(len(given[index]))]
         return expander.run(*given[: len(inputs)])
 
+    def record_pure(function: Callable[..., Any], given: Sequence[Any]) -> fx.GraphModule:
+        return tracer.record(torch.func.functionalize(function), given, decompositions)
+
     tracer = private.FakeTracer()
     with tracer.active():
         fakes: list[Any] = [spec.empty() for spec in piece.inputs]
         rows = sum(len(fakes[index]) for index in length_inputs)
         fakes += [tracer.symbol(2, f"length_{row}") for row in range(rows)]
-        function = run if decompositions is None else torch.func.functionalize(run)
-        traced = tracer.record(function, fakes, decompositions)
+        if decompositions is None:
+            traced = tracer.record(run, fakes)
+        else:
+            spliced = splice(module.graph, fakes, expander.call_function, record_pure)
+            traced = spliced or record_pure(run, fakes)
     traced.graph.eliminate_dead_code()
     traced.recompile()
     return Expanded(traced, fakes, length_inputs, list(dict.fromkeys(expander.notes)))
