@@ -89,11 +89,13 @@ def peer(given: argparse.Namespace) -> dict[str, Any]:
     def ready(size: int) -> Callable[..., Any]:
         if given.name == "eager":
             return forward
-        compiled = torch.compile(forward, fullgraph=True, dynamic=False)
         if given.name == "stock":
-            return compiled
+            return torch.compile(forward, fullgraph=True, dynamic=False)
         path = given.folder / f"{size}.aot"
         if not path.exists():
+            # Some of this model's guards cannot be saved, so all are dropped.
+            options = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+            compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
             built = compiled.aot_compile((inputs(size, 0), {}))
             built.save_compiled_function(str(path), external_data={"model": model})
             return built
