@@ -62,4 +62,5 @@ test-torch-2.10:
 	.venv-2.10/bin/pytest -q -n 2 tests/ascend
 
 benchmark: setup
-	$(BIN)/python tools/benchmark.py
+	$(BIN)/python tools/benchmark.py --rounds 2 --output docs/benchmark.json
+	$(BIN)/python tools/chart.py docs/benchmark.json docs/benchmark.svg
