@@ -34,8 +34,8 @@ _SETTINGS = {
     "cpp.vec_isa_ok": True,
     # Its patterns take seconds to set up, and reorder arithmetic.
     "pattern_matcher": False,
-    # Round half-precision values wherever eager does.
-    "emulate_precision_casts": True,
+    # Round half-precision values wherever eager does. In torch 2.10 this breaks vectorised code.
+    "emulate_precision_casts": torch.__version__ >= "2.13",
 }
 # Threads are counted when a kernel runs, since an entry may be served on another machine.
 _THREADED = {"cpp.threads": 8, "cpp.dynamic_threads": True}

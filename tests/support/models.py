@@ -86,7 +86,7 @@ FAMILIES = {
     "mistral": {"sliding_window": 7},
     "gpt2": {},
     "qwen3_moe": _MOE | {"head_dim": 16, "num_experts": 8},
-    "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},
+    "deepseek_v2": _DEEPSEEK,
     "deepseek_v3": _DEEPSEEK,
 }
 
