@@ -4,9 +4,7 @@ Both run the vendor's Python over the tests' stand-in for the native code, so th
 only: tracing, converting, storing and loading. Time in the stand-in device is left out.
 """
 
-import argparse
 import functools
-import json
 import os
 import tempfile
 import time
@@ -15,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOL, TOOLS, Target, arguments, report, run, spread
+from measuring import TOOLS, Target, arguments_or_start, report, run, spread
 
 SIZES = (1, 2, 4, 8)
 
@@ -87,13 +85,7 @@ def start(name: str, folder: str, model: str) -> float:
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("--model", default=SMOL)
-    given = parser.parse_args()
-    if given.start:
-        print(json.dumps(start(*given.start)))
-        return
+    given = arguments_or_start(__doc__, start)
     tests = TOOLS.parent / "tests"
     env = {"PYTHONPATH": f"{tests}{os.pathsep}{tests / 'ascend/standin'}"}
     times: dict[str, list[float]] = {"ours": [], "cache_compile": []}

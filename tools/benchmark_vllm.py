@@ -1,13 +1,11 @@
 """Graph mode in vLLM, beside vLLM's own compile route and `enforce_eager`. Run it in .venv-vllm."""
 
-import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOL, Target, arguments, report, run, spread
+from measuring import Target, arguments_or_start, report, run, spread
 
 NEW_TOKENS = 48
 MODES = {
@@ -56,13 +54,7 @@ def start(mode: str, model: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("--model", default=SMOL)
-    given = parser.parse_args()
-    if given.start:
-        print(json.dumps(start(*given.start)))
-        return
+    given = arguments_or_start(__doc__, start)
     with tempfile.TemporaryDirectory() as scratch:
         homes = ("GRAPH_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
         env = LOCAL | {name: f"{scratch}/{name}" for name in homes}

@@ -27,6 +27,18 @@ def arguments(description: str | None, rounds: int | None = 3) -> argparse.Argum
     return parser
 
 
+def arguments_or_start(description: str | None, start: Callable[..., Any]) -> argparse.Namespace:
+    """For a tool that `run`s itself: given positional arguments, it makes one start and exits."""
+    parser = arguments(description)
+    parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--model", default=SMOL)
+    given = parser.parse_args()
+    if given.start:
+        print(json.dumps(start(*given.start)))
+        raise SystemExit
+    return given
+
+
 def run(tool: str, *given: object, env: Mapping[str, object] | None = None) -> Any:
     """Run a tool in a new process, and return the JSON on the last line that it prints."""
     command = [sys.executable, str(TOOLS / tool), *map(str, given)]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from graph_backend.kernels import ascend
-from graph_backend.kernels.library import NpuKernel, define
+from graph_backend.kernels.library import NpuKernel, define, first_broken
 
 
 def reference(
@@ -47,8 +47,7 @@ def _limits(x: Tensor, weights: Tensor, experts: Tensor) -> str | None:
         "float16 or bfloat16": x.dtype == weights.dtype in (torch.float16, torch.bfloat16),
         "layers narrower than 65536": max(weights.shape[1:]) < 65536,
     }
-    broken = next((limit for limit, holds in limits.items() if not holds), None)
-    return broken and f"npu_grouped_matmul takes {broken}"
+    return first_broken("npu_grouped_matmul", limits)
 
 
 expert_linear = define(

@@ -1,7 +1,7 @@
 """The operator namespace, and the choice between a vendor's kernel and our reference."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,10 @@ def define(
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
     KERNELS[operator] = kernel
     return operator
+
+
+def first_broken(operator: str, limits: Mapping[str, bool]) -> str | None:
+    return next((f"{operator} takes {limit}" for limit, holds in limits.items() if not holds), None)
 
 
 def alike(operator: str, *tensors: torch.Tensor) -> str | None:

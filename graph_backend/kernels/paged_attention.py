@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, define
+from graph_backend.kernels.library import NpuKernel, define, first_broken
 
 
 def reference(
@@ -120,8 +120,7 @@ def _limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object
         "a block size that is a multiple of 16, up to 512": block_size in range(16, 513, 16),
         "fewer than 2^31 values in a layer's cache": key_cache.numel() < 2**31,
     }
-    broken = next((limit for limit, holds in limits.items() if not holds), None)
-    return broken and f"npu_fused_infer_attention_score takes {broken}"
+    return first_broken("npu_fused_infer_attention_score", limits)
 
 
 paged_attention = define(

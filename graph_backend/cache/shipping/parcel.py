@@ -4,14 +4,17 @@ import hashlib
 import hmac
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from graph_backend._errors import DamagedError, UntrustedError
 from graph_backend.cache.document import Digest, Document
 from graph_backend.cache.key import digest
 from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Blob, Entry, Manifest
 
 MAX_OBJECT_BYTES = 8 * 2**30
+_SHELF = Layout(Path())  # files travel under the names that they have in a cache
 
 
 class Parcel(Document):
@@ -58,9 +61,9 @@ class Parcel(Document):
 
 def name_of(document: Manifest | KVPlan) -> str:
     if isinstance(document, Manifest):
-        return f"entries/{document.key}/{document.id}.json"
-    return f"plans/{document.scope}/{document.id}.json"
+        return _SHELF.manifest(document.key, document.id).as_posix()
+    return _SHELF.plan(document.scope, document.id).as_posix()
 
 
 def object_name(name: str) -> str:
-    return f"objects/{name[:2]}/{name}"
+    return _SHELF.blob(name).as_posix()
