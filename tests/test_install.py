@@ -14,7 +14,10 @@ PROJECT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job(source, llama, tmp_path):
+def test_an_installed_copy_runs_the_main_job(source, llama, tmp_path, monkeypatch):
+    # With the checkout on the path, pip takes its egg-info for an install and does nothing.
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.chdir(tmp_path)
     copy, home = tmp_path / "copy", tmp_path / "venv"
     shutil.copytree(PROJECT / "graph_backend", copy / "graph_backend")
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
@@ -37,13 +40,7 @@ def test_an_installed_copy_runs_the_main_job(source, llama, tmp_path):
     assert (packages / "graph_backend/py.typed").exists()
 
     def run(*arguments):
-        return fresh(
-            *arguments,
-            "--json",
-            python=home / "bin/graph-cache",
-            cwd=tmp_path,
-            env={"PYTHONPATH": None},
-        )
+        return fresh(*arguments, "--json", python=home / "bin/graph-cache")
 
     options = ["--model", llama, "--batch-sizes", "2"]
     assert run("warm", *options).statuses == ["compiled"]
