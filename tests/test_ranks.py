@@ -2,10 +2,12 @@ from support.processes import Started, write
 
 PROGRAM = """
     import json, sys, torch.distributed as dist
-    from graph_backend.graphs.ranks import Proposal, agree
-    rank, store, proposal = int(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
+    from graph_backend.cache.kv_plan import KVSupply
+    from graph_backend.graphs.ranks import agree
+    rank, store = int(sys.argv[1]), sys.argv[2]
+    sizes, budget, tolerance, recorded = json.loads(sys.argv[3])
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    agreed = agree(Proposal(*proposal), dist.group.WORLD)
+    agreed = agree(sizes, KVSupply(budget, tolerance, False, recorded), dist.group.WORLD)
     dist.barrier()
     print(json.dumps([agreed.budget, agreed.tolerance, sorted(agreed.recorded_blocks)]))
     """

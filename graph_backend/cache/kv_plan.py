@@ -28,6 +28,16 @@ class KVPlan(Document):
 
 
 @dataclass(frozen=True)
+class KVSupply:
+    """The bytes on offer, and the sizes that have graphs. An exact budget is the user's own."""
+
+    budget: int
+    tolerance: int
+    is_exact: bool
+    recorded_blocks: Collection[int] = ()
+
+
+@dataclass(frozen=True)
 class KVDemand:
     """`min_blocks` holds one sequence. `max_blocks` holds all; None if prefixes are shared."""
 
@@ -51,8 +61,12 @@ class KVDemand:
         what = f"the KV-cache budget of {budget} bytes, less the tolerance of {tolerance} bytes,"
         return min(self._at_least_one_sequence(budget - tolerance, what), most)
 
-    def would_reuse(self, budget: int, tolerance: int, recorded: Collection[int]) -> bool:
-        return bool(recorded) and self.blocks_within(budget, tolerance, recorded) in recorded
+    def is_settled_by(self, supply: KVSupply) -> bool:
+        """Whether there is no need to look for more recorded sizes."""
+        recorded = supply.recorded_blocks
+        if supply.is_exact or not recorded:
+            return supply.is_exact
+        return self.blocks_within(supply.budget, supply.tolerance, recorded) in recorded
 
     def blocks_exactly(self, size: int) -> int:
         return self._at_least_one_sequence(size, f"kv_cache_memory_bytes of {size}")
@@ -75,17 +89,16 @@ class KVSizing:
     reused: bool
 
     @classmethod
-    def of(
-        cls,
-        scope: str,
-        model: str,
-        demand: KVDemand,
-        blocks: int,
-        budget: int,
-        recorded: Collection[int],
+    def choose(
+        cls, scope: str, model: str, demand: KVDemand, supply: KVSupply, *, reuse: bool
     ) -> "KVSizing":
+        if supply.is_exact:
+            blocks = demand.blocks_exactly(supply.budget)
+        else:
+            usable = supply.recorded_blocks if reuse else ()
+            blocks = demand.blocks_within(supply.budget, supply.tolerance, usable)
         plan = KVPlan(scope=scope, model=model, block_bytes=demand.block_bytes, num_blocks=blocks)
-        return cls(plan, budget, blocks in recorded)
+        return cls(plan, supply.budget, blocks in supply.recorded_blocks)
 
     def report(self) -> dict[str, int | bool]:
         return {"bytes": self.plan.bytes, "num_blocks": self.plan.num_blocks, "reused": self.reused}

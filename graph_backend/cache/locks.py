@@ -16,8 +16,15 @@ BUILD_PATIENCE = 3600
 STORE_PATIENCE = 120
 
 
+def for_writing(layout: Layout) -> contextlib.AbstractContextManager[None]:
+    """Keeps `prune` from files whose manifest is yet to be written."""
+    return exclusive(layout, layout.store_lock, STORE_PATIENCE)
+
+
 @contextlib.contextmanager
-def exclusive(layout: Layout, path: Path, patience: float, waiting: str = "") -> Iterator[None]:
+def exclusive(
+    layout: Layout, path: Path, patience: float, waiting: str = "", *, quiet: bool = False
+) -> Iterator[None]:
     """Hold a lock if it can be had within `patience` seconds, and go on without it otherwise."""
     # A soft lock would outlive a killed holder, and block every later start.
     lock = filelock.FileLock(path, fallback_to_soft=False)
@@ -30,7 +37,7 @@ def exclusive(layout: Layout, path: Path, patience: float, waiting: str = "") ->
                 logger.info("%s", waiting)
             lock.acquire(timeout=patience)
     except filelock.Timeout:
-        if patience >= STORE_PATIENCE:
+        if not quiet:
             logger.warning("%s has been held for %d s; going on without it", path, patience)
     except (OSError, NotImplementedError) as error:
         logger.debug("going on without the lock %s: %s", path, error)

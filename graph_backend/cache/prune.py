@@ -51,7 +51,7 @@ class Pruned:
 def prune(layout: Layout, selection: Selection, *, dry_run: bool = False) -> Pruned:
     if dry_run or not layout.root.is_dir():
         return _plan(layout, selection)
-    with locks.exclusive(layout, layout.store_lock, locks.STORE_PATIENCE):
+    with locks.for_writing(layout):
         pruned = _plan(layout, selection)
         for path in pruned.files:
             path.unlink(missing_ok=True)

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from graph_backend import config
@@ -11,7 +12,7 @@ from graph_backend._errors import CacheError, DamagedError, NewerFormatError
 from graph_backend._log import logger, warn_once
 from graph_backend.cache import locks, prune, usage
 from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.kv_plan import KVDemand, KVPlan, KVSupply
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Entry, Files, Manifest, PieceRecord
 from graph_backend.cache.shipping.fallback import Fallback
@@ -85,12 +86,12 @@ class GraphStore:
                     return {name: layout.read_blob(blob) for name, blob in record.files.items()}
         return None
 
-    def recorded_blocks(self, scope: str, suffice: Callable[[Collection[int]], bool]) -> set[int]:
-        """The KV sizes that graphs were built for. The remote is asked unless these `suffice`."""
+    def with_recorded_sizes(self, scope: str, demand: KVDemand, supply: KVSupply) -> KVSupply:
+        """Adds the KV sizes that graphs were built for. The remote is asked only if none fits."""
         blocks = {plan.num_blocks for plan in self._plans(scope)}
-        if self._remote and not suffice(blocks):
+        if self._remote and not demand.is_settled_by(replace(supply, recorded_blocks=blocks)):
             blocks |= {plan.num_blocks for plan in self._remote.plans(scope)}
-        return blocks
+        return replace(supply, recorded_blocks=blocks)
 
     def building(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Lets one process build while the others wait, and then hit."""
@@ -198,7 +199,7 @@ class GraphStore:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with locks.exclusive(self.layout, self.layout.store_lock, locks.STORE_PATIENCE):
+            with locks.for_writing(self.layout):
                 yield
         except OSError as error:
             self._writable = False

@@ -27,7 +27,7 @@ def read(layout: Layout, model: str) -> Usage:
 def add(layout: Layout, model: str, more: Usage) -> None:
     """Gives up without a word where the cache is read-only, full or busy."""
     lock = layout.build_lock(digest("usage"))
-    with contextlib.suppress(OSError, CacheError), locks.exclusive(layout, lock, patience=1):
+    with contextlib.suppress(OSError, CacheError), locks.exclusive(layout, lock, 1, quiet=True):
         so_far = Usage()
         with contextlib.suppress(FileNotFoundError, DamagedError):
             so_far = layout.read_document(layout.usage(model), Usage)

@@ -11,7 +11,7 @@ import torch
 from graph_backend._errors import InputError, ModelError
 from graph_backend._log import tell
 from graph_backend.cache.key import digest_json
-from graph_backend.cache.kv_plan import KVDemand, KVSizing
+from graph_backend.cache.kv_plan import KVDemand, KVSizing, KVSupply
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import observe_steps
 from graph_backend.graphs.graph_set import GraphSet
@@ -163,17 +163,11 @@ class Engine:
         demand = KVDemand(layout.block_bytes, one, one * options.max_num_seqs)
         weights = sum(parameter.numel() for parameter in model.parameters())
         scope = digest_json([type(model).__name__, weights, repr(layout), model.device.type])
-        exact, tolerance = options.kv_cache_memory_bytes, options.kv_tolerance
+        exact = options.kv_cache_memory_bytes
         budget = options.kv_budget if exact is None else exact
         if budget is None:
             budget = self.device.kv_budget(model, options, self.max_model_len)
-        recorded = self._store.recorded_blocks(
-            scope, lambda known: exact is not None or demand.would_reuse(budget, tolerance, known)
-        )
-        if exact is None:
-            blocks = demand.blocks_within(
-                budget, tolerance, recorded if options.reuse_kv_size else ()
-            )
-        else:
-            blocks = demand.blocks_exactly(exact)
-        return KVSizing.of(scope, self.checkpoint.name, demand, blocks, budget, recorded)
+        supply = KVSupply(budget, options.kv_tolerance, is_exact=exact is not None)
+        supply = self._store.with_recorded_sizes(scope, demand, supply)
+        name = self.checkpoint.name
+        return KVSizing.choose(scope, name, demand, supply, reuse=options.reuse_kv_size)

@@ -16,7 +16,7 @@ from graph_backend import kernels
 from graph_backend._errors import SettingError
 from graph_backend._log import logger, tell, warn_once
 from graph_backend.cache.key import digest_json
-from graph_backend.cache.kv_plan import KVDemand, KVSizing
+from graph_backend.cache.kv_plan import KVDemand, KVSizing, KVSupply
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import kv_tolerance_bytes, observe_steps
 from graph_backend.graphs import ranks
@@ -59,7 +59,6 @@ class GraphLayer:
     def plan_kv(self, measured: int, layers: Mapping[str, Any]) -> int:
         """The bytes that vLLM is to use, out of those that it has measured."""
         config, cache = self._vllm_config, self._vllm_config.cache_config
-        exact = cache.kv_cache_memory_bytes
         specs = [layer.spec for layer in layers.values()]
         each = -(-config.model_config.max_model_len // min(spec.block_size for spec in specs))
         most = each * config.scheduler_config.max_num_seqs + 1  # vLLM keeps one block back
@@ -67,20 +66,12 @@ class GraphLayer:
         demand = KVDemand(block_bytes, 1, None if cache.enable_prefix_caching else most)
         weights = sum(parameter.numel() for parameter in self._model.parameters())
         scope = digest_json(["vllm", weights, block_bytes, len(specs), self._device.type])
-        budget, tolerance = self._carried.get("kv_budget") or int(measured), kv_tolerance_bytes()
-        recorded = self._store.recorded_blocks(
-            scope, lambda known: bool(exact) or demand.would_reuse(budget, tolerance, known)
-        )
-        own = ranks.Proposal(self._sizes, budget, tolerance, recorded)
-        agreed = ranks.agree(own, get_tp_group().cpu_group)
-        usable = agreed.recorded_blocks if configuring.settings_of(config).reuse_kv_size else ()
-        if exact:
-            blocks = demand.blocks_exactly(agreed.budget)
-        else:
-            blocks = demand.blocks_within(agreed.budget, agreed.tolerance, usable)
-        self._kv = KVSizing.of(
-            scope, self._label, demand, blocks, agreed.budget, agreed.recorded_blocks
-        )
+        budget = self._carried.get("kv_budget") or int(measured)
+        supply = KVSupply(budget, kv_tolerance_bytes(), is_exact=bool(cache.kv_cache_memory_bytes))
+        supply = self._store.with_recorded_sizes(scope, demand, supply)
+        supply = ranks.agree(self._sizes, supply, get_tp_group().cpu_group)
+        reuse = configuring.settings_of(config).reuse_kv_size
+        self._kv = KVSizing.choose(scope, self._label, demand, supply, reuse=reuse)
         return self._kv.plan.bytes
 
     def prepare(self, kv_blocks: int) -> bool:

@@ -98,7 +98,7 @@ def receive(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) 
                 moved.present += 1
                 continue
             entry = parcel.entry(manifest, read)
-            with locks.exclusive(layout, layout.store_lock, locks.STORE_PATIENCE):
+            with locks.for_writing(layout):
                 layout.write_entry(entry)
             moved.entries += 1
     known = {plan.id for plan in inventory.plans(layout)}
@@ -106,7 +106,7 @@ def receive(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) 
         with _noting(name, moved):
             _, plan = unpack(shelf, name, key)
             if isinstance(plan, KVPlan) and plan.id in plans - known:
-                with locks.exclusive(layout, layout.store_lock, locks.STORE_PATIENCE):
+                with locks.for_writing(layout):
                     layout.write(layout.plan(plan.scope, plan.id), plan.encode())
                 moved.plans += 1
     return moved
