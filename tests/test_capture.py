@@ -241,3 +241,15 @@ def test_a_failing_cxx_compiler_is_raised(monkeypatch):
     monkeypatch.setenv("CXX_COMPILER", "false")
     with pytest.raises(GraphError, match="false failed"):
         capture(Net(), sizes=[2], compiler="auto")
+
+
+def test_a_change_that_no_key_sees_and_only_several_rows_show(tmp_path, counts):
+    def model(x):
+        return x if len(x) == 1 else x * float((tmp_path / "scale").read_text())
+
+    for scale in (2, 3):
+        (tmp_path / "scale").write_text(str(scale))
+        graphs = capture(model, sizes=[1, 2, 4, 8])
+        for size in (2, 4, 8):
+            assert_close(graphs(torch.ones(size, 8)), torch.full((size, 8), float(scale)))
+    assert (counts("damaged"), counts("hits")) == (3, 1)

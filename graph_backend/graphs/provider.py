@@ -1,7 +1,8 @@
 """Getting a subject's graphs: from the cache where they are, and into it first where not."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -137,32 +138,49 @@ class Provider:
         return None
 
     def _load_missing(self) -> None:
-        fetched = self._store.fetched
-        # Largest first, so that smaller graphs fit into the device memory that it has taken.
-        for size in reversed(self._missing()):
-            while size not in self.graphs and (found := self._find(size)):
-                if graph := self._load(*found):
-                    count("hits")
-                    self._serve(graph, "hit")
+        fetched, sizes = self._store.fetched, self._missing()
+        while sizes:
+            sizes = self._load(sizes)  # another layer, or the remote, may have a sound entry
         if self._store.fetched > fetched:
             self._store.apply_size_limit()
 
-    def _load(self, entry: Entry, compiler: Compiler) -> Graph | None:
-        form = entry.manifest.calling.output_form
+    def _load(self, sizes: Sequence[int]) -> list[int]:
+        """Serve each entry that passes its trial. Returns the sizes of those that failed."""
+        failed: list[int] = []
+        loaded: dict[int, Graph] = {}
+        # Eager is quickest on few rows, but one row would not show how rows affect each other.
+        order = sorted(sizes, key=lambda size: (size == 1, size))
+        # Largest first, so that smaller graphs fit into the device memory that it has taken.
+        for size in sorted(sizes, reverse=True):
+            if found := self._find(size):
+                with self._on_trial(found[0].manifest, failed):
+                    graph = Graph(*found)
+                    if size > order[0]:
+                        self._checker.exercise(graph)
+                    loaded[size] = graph
+        for size in filter(loaded.__contains__, order):
+            graph = loaded[size]
+            with self._on_trial(graph.manifest, failed):
+                # One comparison finds a change that neither the key nor the reads caught. It also
+                # gives the result's structure, which could not be stored without pickling classes.
+                if (form := graph.calling.output_form) not in self.output_trees:
+                    self.output_trees[form] = self._checker.compare(graph)
+                elif size <= order[0]:
+                    self._checker.exercise(graph)
+            if size not in failed:
+                count("hits")
+                self._serve(graph, "hit")
+        return failed
+
+    @contextlib.contextmanager
+    def _on_trial(self, manifest: Manifest, failed: list[int]) -> Iterator[None]:
         try:
-            graph = Graph(entry, compiler)
-            # One comparison finds a change that neither the key nor the reads caught. It also
-            # gives the result's structure, which could not be stored without pickling classes.
-            if form in self.output_trees:
-                self._checker.exercise(graph)
-            else:
-                self.output_trees[form] = self._checker.compare(graph)
+            yield
         except InputError:
             raise
         except Exception as error:
-            self._store.set_aside(entry.manifest, summary(error))
-            return None
-        return graph
+            self._store.set_aside(manifest, summary(error))
+            failed.append(manifest.batch_size)
 
     def _build(self, sizes: list[int]) -> None:
         from graph_backend.graphs.build import Builder  # a warm start never needs it
