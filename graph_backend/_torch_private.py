@@ -20,6 +20,11 @@ autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
 set_grad_enabled = torch._C._set_grad_enabled
+# What Inductor's wrappers use. They go around the dispatcher.
+_guards: Any = torch._C._dynamo.guards
+assert_size_stride = _guards.assert_size_stride
+empty_on_cpu = _guards._empty_strided_cpu
+reinterpret = _guards._reinterpret_tensor
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -42,8 +47,7 @@ def has_operator_overrides(tensor: torch.Tensor) -> bool:
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """One native call that tells if tensors still have these dtypes, shapes and strides."""
-    guards: Any = torch._C._dynamo.guards
-    check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return check  # type: ignore[no-any-return]
 
 

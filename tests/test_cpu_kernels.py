@@ -9,7 +9,7 @@ from test_kernels import attention_case
 from torch.testing import assert_close
 
 from graph_backend import kernels
-from graph_backend.compilers import toolchain
+from graph_backend.compilers.native import pieces, toolchain
 from graph_backend.kernels.cpu import CPU_KERNELS, DTYPES
 
 # The second has the 128-bit vectors, and so the tiles, of an Arm processor.
@@ -20,13 +20,14 @@ dtypes = st.sampled_from(DTYPES)
 
 @functools.cache
 def library(source, flags):
-    return toolchain.load_library(toolchain.build_library(source, ["-ffp-contract=fast", *flags]))
+    return toolchain.build_library(source, ["-ffp-contract=fast", *flags])
 
 
 def tuned(operator, *arguments, flags=()):
     kernel = CPU_KERNELS[operator]
     assert kernel.takes(*arguments)
-    return kernel.bind(library(kernel.source(), flags), operator)(*arguments)
+    native = pieces.bind(library(kernel.source(), flags), kernel.symbol, IndexError)
+    return kernel.bind(native, operator)(*arguments)
 
 
 def assert_like_reference(operator, *arguments, flags):

@@ -223,7 +223,7 @@ def test_other_cpu_features_miss_and_are_explained(llama):
     options = ["--model", llama, "--batch-sizes", "1", "--json"]
     cli("warm", *options).ok()
     prelude = """
-        from graph_backend.compilers import toolchain
+        from graph_backend.compilers.native import toolchain
         other = toolchain.cpu_identity() | {"cpu.features": "neon"}
         toolchain.cpu_identity = lambda: other
         """

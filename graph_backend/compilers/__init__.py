@@ -2,7 +2,7 @@
 
 from graph_backend._errors import SettingError
 from graph_backend.compilers.fx import FxCompiler
-from graph_backend.compilers.inductor import InductorCompiler
+from graph_backend.compilers.native.inductor import InductorCompiler
 from graph_backend.compilers.protocol import Compiler
 from graph_backend.config import GraphConfig
 

@@ -53,6 +53,22 @@ class Piece:
     graph: fx.Graph
     operator: Any = None
 
+    @classmethod
+    def cut_out(cls, nodes: Sequence[fx.Node]) -> tuple["Piece", list[fx.Node], list[fx.Node]]:
+        """A copy of these nodes, with the nodes that are its inputs and its outputs."""
+        inside = set(nodes)
+        used = (source for node in nodes for source in node.all_input_nodes)
+        inputs = list(dict.fromkeys(source for source in used if source not in inside))
+        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(f"a{index}") for index, node in enumerate(inputs)}
+        for node, placeholder in copies.items():
+            placeholder.meta = dict(node.meta)
+        for node in nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node in outputs))
+        return cls(graph), inputs, outputs
+
     @cached_property
     def inputs(self) -> list[TensorSpec]:
         return [node.meta["spec"] for node in self.graph.find_nodes(op="placeholder")]
@@ -108,6 +124,10 @@ class Compiler(Protocol):
 
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         """Do the work that needs Python now, and return the rest as a job for another thread."""
+
+    def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
+        """More pieces, numbered after these, which the program has been changed to call."""
+        return []
 
     def load(self, files: Files) -> Function:
         """Must not trace or compile. `files` also holds the piece's source, as `graph.py`."""

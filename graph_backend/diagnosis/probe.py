@@ -7,7 +7,7 @@ import torch
 
 from graph_backend import _versions, config
 from graph_backend._errors import GraphError
-from graph_backend.compilers import toolchain
+from graph_backend.compilers.native import toolchain
 from graph_backend.kernels import ascend
 from graph_backend.kernels.library import KERNELS, absence
 

@@ -16,6 +16,7 @@ from graph_backend._log import warn_once
 from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.cache.manifest import Blob, Calling, Entry, Files, Manifest, PieceRecord
 from graph_backend.compilers.protocol import Compiler, Piece
+from graph_backend.compilers.source import render
 from graph_backend.graphs import fingerprint
 from graph_backend.graphs.check import Checker
 from graph_backend.graphs.cut import cut, written_inputs
@@ -36,7 +37,7 @@ class _Draft:
 
     batch_size: int
     trace: Trace
-    program: str
+    program: fx.Graph
     calling: Calling
     pieces: list[tuple[str, Job]]
     took_shortcuts: bool
@@ -130,7 +131,7 @@ class Builder:
         )
         shortcuts = size == 1 != traced.batch_size or bool(self._from_store & pieces.keys())
         jobs_by_key = [(key, self._jobs[key]) for key in pieces]
-        return _Draft(size, traced, program.source, calling, jobs_by_key, shortcuts)
+        return _Draft(size, traced, program.graph, calling, jobs_by_key, shortcuts)
 
     def _find(self, key: str) -> bool:
         if key not in self._jobs and (files := self._stored_piece(key)):
@@ -155,6 +156,8 @@ class Builder:
     def _checked(self, draft: _Draft, key: GraphKey) -> Entry:
         with self._compiler_faults():
             pieces = [(name, future.result()[index]) for name, (future, index) in draft.pieces]
+            for files in self._compiler.link(draft.program, [files for _, files in pieces]):
+                pieces.append((digest_json({name: digest(c) for name, c in files.items()}), files))
             entry = self._entry(draft, key, draft.calling, pieces)
             graph = Graph(entry, self._compiler)
             self.output_trees[draft.calling.output_form] = self._checker.compare(graph)
@@ -173,7 +176,7 @@ class Builder:
     def _entry(
         self, draft: _Draft, key: GraphKey, calling: Calling, pieces: list[tuple[str, Files]]
     ) -> Entry:
-        program = draft.program.encode()
+        program = render(draft.program).encode()
         manifest = Manifest(
             id=key.entry_id(draft.trace.reads),
             key=key.digest,

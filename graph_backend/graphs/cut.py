@@ -17,16 +17,15 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.compilers.protocol import Compiler, Piece
-from graph_backend.compilers.source import render
 from graph_backend.graphs.subject import Subject
 from graph_backend.kernels.library import KERNELS
 
 
 @dataclass(frozen=True)
 class Program:
-    """Python source whose `forward` calls `piece_0`, `piece_1`, ...: the distinct `pieces`."""
+    """A graph that calls `piece_0`, `piece_1`, ...: the distinct `pieces`."""
 
-    source: str
+    graph: fx.Graph
     pieces: list[Piece]
 
 
@@ -54,7 +53,7 @@ def cut(graph: fx.Graph, compiler: Compiler, subject: Subject) -> Program:
                 else:
                     values[node] = program.node_copy(node, values.__getitem__)
             continue
-        piece, inputs, outputs = _extract(nodes)
+        piece, inputs, outputs = Piece.cut_out(nodes)
         if outputs or any(map(private.written_arguments, nodes)):
             results = call(piece, inputs)
             for position, node in enumerate(outputs):
@@ -62,29 +61,16 @@ def cut(graph: fx.Graph, compiler: Compiler, subject: Subject) -> Program:
     for extra in (Piece(fx.Graph(), kernel) for kernel in subject.kernels):
         if extra.operator in compiler.own_kernels:
             pieces.setdefault(extra.source, (len(pieces), extra))
+    for node, value in values.items():
+        value.meta = node.meta
     program.node_copy(graph.output_node(), values.__getitem__)
-    return Program(render(program), [piece for _, piece in pieces.values()])
+    return Program(program, [piece for _, piece in pieces.values()])
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:
     written = private.written_storages(graph)
     inputs = graph.find_nodes(op="placeholder")
     return [index for index, node in enumerate(inputs) if node.meta["storages"][0] in written]
-
-
-def _extract(nodes: Sequence[fx.Node]) -> tuple[Piece, list[fx.Node], list[fx.Node]]:
-    inside = set(nodes)
-    used = (source for node in nodes for source in node.all_input_nodes)
-    inputs = list(dict.fromkeys(source for source in used if source not in inside))
-    outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    graph = fx.Graph()
-    copies = {node: graph.placeholder(f"a{index}") for index, node in enumerate(inputs)}
-    for node, placeholder in copies.items():
-        placeholder.meta = dict(node.meta)
-    for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in outputs))
-    return Piece(graph), inputs, outputs
 
 
 def _eager_nodes(

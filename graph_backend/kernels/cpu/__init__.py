@@ -3,9 +3,7 @@
 A compiler asks `takes` about a call's shapes and dtypes, so that no call has to check them again.
 """
 
-import ctypes
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +13,9 @@ import torch
 from torch import Tensor
 
 from graph_backend import kernels
+from graph_backend.kernels.cpu.native import THREADS, Native
 
 DTYPES = (torch.float32, torch.bfloat16)
-Native = Callable[[bytes], None]
-_pack = struct.pack
 
 
 @dataclass(frozen=True)
@@ -29,18 +26,11 @@ class CpuKernel:
     run: Callable[..., Any]  # takes the native function, then the operator's arguments
 
     def source(self) -> str:
-        folder = Path(__file__).parent
-        return (folder / "numbers.h").read_text() + (folder / self.file).read_text()
+        parts = ("numbers.h", "replay.h", self.file)
+        return "".join(Path(__file__).with_name(part).read_text() for part in parts)
 
-    def bind(self, library: ctypes.CDLL, operator: Any) -> Callable[..., Any]:
+    def bind(self, native: Native, operator: Any) -> Callable[..., Any]:
         """The result tells its `operator`."""
-        function = library[self.symbol]
-        function.restype = ctypes.c_char_p
-
-        def native(packed: bytes) -> None:
-            if failure := function(packed):
-                raise IndexError(f"{self.symbol}: {failure.decode()}")
-
         bound = functools.partial(self.run, native)
         vars(bound)["operator"] = operator
         return bound
@@ -57,17 +47,12 @@ def _linear(
 ) -> list[Tensor]:
     x = x.contiguous()
     rows, depth = x.shape
-    call = [x.itemsize, torch.get_num_threads(), x.data_ptr(), rows, depth, len(weights), 0]
+    call: list[Any] = [x.itemsize, THREADS, x, rows, depth, len(weights), 0]
     outputs = []
     for weight, bias in zip(weights, biases, strict=True):
         outputs.append(output := x.new_empty((rows, columns := weight.size(0))))
-        call += (
-            weight.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            output.data_ptr(),
-            columns,
-        )
-    native(_pack(f"{len(call)}q", *call))
+        call += (weight, 0 if bias is None else bias, output, columns)
+    native(*call)
     return outputs
 
 
@@ -79,8 +64,7 @@ def _expert_linear(native: Native, x: Tensor, weights: Tensor, experts: Tensor) 
     x, experts = x.contiguous(), experts.long().contiguous()
     (count, columns, depth), rows = weights.shape, x.size(0)
     output = x.new_empty((rows, columns))
-    call = x.itemsize, torch.get_num_threads(), x.data_ptr(), rows, depth, count, experts.data_ptr()
-    native(_pack("11q", *call, weights.data_ptr(), 0, output.data_ptr(), columns))
+    native(x.itemsize, THREADS, x, rows, depth, count, experts, weights, 0, output, columns)
     return output
 
 
@@ -89,9 +73,8 @@ def _kv_write(
 ) -> None:
     key, value, slots = key.contiguous(), value.contiguous(), slots.long().contiguous()
     (blocks, block_size, width), item = keys.shape, key.itemsize
-    call = slots.data_ptr(), slots.size(0), blocks * block_size
-    halves = key.data_ptr(), keys.data_ptr(), width * item, value.data_ptr(), values.data_ptr()
-    native(_pack("9q", *call, *halves, values.size(2) * item))
+    halves = key, keys, width * item, value, values, values.size(2) * item
+    native(slots, slots.size(0), blocks * block_size, *halves)
 
 
 def _takes_kv_write(
@@ -119,9 +102,9 @@ def _attention(
     (batch, heads, key_size), (blocks, block_size, width) = query.shape, keys.shape
     kv_heads = width // key_size
     output = query.new_empty((batch, heads, value_size := values.size(2) // kv_heads))
-    addresses = map(Tensor.data_ptr, (query, keys, values, output, tables, lengths))
     sizes = batch, heads, kv_heads, key_size, value_size, blocks, block_size, tables.size(1), window
-    native(_pack("17qd", query.itemsize, torch.get_num_threads(), *addresses, *sizes, scale))
+    tensors = query, keys, values, output, tables, lengths
+    native(query.itemsize, THREADS, *tensors, *sizes, float(scale))
     return output
 
 

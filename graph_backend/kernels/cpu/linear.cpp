@@ -2,30 +2,10 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <vector>
 
 namespace {
 
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kColumns = 4;
-#elif defined(__AVX__)
-constexpr int kLanes = 8, kColumns = 3;  // with kRows, as many sums as the registers hold
-#else
-constexpr int kLanes = 4, kColumns = 4;
-#endif
-constexpr int kRows = 4;
-typedef float Floats __attribute__((vector_size(kLanes * 4), aligned(1), may_alias));
-typedef uint32_t Words __attribute__((vector_size(kLanes * 4), aligned(1), may_alias));
-
-template <int kWidth> inline float total(const float* lanes) {
-  if constexpr (kWidth == 2) {
-    return lanes[0] + lanes[1];
-  } else {
-    typedef float Half __attribute__((vector_size(kWidth * 2), aligned(1), may_alias));
-    Half sum = *(const Half*)lanes + *(const Half*)(lanes + kWidth / 2);
-    return total<kWidth / 2>((const float*)&sum);
-  }
-}
+constexpr int kRows = 4, kColumns = kLanes == 8 ? 3 : 4;  // as many sums as the registers hold
 
 // One vector of weights holds kParts vectors of floats. For bfloat16: the even ones, then the odd.
 template <typename T> constexpr int kParts = 4 / sizeof(T);
@@ -65,7 +45,7 @@ void tile(const Product<T>& p, Index depth, Index row, Index column) {
     // The next tile's weights, in the order of memory: the processor cannot guess short rows.
     const char* ahead = (const char*)(weights + C * (depth + k));
 #pragma GCC unroll 8
-    for (int line = 0; line < C * kLanes * 4; line += 64) __builtin_prefetch(ahead + line);
+    for (int line = 0; line < C * kLanes * 4; line += 64) prefetch(ahead + line);
 #pragma GCC unroll 2
     for (int odd = 0; odd < kParts<T>; odd++) {
       Floats loaded[C];
@@ -81,10 +61,7 @@ void tile(const Product<T>& p, Index depth, Index row, Index column) {
   }
   float results[R][C];
 #pragma GCC unroll 32
-  for (int at = 0; at < R * C; at++) {
-    Floats lanes = sums[at / C][at % C];
-    results[at / C][at % C] = total<kLanes>((const float*)&lanes);
-  }
+  for (int at = 0; at < R * C; at++) results[at / C][at % C] = total(sums[at / C][at % C]);
   for (int r = 0; r < R; r++)
     for (int c = 0; c < C; c++) {
       float sum = results[r][c];

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <vector>
 
 using Index = int64_t;
 using bfloat16 = uint16_t;
@@ -22,3 +23,33 @@ static inline void store(float value, bfloat16* to) {
   uint32_t bits = bits_as<uint32_t>(value);
   *to = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;  // ties go to even
 }
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+typedef float Floats __attribute__((vector_size(kLanes * 4), aligned(1), may_alias));
+typedef uint32_t Words __attribute__((vector_size(kLanes * 4), aligned(1), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2), aligned(1), may_alias));
+
+static inline Floats load(const float* from) { return *(const Floats*)from; }
+static inline Floats load(const bfloat16* from) {
+  return (Floats)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
+}
+
+template <int kWidth> static inline float total(const float* lanes) {
+  if constexpr (kWidth == 2) {
+    return lanes[0] + lanes[1];
+  } else {
+    typedef float Half __attribute__((vector_size(kWidth * 2), aligned(1), may_alias));
+    Half sum = *(const Half*)lanes + *(const Half*)(lanes + kWidth / 2);
+    return total<kWidth / 2>((const float*)&sum);
+  }
+}
+static inline float total(Floats lanes) { return total<kLanes>((const float*)&lanes); }
+
+// Into the second-level cache, which can wait for more lines at once than the first.
+static inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }

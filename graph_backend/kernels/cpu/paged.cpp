@@ -22,31 +22,51 @@ struct Attention {
   }
 };
 
-template <typename T> void attend(const Attention& a, Index row, Index head, float* scratch) {
+constexpr Index kTokensAhead = 8;
+
+// One head's keys or values, which lie too far apart for the processor to guess the next.
+template <typename T> struct Rows {
+  const T* head;
+  Index size, step;
+  const T* operator[](Index slot) const { return head + slot * step; }
+  void fetch(Index slot) const {
+    for (Index d = 0; d < size; d += 64 / sizeof(T)) prefetch((*this)[slot] + d);
+  }
+};
+
+template <typename T> void attend(const Attention& a, Index row, Index head, Index* slots, float* scores) {
   const Index kv_head = head / (a.heads / a.kv_heads), count = a.lengths[row] - a.first(row);
-  const Index key_size = a.key_size, value_size = a.value_size;
-  float *query = scratch, *sum = query + key_size, *scores = sum + value_size;
-  for (Index d = 0; d < key_size; d++)
-    query[d] = widen(((const T*)a.query)[(row * a.heads + head) * key_size + d]);
-  float highest = -INFINITY, total = 0;
-  a.each_slot(row, [&](Index token, Index slot) {
-    const T* key = (const T*)a.keys + (slot * a.kv_heads + kv_head) * key_size;
-    float dot = 0;
-#pragma omp simd reduction(+ : dot)
-    for (Index d = 0; d < key_size; d++) dot += query[d] * widen(key[d]);
+  const Rows<T> keys{(const T*)a.keys + kv_head * a.key_size, a.key_size, a.kv_heads * a.key_size};
+  const Rows<T> values{(const T*)a.values + kv_head * a.value_size, a.value_size, a.kv_heads * a.value_size};
+  const T* query = (const T*)a.query + (row * a.heads + head) * keys.size;
+  T* output = (T*)a.output + (row * a.heads + head) * values.size;
+  a.each_slot(row, [&](Index token, Index slot) { slots[token] = slot; });
+
+  float highest = -INFINITY, weights = 0;
+  for (Index token = 0; token < count; token++) {
+    if (token + kTokensAhead < count) keys.fetch(slots[token + kTokensAhead]);
+    const T* key = keys[slots[token]];
+    Floats products = {};
+    Index d = 0;
+    for (; d + kLanes <= keys.size; d += kLanes) products += load(query + d) * load(key + d);
+    float dot = total(products);
+    for (; d < keys.size; d++) dot += widen(query[d]) * widen(key[d]);
     scores[token] = dot * float(a.scale);
     highest = scores[token] > highest ? scores[token] : highest;
-  });
-  for (Index token = 0; token < count; token++) total += scores[token] = std::exp(scores[token] - highest);
-  for (Index d = 0; d < value_size; d++) sum[d] = 0;
-  a.each_slot(row, [&](Index token, Index slot) {
-    const T* value = (const T*)a.values + (slot * a.kv_heads + kv_head) * value_size;
-    const float weight = scores[token];
-#pragma omp simd
-    for (Index d = 0; d < value_size; d++) sum[d] += weight * widen(value[d]);
-  });
-  for (Index d = 0; d < value_size; d++)
-    store(sum[d] / total, (T*)a.output + (row * a.heads + head) * value_size + d);
+  }
+
+  float* sum = scores + count;
+  std::memset(sum, 0, values.size * sizeof(float));
+  for (Index token = 0; token < count; token++) {
+    if (token + kTokensAhead < count) values.fetch(slots[token + kTokensAhead]);
+    const T* value = values[slots[token]];
+    const float weight = std::exp(scores[token] - highest);
+    weights += weight;
+    Index d = 0;
+    for (; d + kLanes <= values.size; d += kLanes) *(Floats*)(sum + d) += weight * load(value + d);
+    for (; d < values.size; d++) sum[d] += weight * widen(value[d]);
+  }
+  for (Index d = 0; d < values.size; d++) store(sum[d] / weights, output + d);
 }
 
 }  // namespace
@@ -56,28 +76,29 @@ extern "C" const char* paged_attention(const Attention* given) {
   Index longest = 0;
   for (Index row = 0; row < a.batch; row++) {
     Index length = a.lengths[row];
-    if (length < 1 || length > a.table_width * a.block_size) return "a length is out of range";
+    if (length < 1 || length > a.table_width * a.block_size) return "a sequence's length is out of range";
     for (Index at = a.first(row) / a.block_size; at * a.block_size < length; at++)
       if (Index block = a.tables[row * a.table_width + at]; block < 0 || block >= a.blocks)
-        return "a block is out of range";
+        return "a KV block is out of range";
     longest = length > longest ? length : longest;
   }
 #pragma omp parallel num_threads(a.threads)
   {
-    std::unique_ptr<float[]> scratch(new float[a.key_size + a.value_size + longest]);
+    std::unique_ptr<Index[]> slots(new Index[longest]);
+    std::unique_ptr<float[]> scratch(new float[longest + a.value_size]);
 #pragma omp for schedule(dynamic, a.batch > 1 ? a.heads / a.kv_heads : 1) nowait
     for (Index task = 0; task < a.batch * a.heads; task++)
-      (a.item_size == 4 ? attend<float> : attend<bfloat16>)(a, task / a.heads, task % a.heads, scratch.get());
+      (a.item_size == 4 ? attend<float> : attend<bfloat16>)(a, task / a.heads, task % a.heads, slots.get(), scratch.get());
   }
   return nullptr;
 }
 
 extern "C" const char* paged_kv_write(const Index* given) {
-  struct Rows { const char* from; char* to; Index bytes; };
-  struct Call { const Index* slots; Index tokens, capacity; Rows halves[2]; };
+  struct Half { const char* from; char* to; Index bytes; };
+  struct Call { const Index* slots; Index tokens, capacity; Half halves[2]; };
   const Call& call = *(const Call*)given;
   for (Index token = 0; token < call.tokens; token++)
-    if (call.slots[token] < 0 || call.slots[token] >= call.capacity) return "a slot is out of range";
+    if (call.slots[token] < 0 || call.slots[token] >= call.capacity) return "a KV slot is out of range";
   for (auto [from, to, bytes] : call.halves)
     for (Index token = 0; token < call.tokens; token++)
       std::memmove(to + call.slots[token] * bytes, from + token * bytes, bytes);

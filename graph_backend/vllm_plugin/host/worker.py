@@ -17,7 +17,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from graph_backend import _memory, config, kernels
-from graph_backend.compilers.projections import MAX_ROWS
+from graph_backend.compilers.native.projections import MAX_ROWS
 from graph_backend.kernels.cpu import CPU_KERNELS
 from graph_backend.vllm_plugin.host import bookkeeping
 

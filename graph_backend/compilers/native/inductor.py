@@ -1,7 +1,5 @@
 """Native CPU code. Inductor writes it; we build it, and load it without Inductor."""
 
-import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,10 +7,10 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers import inductor_codegen, toolchain
-from graph_backend.compilers.projections import fuse_projections
+from graph_backend.compilers.native import codegen, linking, tape, toolchain
+from graph_backend.compilers.native.pieces import LIBRARY, WRAPPER, load_piece
+from graph_backend.compilers.native.projections import fuse_projections
 from graph_backend.compilers.protocol import Compiler, Files, Function, Piece
-from graph_backend.compilers.source import execute
 from graph_backend.kernels.cpu import CPU_KERNELS
 
 
@@ -44,7 +42,7 @@ class InductorCompiler(Compiler):
 
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         generated = {
-            index: inductor_codegen.generate(piece)
+            index: codegen.generate(piece)
             for index, piece in enumerate(pieces)
             if not piece.operator
         }
@@ -55,42 +53,23 @@ class InductorCompiler(Compiler):
 
         def build() -> list[Files]:
             # One library for all: parsing torch's headers costs more than the kernels do.
-            source = inductor_codegen.library_source(kernels)
-            library = {"kernels.so": toolchain.build_library(source, flags)} if kernels else {}
+            source = codegen.library_source(kernels)
+            library = {LIBRARY: toolchain.build_library(source, flags)} if kernels else {}
             wrappers = {
-                index: {"wrapper.py": each.wrapper.encode(), **(library if each.kernels else {})}
+                index: {WRAPPER: each.wrapper.encode(), **(library if each.kernels else {})}
                 for index, each in generated.items()
             }
             tuned = {CPU_KERNELS[piece.operator].source() for piece in pieces if piece.operator}
             built = {code: toolchain.build_library(code, ["-ffp-contract=fast"]) for code in tuned}
             return [
-                wrappers.get(index) or {"kernels.so": built[CPU_KERNELS[piece.operator].source()]}
+                wrappers.get(index) or {LIBRARY: built[CPU_KERNELS[piece.operator].source()]}
                 for index, piece in enumerate(pieces)
             ]
 
         return build
 
+    def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
+        return linking.link(program, compiled)
+
     def load(self, files: Files) -> Function:
-        if "wrapper.py" not in files:
-            operator = execute(files["graph.py"], "piece", {})["forward"]
-            return CPU_KERNELS[operator].bind(toolchain.load_library(files["kernels.so"]), operator)
-
-        def bind(name: str) -> Callable[..., None]:
-            return _kernel(toolchain.load_library(files["kernels.so"]), name)
-
-        forward: Function = execute(files["wrapper.py"], "piece", {"kernel": bind})["forward"]
-        return forward
-
-
-def _kernel(library: ctypes.CDLL, name: str) -> Callable[..., None]:
-    function = library[name]
-    function.restype = ctypes.c_char_p
-
-    def call(*tensors: torch.Tensor) -> None:
-        if failure := function(struct.pack(f"{len(tensors)}P", *map(_address, tensors))):
-            raise RuntimeError(failure.decode(errors="replace"))
-
-    return call
-
-
-_address = torch.Tensor.data_ptr
+        return tape.Linked(files) if tape.TAPE in files else load_piece(files)
