@@ -1,5 +1,6 @@
 """Vendors' wheels, fetched and unpacked under `.vendor` but never installed."""
 
+import compileall
 import ctypes
 import functools
 import hashlib
@@ -32,6 +33,9 @@ def wheel(name, release):
         with zipfile.ZipFile(next(target.parent.glob("*.whl"))) as archive:
             kept = [file for file in archive.namelist() if file.endswith((".py", ".yaml", ".txt"))]
             archive.extractall(target, kept)
+        # Tests write no bytecode, so each new process would compile the vendor's Python again.
+        for package in target.glob("torch_npu/dynamo"):
+            compileall.compile_dir(package, quiet=2)
 
     return _made(f"{name}-{release}", fetch)
 
