@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo lint test test-core test-ascend test-vllm test-npu test-torch-2.10 benchmark
+.PHONY: setup demo lint test test-core test-ascend test-vllm test-npu test-torch-2.10 \
+	test-aarch64 benchmark
 
 setup: .venv/.ready
 
@@ -60,6 +61,13 @@ test-torch-2.10:
 	.venv-2.10/bin/pip install --quiet --editable '.[test]' torch==2.10.0 transformers==5.5.4
 	.venv-2.10/bin/pytest -q -n 2
 	.venv-2.10/bin/pytest -q -n 2 tests/ascend
+
+# The CPU kernels, built for Kunpeng and emulated. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64:
+	mkdir -p build
+	aarch64-linux-gnu-g++ -O2 -std=c++20 -fopenmp -ffp-contract=fast -mcpu=tsv110 \
+		-Igraph_backend/kernels/cpu tests/aarch64/check_kernels.cpp -o build/check_kernels
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/check_kernels
 
 benchmark: setup
 	$(BIN)/python tools/benchmark.py --rounds 2 --output docs/benchmark.json
