@@ -70,5 +70,5 @@ test-aarch64:
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/check_kernels
 
 benchmark: setup
-	$(BIN)/python tools/benchmark.py --rounds 2 --output docs/benchmark.json
+	$(BIN)/python tools/benchmark.py --output docs/benchmark.json
 	$(BIN)/python tools/chart.py docs/benchmark.json docs/benchmark.svg
