@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -243,13 +245,19 @@ def test_a_failing_cxx_compiler_is_raised(monkeypatch):
         capture(Net(), sizes=[2], compiler="auto")
 
 
-def test_a_change_that_no_key_sees_and_only_several_rows_show(tmp_path, counts):
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_change_that_no_key_sees_and_only_several_rows_show(
+    copies, cache, tmp_path, monkeypatch, counts
+):
     def model(x):
         return x if len(x) == 1 else x * float((tmp_path / "scale").read_text())
 
     for scale in (2, 3):
         (tmp_path / "scale").write_text(str(scale))
+        if (scale, copies) == (3, 2):  # what replaces a stale entry is just as stale
+            layer = shutil.copytree(cache, tmp_path / "layer")
+            monkeypatch.setenv("GRAPH_CACHE_READONLY_DIRS", str(layer))
         graphs = capture(model, sizes=[1, 2, 4, 8])
         for size in (2, 4, 8):
             assert_close(graphs(torch.ones(size, 8)), torch.full((size, 8), float(scale)))
-    assert (counts("damaged"), counts("hits")) == (3, 1)
+    assert (counts("damaged"), counts("hits")) == (3 * copies, 1)

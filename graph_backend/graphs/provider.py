@@ -138,13 +138,15 @@ class Provider:
         return None
 
     def _load_missing(self) -> None:
-        fetched, sizes = self._store.fetched, self._missing()
-        while sizes:
-            sizes = self._load(sizes)  # another layer, or the remote, may have a sound entry
+        fetched = self._store.fetched
+        failed = self._load(self._missing())
+        while failed:
+            # Another layer, or the remote, may have a sound entry, or a copy of the bad one.
+            failed = self._load(failed, compare_each=True)
         if self._store.fetched > fetched:
             self._store.apply_size_limit()
 
-    def _load(self, sizes: Sequence[int]) -> list[int]:
+    def _load(self, sizes: Sequence[int], *, compare_each: bool = False) -> list[int]:
         """Serve each entry that passes its trial. Returns the sizes of those that failed."""
         failed: list[int] = []
         loaded: dict[int, Graph] = {}
@@ -163,7 +165,8 @@ class Provider:
             with self._on_trial(graph.manifest, failed):
                 # One comparison finds a change that neither the key nor the reads caught. It also
                 # gives the result's structure, which could not be stored without pickling classes.
-                if (form := graph.calling.output_form) not in self.output_trees:
+                form = graph.calling.output_form
+                if compare_each or form not in self.output_trees:
                     self.output_trees[form] = self._checker.compare(graph)
                 elif size <= order[0]:
                     self._checker.exercise(graph)
