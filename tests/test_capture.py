@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import sympy
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -261,3 +262,16 @@ def test_a_change_that_no_key_sees_and_only_several_rows_show(
         for size in (2, 4, 8):
             assert_close(graphs(torch.ones(size, 8)), torch.full((size, 8), float(scale)))
     assert (counts("damaged"), counts("hits")) == (3 * copies, 1)
+
+
+@pytest.mark.parametrize("uses_sympy", [False, True])
+def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache):
+    def by_size(x):
+        return x * (len(x) + 1)
+
+    def by_sympy(x):
+        return x * int(sympy.factorial(3))
+
+    capture(by_sympy if uses_sympy else by_size, sizes=[2])
+    [manifest] = cache.glob("entries/*/*.json")
+    assert ("source:sympy" in manifest.read_text()) == uses_sympy

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -15,6 +15,7 @@ from graph_backend.graphs.origin import Origin
 from graph_backend.graphs.view import ModelView
 
 _ENVIRON_LOOKUP = type(os.environ).__getitem__.__code__
+_ALGEBRA = ("sympy", "mpmath")
 
 
 class ReadRecorder:
@@ -50,7 +51,8 @@ class ReadRecorder:
                 self._note(f"env:{os.fsdecode(frame.f_locals['key'])}")
         elif origin.of_file(code.co_filename) not in origin.VERSIONED:
             module = frame.f_globals.get("__name__", "")
-            if (module, code) not in self._seen and code.co_name != "<module>":
+            is_new = (module, code) not in self._seen and code.co_name != "<module>"
+            if is_new and not _is_size_arithmetic(frame):
                 self._seen.add((module, code))
                 if module and self._view.namespace(module) is frame.f_globals:
                     self._note_function(module, code, frame.f_globals)
@@ -83,8 +85,21 @@ def _calls_reported_to(listener: Any) -> Iterator[None]:
         sys.settrace(previous)
 
 
-def _called_by_model(frame: FrameType) -> bool:
+def _is_size_arithmetic(frame: FrameType) -> bool:
+    """torch works out symbolic sizes with sympy, whose state changes as it is used."""
+    return _package(frame) in _ALGEBRA and not _called_by_model(frame, through=_ALGEBRA)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _called_by_model(frame: FrameType, through: Container[str] = ()) -> bool:
     caller = frame.f_back
-    while caller and origin.of_file(caller.f_code.co_filename) is Origin.STANDARD:
+    while caller and (
+        origin.of_file(caller.f_code.co_filename) is Origin.STANDARD or _package(caller) in through
+    ):
         caller = caller.f_back
-    return caller is not None and origin.of_file(caller.f_code.co_filename) is not Origin.FRAMEWORK
+    if caller is None or _package(caller) == "torch":  # its dataclasses' methods have no file
+        return False
+    return origin.of_file(caller.f_code.co_filename) is not Origin.FRAMEWORK
