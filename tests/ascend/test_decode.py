@@ -94,6 +94,8 @@ def test_a_second_process_loads_a_moved_cache_without_converting(llama, compiler
     cold = cli("generate", *options)
     moved = shutil.move(cache, tmp_path / "moved")
     stored = caches.files(moved, "entries", "objects")
+    [manifest] = moved.glob("entries/*/*.json")
+    assert ('"graph.pb"' in manifest.read_text()) == (compiler == "torchair")
     prelude = """
 import sys, npugraph_ex, torch_npu, torchair
 torchair.get_compiler = npugraph_ex.get_compiler = None

@@ -1,5 +1,6 @@
 """One whole GE graph for each piece, through torchair."""
 
+import ast
 import functools
 import importlib
 import inspect
@@ -39,7 +40,7 @@ class GeCompiler(vendor.VendorCompiler):
         tuning.pattern_fusion_pass = False  # done already
         expanded = _convertible(piece)
         try:
-            return self.generate(
+            files = self.generate(
                 piece, expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER}
             )
         except Exception as error:
@@ -48,9 +49,10 @@ class GeCompiler(vendor.VendorCompiler):
                 if failed and node.name == failed[1]:
                     raise _refusal(node, str(error).splitlines()[0]) from error
             raise
+        return _with_graph_apart(files)
 
     def load(self, files: Files) -> Function:
-        return _GeGraph(self.execute(files), files)
+        return _GeGraph(self.execute(files, serialized_graph=files.get("graph.pb")), files)
 
     def harvest(self, function: Function) -> Files:
         assert isinstance(function, _GeGraph)
@@ -82,6 +84,15 @@ class _GeGraph:
             for path in sorted(self._folder.rglob("*"))
             if path.is_file() and path.suffix != ".lock"
         }
+
+
+def _with_graph_apart(files: Files) -> Files:
+    """The graph is a literal of megabytes in the source, which would be slow to parse."""
+    source = files["kernel.py"].decode()
+    if not (found := re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source)):
+        return files
+    rest = source[: found.start()] + source[found.end() :]
+    return {"kernel.py": rest.encode(), "graph.pb": ast.literal_eval(found[1])}
 
 
 def _relocated(path: Path, content: bytes, old: str, new: str) -> bytes:

@@ -1,9 +1,7 @@
 """What the vendor's two compilers have in common."""
 
-import ast
 import functools
 import importlib
-import re
 import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -82,25 +80,16 @@ class VendorCompiler(Compiler):
             "LENGTH_INPUTS": expanded.length_inputs,
         }
         header = "".join(f"{name} = {value!r}\n" for name, value in facts.items())
-        return _split(header + source)
+        return {"kernel.py": (header + source).encode()}
 
-    def execute(self, files: Files) -> dict[str, Any]:
+    def execute(self, files: Files, **given: Any) -> dict[str, Any]:
         package(self.name)
-        given = {"__name__": "ascend_graph_piece", "serialized_graph": files.get("graph.pb")}
-        names = execute(files["kernel.py"], self.name, given)
+        names = execute(files["kernel.py"], self.name, {"__name__": "ascend_graph_piece", **given})
         for note in names["NOTES"]:
             warn_once(note)
         if self.options.get("enable_frozen_parameter"):
             names["kernel"] = _at_first_addresses(names["kernel"], names["FIXED_INPUTS"])
         return names
-
-
-def _split(source: str) -> Files:
-    """GE's graph is a literal of megabytes in the source, which would be slow to parse."""
-    if not (found := re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source)):
-        return {"kernel.py": source.encode()}
-    rest = source[: found.start()] + source[found.end() :]
-    return {"kernel.py": rest.encode(), "graph.pb": ast.literal_eval(found[1])}
 
 
 def _at_first_addresses(kernel: Function, fixed: Sequence[int]) -> Function:
