@@ -7,7 +7,7 @@ from graph_backend._counters import stats
 from graph_backend._errors import GraphError
 
 if TYPE_CHECKING:
-    from graph_backend.graphs.capture import capture
+    from graph_backend._capture import capture
     from graph_backend.runner.model_runner import ModelRunner
 
 __version__ = "0.1.0"
@@ -15,7 +15,7 @@ __all__ = ["GraphError", "ModelRunner", "capture", "stats"]
 
 # Loaded on first use, so that looking at a cache does not import torch.
 _LAZY = {
-    "capture": "graph_backend.graphs.capture",
+    "capture": "graph_backend._capture",
     "ModelRunner": "graph_backend.runner.model_runner",
 }
 

@@ -1,4 +1,4 @@
-"""Every error that the package raises. Each message names the cause and the mend."""
+"""Every error that the package raises. Each message names the cause and the fix."""
 
 
 class GraphError(Exception):

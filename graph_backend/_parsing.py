@@ -156,8 +156,8 @@ def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> N
     for word in given:
         if word not in known:
             near = nearest(word, known)
-            mend = f"did you mean {near!r}?" if near else f"use one of {', '.join(known)}"
-            raise SettingError(f"unknown {what} {word!r}; {mend}")
+            fix = f"did you mean {near!r}?" if near else f"use one of {', '.join(known)}"
+            raise SettingError(f"unknown {what} {word!r}; {fix}")
 
 
 def text_file(name: str, given: object, limit: int) -> str:

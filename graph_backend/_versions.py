@@ -21,7 +21,7 @@ CANN_FOR = {
     "2.10.0": "9.0.0",
     "2.10.0.post4": "9.1.0",
 }
-NO_CANN_MEND = (
+NO_CANN_FIX = (
     "install CANN and source its set_env.sh, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to use the CPU"
 )
 

@@ -17,9 +17,9 @@ from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import GraphConfig
-from graph_backend.graphs.provider import Provider
-from graph_backend.graphs.subject import Call, Subject
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.spec import Call, GraphSpec
 
 _OPTIONS = ("cache_dir", "compiler", "max_graphs")
 _MAX_GRAPHS = 16
@@ -93,13 +93,15 @@ class _GraphsBySize:
     def _load(self, call: Call) -> Callable[..., Any]:
         call.require_plain()
         size = _batch_size(call)
-        subject = Subject(self._function, self._label, lambda size: call)
+        spec = GraphSpec(self._function, self._label, lambda size: call)
         store = GraphStore.of(self._config)
-        provider = Provider(subject, [size], self._config, store, view := ModelView(self._function))
+        provider = Provider(
+            spec, [size], self._config, store, snapshot := ModelSnapshot(self._function)
+        )
         provider.provide()
         graph = provider.graphs[size]
         tree = provider.output_trees[graph.calling.output_form]
-        weights = [view.tensors[path] for path in graph.calling.weights]
+        weights = [snapshot.tensors[path] for path in graph.calling.weights]
         switches = self._grad_switches
 
         def run(*inputs: Any) -> Any:

@@ -9,7 +9,7 @@ from test_kernels import attention_case
 from torch.testing import assert_close
 
 from graph_backend import kernels
-from graph_backend.compilers.native import pieces, toolchain
+from graph_backend.compilers.cpu import pieces, toolchain
 from graph_backend.kernels.cpu import CPU_KERNELS, DTYPES
 
 # The second has the 128-bit vectors, and so the tiles, of an Arm processor.

@@ -14,7 +14,7 @@ def test_a_sound_installation_passes_its_self_test():
     assert {found[f"self-test of {name}"]["status"] for name in ("inductor", "fx")} == {"ok"}
 
 
-def test_problems_come_with_their_mends(cache):
+def test_problems_come_with_their_fixes(cache):
     caches.publish(cache, "a")
     next(cache.glob("objects/*/*")).write_bytes(b"x")
     done = cli("doctor", "--json", env={"CXX_COMPILER": "no-such-compiler"})

@@ -81,9 +81,9 @@ def test_a_damaged_file_is_rebuilt_once(serve, warmed, folder, damage):
     DAMAGE[damage](next(path for path in sorted((warmed / folder).rglob("*")) if path.is_file()))
     is_needed = folder in ("entries", "objects")
     is_noticed = is_needed and (folder, damage) != ("entries", "missing")
-    mended = serve()
-    assert mended.statuses.count("compiled") == is_needed
-    assert sum("is damaged" in line for line in mended.warnings) == is_noticed
+    rebuilt = serve()
+    assert rebuilt.statuses.count("compiled") == is_needed
+    assert sum("is damaged" in line for line in rebuilt.warnings) == is_noticed
     assert serve(prelude=NO_BUILDING).warnings == []
 
 
@@ -98,8 +98,8 @@ def test_a_damaged_file_is_rebuilt_once(serve, warmed, folder, damage):
 def test_an_entry_that_loads_and_then_fails_is_rebuilt(serve, warmed, old, new):
     caches.rewrite_pieces(warmed, lambda source: source.replace(old.encode(), new.encode()))
     cli("verify").ok()
-    mended = serve()
-    assert (mended.statuses, len(mended.warnings)) == (["compiled"] * 2, 2)
+    rebuilt = serve()
+    assert (rebuilt.statuses, len(rebuilt.warnings)) == (["compiled"] * 2, 2)
     assert serve().statuses == ["hit"] * 2
 
 
@@ -123,7 +123,7 @@ def test_four_starts_at_once(tiny, flock):
 def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
     prelude = """
         import time
-        from graph_backend.graphs.provider import Provider
+        from graph_backend.graphs.pipeline import Provider
         Provider._serve = lambda *given: time.sleep(600)
         """
     warm = start_cli("warm", *tiny, prelude=prelude)
@@ -131,8 +131,8 @@ def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
         time.sleep(0.05)
     warm.kill()
     assert warm.wait().code < 0
-    mended = serve()
-    assert (mended.statuses, mended.warnings) == (["compiled", "hit"], [])
+    rebuilt = serve()
+    assert (rebuilt.statuses, rebuilt.warnings) == (["compiled", "hit"], [])
 
 
 def test_a_read_only_warm_cache_of_another_user(serve, warmed):
@@ -223,7 +223,7 @@ def test_other_cpu_features_miss_and_are_explained(llama):
     options = ["--model", llama, "--batch-sizes", "1", "--json"]
     cli("warm", *options).ok()
     prelude = """
-        from graph_backend.compilers.native import toolchain
+        from graph_backend.compilers.cpu import toolchain
         other = toolchain.cpu_identity() | {"cpu.features": "neon"}
         toolchain.cpu_identity = lambda: other
         """

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import graph_backend
 from graph_backend import kernels
-from graph_backend.compilers.native.inductor import InductorCompiler
-from graph_backend.compilers.protocol import Piece, TensorSpec
+from graph_backend.compilers.base import Piece, TensorSpec
+from graph_backend.compilers.cpu.inductor import InductorCompiler
 from graph_backend.compilers.source import execute, render
 
 COMPILER = InductorCompiler()
@@ -39,10 +39,10 @@ def described(node, tensor):
 
 
 # Which earlier value it takes, its width, whether it is returned, and 0 for an eager call.
-products = st.tuples(st.integers(0), st.integers(1, 70), st.booleans(), st.integers(0, 5))
+matmuls = st.tuples(st.integers(0), st.integers(1, 70), st.booleans(), st.integers(0, 5))
 
 
-@given(st.lists(products, min_size=2, max_size=25))
+@given(st.lists(matmuls, min_size=2, max_size=25))
 def test_a_linked_program_gives_the_same_bits(steps):
     torch.manual_seed(0)
     program, inputs = fx.Graph(), [torch.randn(3, 9)]

@@ -168,8 +168,8 @@ def test_unsigned_and_altered_remote_entries_are_refused(warmed, tmp_path, cache
     assert (done.statuses, "refusing" in done.warnings[0]) == (["compiled"] * 2, True)
 
 
-def test_a_forger_who_mends_every_checksum_is_stopped_by_the_signature(bundle, tmp_path, cache):
-    from graph_backend.cache.shipping.parcel import Parcel
+def test_a_forger_who_fixes_every_checksum_is_stopped_by_the_signature(bundle, tmp_path, cache):
+    from graph_backend.cache.shipping.signing import SignedDocument
 
     small, forged = tmp_path / "small", tmp_path / "forged"
     assert "is not signed" in cli("import", bundle, env=KEY).refusal()
@@ -180,8 +180,8 @@ def test_a_forger_who_mends_every_checksum_is_stopped_by_the_signature(bundle, t
     def resigned(name, content):
         if not name.startswith("entries"):
             return content
-        signature = Parcel.decode(zipfile.ZipFile(bundle).read(name)).signature
-        return Parcel.decode(content).model_copy(update={"signature": signature}).encode()
+        signature = SignedDocument.decode(zipfile.ZipFile(bundle).read(name)).signature
+        return SignedDocument.decode(content).model_copy(update={"signature": signature}).encode()
 
     rezip(tmp_path / "altered", forged, resigned)
     assert "was altered" in cli("import", forged, env=KEY).refusal()

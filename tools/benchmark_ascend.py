@@ -46,7 +46,7 @@ def start(name: str, folder: str, model: str) -> float:
     import torchair.ops._npu_fused_infer_attention_score
 
     from graph_backend.compilers.ascend import ge
-    from graph_backend.graphs.check import Checker
+    from graph_backend.graphs.verify import Verifier
     from graph_backend.runner import attention, steps
     from graph_backend.runner.engine import Engine
     from graph_backend.runner.options import RunnerOptions
@@ -57,8 +57,8 @@ def start(name: str, folder: str, model: str) -> float:
     clock = HostClock()
     clock.leave_out(torch_npu.graph_engine.TorchNpuGraphBase, "run")
     if name == "ours":
-        clock.leave_out(Checker, "_eager")
-        clock.leave_out(steps.Trials, "require_stock_result")
+        clock.leave_out(Verifier, "_eager")
+        clock.leave_out(steps.DummyRuns, "require_stock_result")
         engine.prepare()
         return clock.seconds()
 

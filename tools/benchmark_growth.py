@@ -13,7 +13,7 @@ import transformers
 from contender import CONTEXT, STATIC_CACHE, open_engine, stepper
 from measuring import SMOL, Target, arguments, in_turns, report, run, spread
 
-from graph_backend.graphs.graph_set import GraphSet
+from graph_backend.graphs.dispatch import GraphSet
 
 
 def cold_by_depth(scratch: Path, rounds: int) -> dict[int, Any]:

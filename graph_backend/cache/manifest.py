@@ -35,7 +35,7 @@ class PieceRecord(Document):
         return cls(key=key, files={name: Blob.of(content) for name, content in files.items()})
 
 
-class Calling(Record):
+class CallingConvention(Record):
     """How to call an entry's program. Its inputs are `weights`, then the tensor arguments."""
 
     weights: list[str]
@@ -60,7 +60,7 @@ class Manifest(Document):
     kv_plan: Digest | None
     ingredients: dict[str, str]
     reads: dict[str, str]
-    calling: Calling
+    calling: CallingConvention
     program: Blob
     pieces: list[PieceRecord]
 

@@ -71,11 +71,11 @@ def _plan(layout: Layout, selection: Selection) -> Pruned:
     # Listed before the manifests, so that a file published meanwhile is not taken for an orphan.
     shared, unsound = _shared_files(layout)
     inventory = survey(layout, check_files=selection.check_files)
-    leftovers = _sizes([*inventory.damaged, *unsound, *_leftovers(layout)])
+    stale = _sizes([*inventory.damaged, *unsound, *_stale_files(layout)])
     users = _count_users(inventory)
     kept = {name: files for name, files in shared.items() if users[name]}
     orphans = {path: size for name in shared.keys() - kept for path, size in shared[name].items()}
-    doomed = leftovers | orphans
+    doomed = stale | orphans
     total = sum(entry.manifest_bytes for entry in inventory.entries)
     total += sum(size for files in kept.values() for size in files.values())
 
@@ -134,7 +134,7 @@ def _references(entry: Listed) -> set[str]:
     }
 
 
-def _leftovers(layout: Layout) -> list[Path]:
+def _stale_files(layout: Layout) -> list[Path]:
     found = _unlinked(layout, "damaged")
     for path in (*_unlinked(layout, "tmp"), *_unlinked(layout, "locks")):
         with contextlib.suppress(FileNotFoundError):

@@ -1,6 +1,5 @@
 """The `doctor` command. Whatever needs torch runs in another process, since its import may fail."""
 
-import dataclasses
 from typing import Annotated
 
 import typer
@@ -17,7 +16,7 @@ def doctor(
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """Check the installation, and say how to mend it."""
+    """Check the installation, and say how to fix it."""
     facts = checks.facts_from_torch()
     findings = [*checks.installation(facts), *checks.cache(options.layout(cache_dir))]
     if run_self_test and "compilers" in facts:
@@ -26,11 +25,11 @@ def doctor(
             findings.append(self_test.run(compiler, facts["device"]))
     is_sound = all(finding.status != "broken" for finding in findings)
     if json:
-        output.as_json({"ok": is_sound, "checks": list(map(dataclasses.asdict, findings))})
+        output.as_json({"ok": is_sound, "checks": [each.report() for each in findings]})
     else:
         for finding in findings:
             output.say(f"{finding.status:8} {finding.name}: {finding.detail}")
-            if finding.mend:
-                output.say(f"{'':8} To mend it: {finding.mend}")
+            if finding.fix:
+                output.say(f"{'':8} To fix it: {finding.fix}")
     if not is_sound:
         raise typer.Exit(1)

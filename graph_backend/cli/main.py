@@ -7,7 +7,7 @@ import typer
 
 import graph_backend
 from graph_backend._errors import GraphError, SettingError
-from graph_backend.cli import doctor, looking, output, pruning, serving, shipping
+from graph_backend.cli import doctor, inspecting, output, pruning, serving, shipping
 
 app = typer.Typer(
     add_completion=False,
@@ -18,10 +18,10 @@ app = typer.Typer(
 app.command()(serving.warm)
 app.command()(serving.generate)
 app.command()(serving.explain)
-app.command("list")(looking.list_entries)
-app.command()(looking.show)
-app.command()(looking.stats)
-app.command()(looking.verify)
+app.command("list")(inspecting.list_entries)
+app.command()(inspecting.show)
+app.command()(inspecting.stats)
+app.command()(inspecting.verify)
 app.command()(pruning.prune)
 app.command()(shipping.export)
 app.command("import")(shipping.import_)

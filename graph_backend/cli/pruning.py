@@ -7,7 +7,7 @@ import typer
 from graph_backend import _parsing as parse
 from graph_backend._log import logger
 from graph_backend.cache import prune as pruning
-from graph_backend.cli import looking, options, output
+from graph_backend.cli import inspecting, options, output
 from graph_backend.cli.options import CacheDir, Json, Model, text
 
 
@@ -24,7 +24,7 @@ def prune(
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """Remove entries. With no option, remove only damaged entries and leftovers."""
+    """Remove entries. With no option, remove only damaged entries and unused files."""
     selection = pruning.Selection(
         max_size=None if max_size is None else parse.size("--max-size", max_size),
         older_than=None if older_than is None else parse.age("--older-than", older_than),
@@ -38,7 +38,7 @@ def prune(
         output.as_json(
             {
                 "dry_run": dry_run,
-                "removed": [looking.summary(entry) for entry in result.removed],
+                "removed": [inspecting.summary(entry) for entry in result.removed],
                 "damaged": result.damaged,
                 "in_use": [entry.manifest.id for entry in result.in_use],
                 "freed_bytes": result.freed_bytes,
@@ -47,7 +47,7 @@ def prune(
         )
         return
     if result.removed:
-        looking.entry_table(result.removed)
+        inspecting.entry_table(result.removed)
     entries = output.counted(len(result.removed) + len(result.damaged), "entry", "entries")
     output.say(
         f"{'Would remove' if dry_run else 'Removed'} {entries}, freeing "

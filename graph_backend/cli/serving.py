@@ -17,7 +17,7 @@ from graph_backend.runner.options import RunnerOptions, parsed
 from graph_backend.runner.request import Sampling
 
 if TYPE_CHECKING:
-    from graph_backend.graphs.provider import Progress
+    from graph_backend.graphs.pipeline import Progress
     from graph_backend.runner.engine import Engine
 
 MAX_PROMPTS_BYTES = 64 * 2**20
@@ -142,9 +142,9 @@ def import_torch() -> None:
     try:
         import torch  # noqa: F401
     except Exception as error:
-        mend = _versions.NO_CANN_MEND if _versions.installed("torch-npu") else "reinstall it"
+        fix = _versions.NO_CANN_FIX if _versions.installed("torch-npu") else "reinstall it"
         cause = summary(error.__cause__ or error)
-        raise GraphError(f"torch cannot be imported ({cause}); {mend}") from error
+        raise GraphError(f"torch cannot be imported ({cause}); {fix}") from error
 
 
 def open_engine(options: RunnerOptions) -> "Engine":

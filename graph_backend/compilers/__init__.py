@@ -1,9 +1,9 @@
 """Compilers turn pieces of a graph into files, and those files back into functions."""
 
 from graph_backend._errors import SettingError
+from graph_backend.compilers.base import Compiler
+from graph_backend.compilers.cpu.inductor import InductorCompiler
 from graph_backend.compilers.fx import FxCompiler
-from graph_backend.compilers.native.inductor import InductorCompiler
-from graph_backend.compilers.protocol import Compiler
 from graph_backend.config import GraphConfig
 
 
@@ -19,7 +19,7 @@ def candidates(config: GraphConfig, device: str) -> list[Compiler]:
             "use 'inductor' on a CPU, 'torchair' or 'npugraph_ex' on an NPU, or 'fx' on any"
         )
     native = InductorCompiler()
-    if config.compiler == "auto" and native.obstacle():
+    if config.compiler == "auto" and native.why_unavailable():
         return [native, FxCompiler()]
     return [native]
 

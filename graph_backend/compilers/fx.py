@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from graph_backend.compilers.protocol import Compiler, Files, Function, Piece
+from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.source import execute
 
 

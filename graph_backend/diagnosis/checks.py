@@ -23,8 +23,8 @@ def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
     torch = facts.get("torch") or _versions.installed("torch")
     torch_npu = facts.get("torch_npu") or _versions.installed("torch-npu")
     if "error" in facts:
-        mend = _versions.NO_CANN_MEND if torch_npu else "reinstall torch"
-        yield Finding("torch", "broken", f"{torch} cannot be imported: {facts['error']}", mend)
+        fix = _versions.NO_CANN_FIX if torch_npu else "reinstall torch"
+        yield Finding("torch", "broken", f"{torch} cannot be imported: {facts['error']}", fix)
     else:
         yield _version("torch", str(torch))
     if torch_npu:
@@ -40,8 +40,8 @@ def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
     elif facts.get("cxx"):
         yield Finding("C++ compiler", "ok", shlex.join(facts["cxx"]))
     elif facts.get("device") == "cpu":
-        detail, _, mend = facts["cxx_obstacle"].partition("; ")
-        yield Finding("C++ compiler", "warning", f"{detail}; new graphs will use fx", mend)
+        detail, _, fix = facts["cxx_missing"].partition("; ")
+        yield Finding("C++ compiler", "warning", f"{detail}; new graphs will use fx", fix)
 
 
 def cache(layout: Layout) -> Iterator[Finding]:
@@ -91,8 +91,8 @@ def _ascend(facts: Mapping[str, Any], torch: str, torch_npu: str) -> Iterator[Fi
     if facts.get("device") == "npu":
         yield Finding("chip", "ok", f"{facts['chip']}, driver {facts['driver']}")
     elif "torch_npu" in facts:
-        mend = "check the driver with `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES"
-        yield Finding("chip", "broken", "no NPU was found", mend)
+        fix = "check the driver with `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES"
+        yield Finding("chip", "broken", "no NPU was found", fix)
     for name, reason in facts.get("operators", {}).items():
         if reason:
             yield Finding(name, "warning", *reason.rsplit("; ", 1))
@@ -102,8 +102,8 @@ def _ascend(facts: Mapping[str, Any], torch: str, torch_npu: str) -> Iterator[Fi
 
 def _cann(version: str | None, torch_npu: str) -> Finding:
     if version in (None, "unknown"):
-        mend = "install CANN, and source its set_env.sh so that ASCEND_HOME_PATH is set"
-        return Finding("CANN", "broken", "not found", mend)
+        fix = "install CANN, and source its set_env.sh so that ASCEND_HOME_PATH is set"
+        return Finding("CANN", "broken", "not found", fix)
     wanted = _versions.CANN_FOR.get(torch_npu) or _versions.CANN_FOR.get(
         torch_npu.split(".post")[0]
     )

@@ -15,7 +15,11 @@ class Finding:
     name: str
     status: Literal["ok", "warning", "broken"]
     detail: str
-    mend: str | None = None
+    fix: str | None = None
+
+    def report(self) -> dict[str, str | None]:
+        # Scripts read the fix under the name that it was first released with.
+        return {"name": self.name, "status": self.status, "detail": self.detail, "mend": self.fix}
 
 
 def ask(program: str, *arguments: str) -> dict[str, Any]:

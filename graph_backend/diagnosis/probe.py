@@ -7,7 +7,7 @@ import torch
 
 from graph_backend import _versions, config
 from graph_backend._errors import GraphError
-from graph_backend.compilers.native import toolchain
+from graph_backend.compilers.cpu import toolchain
 from graph_backend.kernels import ascend
 from graph_backend.kernels.library import KERNELS, absence
 
@@ -16,7 +16,7 @@ def facts() -> dict[str, Any]:
     found: dict[str, Any] = {
         "torch": str(torch.__version__),
         "cxx": toolchain.find_compiler(),
-        "cxx_obstacle": toolchain.obstacle(),
+        "cxx_missing": toolchain.why_unavailable(),
         "device": "cpu",
     }
     if found["cxx"]:
@@ -24,7 +24,7 @@ def facts() -> dict[str, Any]:
             toolchain.load_library(toolchain.build_library("#include <omp.h>\n#include <span>"))
         except (GraphError, OSError) as error:
             found["cxx_error"] = str(error)
-    found["compilers"] = ["fx"] if found["cxx_obstacle"] else ["inductor", "fx"]
+    found["compilers"] = ["fx"] if found["cxx_missing"] else ["inductor", "fx"]
     try:
         ascend.torch_npu()
     except GraphError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from graph_backend.graphs.subject import Call
+from graph_backend.graphs.spec import Call
 
 Axes = Sequence[Sequence[int]]
 Signature = tuple[Any, ...]
@@ -28,7 +28,7 @@ def signature(call: Call) -> Signature:
     return (call.tree and repr(call.tree), *leaves)
 
 
-def spelled(call: Call, axes: Axes | None = None) -> list[str]:
+def describe_call(call: Call, axes: Axes | None = None) -> list[str]:
     """A call for people and for keys, with `batch` in place of the batch dimensions."""
     dimensions = iter(axes or [()] * len(call.tensors))
 
@@ -55,7 +55,7 @@ def batch_axes(examples: Mapping[int, Call]) -> Axes | None:
         ]
         for index, tensor in enumerate(calls[0].tensors)
     ]
-    is_regular = len({tuple(spelled(call, axes)) for call in calls}) == 1
+    is_regular = len({tuple(describe_call(call, axes)) for call in calls}) == 1
     return axes if is_regular and any(axes) else None
 
 

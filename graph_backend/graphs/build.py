@@ -14,19 +14,26 @@ from graph_backend._counters import count
 from graph_backend._errors import CompileError, GraphError, summary
 from graph_backend._log import warn_once
 from graph_backend.cache.key import GraphKey, digest, digest_json
-from graph_backend.cache.manifest import Blob, Calling, Entry, Files, Manifest, PieceRecord
-from graph_backend.compilers.protocol import Compiler, Piece
+from graph_backend.cache.manifest import (
+    Blob,
+    CallingConvention,
+    Entry,
+    Files,
+    Manifest,
+    PieceRecord,
+)
+from graph_backend.compilers.base import Compiler, Piece
 from graph_backend.compilers.source import render
-from graph_backend.graphs import fingerprint
-from graph_backend.graphs.check import Checker
-from graph_backend.graphs.cut import cut, written_inputs
 from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.padding import padded_sizes
+from graph_backend.graphs.partition import partition, written_inputs
 from graph_backend.graphs.rounding import TOLERANCES
+from graph_backend.graphs.spec import GraphSpec
 from graph_backend.graphs.specialize import specialize
-from graph_backend.graphs.subject import Subject
 from graph_backend.graphs.trace import Trace, trace
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.verify import Verifier
 
 Job = tuple[Future[list[Files]], int]  # a piece is one result of a job
 
@@ -38,7 +45,7 @@ class _Draft:
     batch_size: int
     trace: Trace
     program: fx.Graph
-    calling: Calling
+    calling: CallingConvention
     pieces: list[tuple[str, Job]]
     took_shortcuts: bool
 
@@ -51,16 +58,16 @@ class Builder:
 
     def __init__(
         self,
-        subject: Subject,
-        view: ModelView,
+        spec: GraphSpec,
+        snapshot: ModelSnapshot,
         compiler: Compiler,
         stored_piece: Callable[[str], Files | None],
     ) -> None:
         self.output_trees: dict[str, Any] = {}  # by `output_form`
-        self._subject, self._view, self._compiler = subject, view, compiler
+        self._spec, self._snapshot, self._compiler = spec, snapshot, compiler
         self._stored_piece = stored_piece
-        self._checker = Checker(subject, view)
-        self._identity = [fingerprint.toolchain(), compiler.name, compiler.identity()]
+        self._verifier = Verifier(spec, snapshot)
+        self._identity = [ingredients.toolchain(), compiler.name, compiler.identity()]
         self._pool = ThreadPoolExecutor(config.max_jobs(), "ascend-graph")
         self._traces: list[Trace] = []
         self._jobs: dict[str, Job] = {}
@@ -104,11 +111,11 @@ class Builder:
 
     def _trace(self, size: int) -> Trace:
         if not self._traces:
-            self._subject.vet()
-        self._traces.append(traced := trace(self._subject, self._view, size))
+            self._spec.validate()
+        self._traces.append(traced := trace(self._spec, self._snapshot, size))
         if traced.written_attributes:
             warn_once(
-                f"{self._subject.label} sets {', '.join(traced.written_attributes[:5])} in its "
+                f"{self._spec.label} sets {', '.join(traced.written_attributes[:5])} in its "
                 "forward pass; graphs do not repeat that"
             )
         return traced
@@ -116,13 +123,13 @@ class Builder:
     def _draft(self, traced: Trace, size: int, jobs: int, *, reuse: bool = True) -> _Draft:
         graph = specialize(traced, size)
         self._compiler.rewrite(graph)
-        program = cut(graph, self._compiler, self._subject)
+        program = partition(graph, self._compiler, self._spec)
         pieces = {digest_json([self._identity, piece.source]): piece for piece in program.pieces}
         missing = [key for key in pieces if not (reuse and self._find(key))]
         for group in filter(None, (missing[start::jobs] for start in range(jobs))):
             self._submit({key: pieces[key] for key in group})
         count("pieces_reused", len(pieces) - len(missing))
-        calling = Calling(
+        calling = CallingConvention(
             weights=traced.weights,
             written_inputs=written_inputs(graph),
             written_attributes=traced.written_attributes,
@@ -160,13 +167,13 @@ class Builder:
                 pieces.append((digest_json({name: digest(c) for name, c in files.items()}), files))
             entry = self._entry(draft, key, draft.calling, pieces)
             graph = Graph(entry, self._compiler)
-            self.output_trees[draft.calling.output_form] = self._checker.compare(graph)
+            self.output_trees[draft.calling.output_form] = self._verifier.compare(graph)
             calling = draft.calling
-            if self._subject.axes:
-                sizes, axes = padded_sizes(draft.trace, graph, self._checker)
+            if self._spec.axes:
+                sizes, axes = padded_sizes(draft.trace, graph, self._verifier)
                 calling = calling.model_copy(update={"padded_sizes": sizes, "output_axes": axes})
             pieces = [
-                (name, {**files, **self._compiler.harvest(function)})
+                (name, {**files, **self._compiler.files_after_run(function)})
                 for (name, files), function in zip(pieces, graph.pieces, strict=True)
             ]
         entry = self._entry(draft, key, calling, pieces)
@@ -174,18 +181,22 @@ class Builder:
         return entry
 
     def _entry(
-        self, draft: _Draft, key: GraphKey, calling: Calling, pieces: list[tuple[str, Files]]
+        self,
+        draft: _Draft,
+        key: GraphKey,
+        calling: CallingConvention,
+        pieces: list[tuple[str, Files]],
     ) -> Entry:
         program = render(draft.program).encode()
         manifest = Manifest(
             id=key.entry_id(draft.trace.reads),
             key=key.digest,
-            model=self._subject.label,
+            model=self._spec.label,
             batch_size=draft.batch_size,
             compiler=self._compiler.name,
             created=time.time(),
             compile_seconds=round(time.monotonic() - self._clock, 3),
-            kv_plan=self._subject.kv_plan,
+            kv_plan=self._spec.kv_plan,
             ingredients=dict(key.ingredients),
             reads=draft.trace.reads,
             calling=calling,
@@ -203,7 +214,7 @@ class Builder:
             raise
         except Exception as error:
             raise CompileError(
-                f"the compiler {self._compiler.name!r} failed on {self._subject.label}: "
+                f"the compiler {self._compiler.name!r} failed on {self._spec.label}: "
                 f"{summary(error)}"
             ) from error
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from graph_backend import _torch_private as private
-from graph_backend.cache.manifest import Calling, Entry
-from graph_backend.compilers.protocol import Compiler
+from graph_backend.cache.manifest import CallingConvention, Entry
+from graph_backend.compilers.base import Compiler
 from graph_backend.compilers.source import execute
 from graph_backend.graphs import buckets
 
@@ -17,7 +17,7 @@ class Graph:
 
     def __init__(self, entry: Entry, compiler: Compiler) -> None:
         self.manifest = entry.manifest
-        self.calling: Calling = entry.manifest.calling
+        self.calling: CallingConvention = entry.manifest.calling
         self.pieces = [compiler.load(entry.files(piece)) for piece in entry.manifest.pieces]
         self.kernels = {p.operator: p for p in self.pieces if hasattr(p, "operator")}
         names = {f"piece_{index}": piece for index, piece in enumerate(self.pieces)}
@@ -36,7 +36,7 @@ class Graph:
         finally:
             private.set_grad_enabled(had_grad)
 
-    def run_fitted(
+    def run_padded(
         self,
         weights: Sequence[torch.Tensor],
         tensors: Sequence[torch.Tensor],

@@ -4,12 +4,14 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.graphs.check import Checker
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.trace import Trace
+from graph_backend.graphs.verify import Verifier
 
 
-def padded_sizes(trace: Trace, graph: Graph, checker: Checker) -> tuple[list[int], list[list[int]]]:
+def padded_sizes(
+    trace: Trace, graph: Graph, verifier: Verifier
+) -> tuple[list[int], list[list[int]]]:
     """Those sizes, and the batch dimensions of each output."""
     smaller = range(1, graph.manifest.batch_size)
     if trace.symbol is None:
@@ -21,7 +23,7 @@ def padded_sizes(trace: Trace, graph: Graph, checker: Checker) -> tuple[list[int
         # torch's own operators assume a size other than 1 to choose layouts, so that size is tried.
         sizes = [size for size in smaller if size == 1 or trace.holds_for(size)]
         tried = sorted({*sizes[:1], *sizes[-1:]})
-    found = {size: checker.padded_output_axes(graph, size) for size in tried}
+    found = {size: verifier.padded_output_axes(graph, size) for size in tried}
     # An untried size follows the largest tried one.
     results = {size: found.get(size, found[tried[-1]]) for size in sizes}
     axes = next((axes for axes in reversed(results.values()) if axes is not None), None)

@@ -11,7 +11,7 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import TraceError
-from graph_backend.compilers.protocol import TensorSpec
+from graph_backend.compilers.base import TensorSpec
 from graph_backend.compilers.source import CONSTANT_WRITERS
 from graph_backend.graphs.trace import Trace
 

@@ -16,10 +16,10 @@ from graph_backend._counters import count
 from graph_backend._errors import GraphError, TraceError, summary
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
-from graph_backend.graphs import origin
-from graph_backend.graphs.reads import ReadRecorder
-from graph_backend.graphs.subject import Subject, is_plain
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.reads import ReadRecorder
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.spec import GraphSpec, is_plain
 
 
 @dataclass(frozen=True)
@@ -42,31 +42,31 @@ class Trace:
         return all(condition.subs(self.symbol, batch_size) for condition in self.conditions)
 
 
-def trace(subject: Subject, view: ModelView, batch_size: int) -> Trace:
+def trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
     count("traces")
-    example = subject.example(batch_size)
-    tracer, recorder = private.FakeTracer(), ReadRecorder(view)
-    weights = _WeightsAsInputs(tracer, view, recorder)
+    example = spec.example(batch_size)
+    tracer, recorder = private.FakeTracer(), ReadRecorder(snapshot)
+    weights = _WeightsAsInputs(tracer, snapshot, recorder)
 
     trees: list[Any] = [None]
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
         arguments = example.with_tensors(tensors).arguments
         with weights, recorder.recording():
-            result = subject.model(*arguments)
+            result = spec.model(*arguments)
         leaves, trees[0] = pytree.tree_flatten(result)
         return [_storable(weights.replace(leaf)) for leaf in leaves]
 
     try:
-        with subject.context(batch_size), view.preserved() as written, tracer.active():
-            batch = tracer.symbol(batch_size) if subject.axes and batch_size > 1 else None
-            axes = subject.axes or [()] * len(example.tensors)
+        with spec.context(batch_size), snapshot.preserved() as written, tracer.active():
+            batch = tracer.symbol(batch_size) if spec.axes and batch_size > 1 else None
+            axes = spec.axes or [()] * len(example.tensors)
             fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]
             module = tracer.record(forward, fakes)
     except GraphError:
         raise
     except Exception as error:
-        raise TraceError(_explained(subject.label, error)) from error
+        raise TraceError(_explained(spec.label, error)) from error
     finally:
         recorder.forget_memoized()
 
@@ -107,9 +107,11 @@ def _fake(like: torch.Tensor, axes: Sequence[int], batch: torch.SymInt | None) -
 class _WeightsAsInputs(TorchFunctionMode):
     """Turns each real tensor that the model uses into an input of the graph, never a constant."""
 
-    def __init__(self, tracer: private.FakeTracer, view: ModelView, recorder: ReadRecorder) -> None:
+    def __init__(
+        self, tracer: private.FakeTracer, snapshot: ModelSnapshot, recorder: ReadRecorder
+    ) -> None:
         self.nodes: dict[str, fx.Node] = {}
-        self._tracer, self._view, self._recorder = tracer, view, recorder
+        self._tracer, self._snapshot, self._recorder = tracer, snapshot, recorder
         self._fakes: dict[int, torch.Tensor] = {}
         self._paths: dict[int, str] = {}
 
@@ -133,7 +135,9 @@ class _WeightsAsInputs(TorchFunctionMode):
 
     def _path(self, tensor: torch.Tensor) -> str:
         if id(tensor) not in self._paths:  # a global, found since the last look
-            self._paths = {id(held): path for path, held in reversed(self._view.tensors.items())}
+            self._paths = {
+                id(held): path for path, held in reversed(self._snapshot.tensors.items())
+            }
         path = self._paths.get(id(tensor))
         if path is None:
             raise TraceError(

@@ -8,9 +8,9 @@ import torch
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.cache.manifest import Manifest
-from graph_backend.compilers.protocol import TensorSpec
-from graph_backend.graphs.subject import is_plain
-from graph_backend.graphs.view import ModelView
+from graph_backend.compilers.base import TensorSpec
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.spec import is_plain
 
 
 class ModelWatch:
@@ -20,11 +20,11 @@ class ModelWatch:
     """
 
     def __init__(
-        self, view: ModelView, manifests: Mapping[int, Manifest], *, weights_only: bool
+        self, snapshot: ModelSnapshot, manifests: Mapping[int, Manifest], *, weights_only: bool
     ) -> None:
         self._paths = {size: manifest.calling.weights for size, manifest in manifests.items()}
         self._weights_only = weights_only
-        self._facts = view.facts
+        self._facts = snapshot.facts
         self._volatile = {p for m in manifests.values() for p in m.calling.written_attributes}
         self._globals = {
             name: value
@@ -33,24 +33,26 @@ class ModelWatch:
             if name.startswith("global:") and not weights_only
             if not any(_is_under(path, name) for path in self._volatile)
         }
-        self._bind(view)
+        self._bind(snapshot)
 
-    def _bind(self, view: ModelView) -> None:
-        self._view = view
-        self._weights = {n: [view.tensors[p] for p in paths] for n, paths in self._paths.items()}
+    def _bind(self, snapshot: ModelSnapshot) -> None:
+        self._snapshot = snapshot
+        self._weights = {
+            n: [snapshot.tensors[p] for p in paths] for n, paths in self._paths.items()
+        }
         used = {id(tensor): tensor for tensors in self._weights.values() for tensor in tensors}
         self._tensors = tuple(used.values())
         self._specs = list(map(TensorSpec.of, self._tensors))
         self._layouts_hold = private.layout_check(self._tensors)
         slots = [
             slot
-            for slot in view.slots
+            for slot in snapshot.slots
             if id(slot.value) in used or not (self._weights_only or self._is_volatile(slot.path))
         ]
         self._containers = [slot.container for slot in slots]
         self._keys = [slot.key for slot in slots]
         self._values = [slot.value for slot in slots]
-        held = [] if self._weights_only else view.containers
+        held = [] if self._weights_only else snapshot.containers
         self._collections = [found for path, found, _ in held if not self._is_volatile(path)]
         self._lengths = list(map(len, self._collections))
 
@@ -69,20 +71,21 @@ class ModelWatch:
         return self._weights[batch_size]
 
     def _rebind(self) -> None:
-        view = ModelView(self._view.model, self._view.is_ignored)
+        snapshot = ModelSnapshot(self._snapshot.model, self._snapshot.is_ignored)
         used = {path for paths in self._paths.values() for path in paths}
         changed = [
-            f"{path} was {self._facts.get(path, 'absent')} and is {view.facts.get(path, 'absent')}"
-            for path in (used if self._weights_only else self._facts | view.facts)
-            if self._facts.get(path) != view.facts.get(path) and not self._is_volatile(path)
+            f"{path} was {self._facts.get(path, 'absent')} "
+            f"and is {snapshot.facts.get(path, 'absent')}"
+            for path in (used if self._weights_only else self._facts | snapshot.facts)
+            if self._facts.get(path) != snapshot.facts.get(path) and not self._is_volatile(path)
         ]
-        changed += [name.removeprefix("global:") for name in view.differences(self._globals)]
+        changed += [name.removeprefix("global:") for name in snapshot.differences(self._globals)]
         for path in used:
-            if path not in view.tensors or not is_plain(view.tensors[path]):
+            if path not in snapshot.tensors or not is_plain(snapshot.tensors[path]):
                 changed.append(f"{path} is no plain tensor")
         if changed:
             raise InputError(f"the model changed after capture ({changed[0]}); capture it again")
-        self._bind(view)
+        self._bind(snapshot)
 
     def _is_volatile(self, path: str) -> bool:
         """Set by the forward pass itself, and shown not to matter when the graph was built."""

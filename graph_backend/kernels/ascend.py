@@ -22,7 +22,7 @@ def torch_npu() -> Any:
         module = importlib.import_module("torch_npu")
     except Exception as error:
         cause = f"torch-npu cannot be imported to use an NPU ({summary(error)})"
-        raise SettingError(f"{cause}; {_versions.NO_CANN_MEND}") from error
+        raise SettingError(f"{cause}; {_versions.NO_CANN_FIX}") from error
     _versions.warn_if_untested("torch-npu", module.__version__)
     return module
 

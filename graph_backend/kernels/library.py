@@ -88,9 +88,9 @@ def absence(kernel: Kernel) -> str | None:
         return "it has no NPU version"
     name, version = kernel.npu.vendor_operator, ascend.torch_npu().__version__
     having = " and ".join(_versions.TESTED["torch-npu"])
-    mend = f"torch-npu {having} have it, so install one of them with its CANN"
+    fix = f"torch-npu {having} have it, so install one of them with its CANN"
     if not hasattr(torch.ops.npu, name):
-        return f"torch-npu {version} has no {name}; {mend}"
+        return f"torch-npu {version} has no {name}; {fix}"
     try:
         with private.outside_tracing(), torch.no_grad():
             got, expected = (
@@ -99,7 +99,7 @@ def absence(kernel: Kernel) -> str | None:
             )
             torch.testing.assert_close(got, expected, rtol=0.02, atol=0.02)
     except Exception as error:
-        return f"{name} fails in torch-npu {version} ({summary(error)}); {mend}"
+        return f"{name} fails in torch-npu {version} ({summary(error)}); {fix}"
     return None
 
 

@@ -89,10 +89,10 @@ class Checkpoint:
         return list(ids)
 
     @contextlib.contextmanager
-    def _loading(self, what: str, mend: str) -> Iterator[None]:
+    def _loading(self, what: str, fix: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             logger.debug("loading %s failed", self.name, exc_info=True)
             cause = summary(error).rstrip(".")
-            raise ModelError(f"cannot load the {what} of {self.name} ({cause}); {mend}") from error
+            raise ModelError(f"cannot load the {what} of {self.name} ({cause}); {fix}") from error

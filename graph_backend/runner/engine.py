@@ -14,10 +14,10 @@ from graph_backend.cache.key import digest_json
 from graph_backend.cache.kv_plan import KVDemand, KVSizing, KVSupply
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import observe_steps
-from graph_backend.graphs.graph_set import GraphSet
-from graph_backend.graphs.provider import GraphReport, Progress, Provider
-from graph_backend.graphs.subject import Call, Subject
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.pipeline import GraphReport, Progress, Provider
+from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.runner import architecture, devices
 from graph_backend.runner.batching import Batch, Request
 from graph_backend.runner.checkpoint import Checkpoint, Prompt
@@ -25,7 +25,7 @@ from graph_backend.runner.kv_cache import KVLayout
 from graph_backend.runner.options import RunnerOptions
 from graph_backend.runner.request import Completion, Sampling
 from graph_backend.runner.sampling import Sampler
-from graph_backend.runner.steps import Steps, Trials
+from graph_backend.runner.steps import DummyRuns, Steps
 
 
 class Engine:
@@ -71,7 +71,7 @@ class Engine:
         self.kv_cache = self._size_kv_cache(model, layout)
         caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
         self.steps = Steps(model, caches, self.max_model_len)
-        self._trials = Trials(self.steps, name, self.max_model_len)
+        self._dummy_runs = DummyRuns(self.steps, name, self.max_model_len)
         self.decode: Callable[..., torch.Tensor] = self.steps
         stops = getattr(model.generation_config, "eos_token_id", None)
         self._end_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
@@ -80,9 +80,9 @@ class Engine:
     def prepare(self, progress: Progress | None = None) -> None:
         """Make every graph ready."""
         if self.options.graphs is None:
-            self._trials.require_stock_result()
+            self._dummy_runs.require_stock_result()
             return
-        self._trials.fill_scratch(self._probe.samples)
+        self._dummy_runs.fill_scratch(self._probe.samples)
         provider = self.provider()
         provider.provide(progress)
         graphs = GraphSet(provider, watch="nothing")
@@ -97,19 +97,19 @@ class Engine:
     def provider(self) -> Provider:
         if self.options.graphs is None:
             raise ModelError("graph mode is off, so there are no graphs; turn it on")
-        trials, plan = self._trials, self.kv_cache.plan
-        subject = Subject(
+        dummy_runs, plan = self._dummy_runs, self.kv_cache.plan
+        spec = GraphSpec(
             model=self.steps,
             label=self.checkpoint.name,
-            example=lambda size: Call(trials.decode_inputs(size)),
+            example=lambda size: Call(dummy_runs.decode_inputs(size)),
             axes=[[0]] * 5,
             ingredients={"kv_cache_bytes": str(plan.bytes)},
             kv_plan=plan.id,
-            scratch=trials.scratch,
-            vet=trials.require_stock_result,
+            scratch=dummy_runs.scratch,
+            validate=dummy_runs.require_stock_result,
         )
         sizes, config = self.options.batch_sizes, self.options.graphs
-        return Provider(subject, sizes, config, self._store, ModelView(self.steps))
+        return Provider(spec, sizes, config, self._store, ModelSnapshot(self.steps))
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         stops = sampling.stop_token_ids | (frozenset() if sampling.ignore_eos else self._end_tokens)

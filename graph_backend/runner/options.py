@@ -135,7 +135,7 @@ def read_config(path: object) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError) as error:
         where = getattr(error, "problem_mark", None)
         line = f" at line {where.line + 1}" if where else ""
-        raise SettingError(f"the config file {path} is not valid YAML{line}; mend it") from error
+        raise SettingError(f"the config file {path} is not valid YAML{line}; fix it") from error
     if not isinstance(content, dict):
         raise SettingError(f"the config file {path} must hold lines such as `max-num-seqs: 8`")
     return {

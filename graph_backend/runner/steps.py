@@ -65,7 +65,7 @@ class Steps(torch.nn.Module):
         return torch.tensor(values, dtype=torch.long, device=self.device)
 
 
-class Trials:
+class DummyRuns:
     """Made-up inputs for a `Steps`, which touch only the first blocks of its cache."""
 
     def __init__(self, steps: Steps, name: str, max_model_len: int) -> None:

@@ -28,4 +28,4 @@ def host_platform() -> str | None:
                 return None
         except Exception:
             return None  # a broken device plugin must not turn into a quiet start on the CPU
-    return "graph_backend.vllm_plugin.host.platform.HostPlatform"
+    return "graph_backend.vllm_plugin.cpu_platform.platform.CpuPlatform"

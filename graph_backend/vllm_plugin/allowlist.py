@@ -7,7 +7,7 @@ from graph_backend.vllm_plugin import NAME
 
 
 def problem() -> tuple[str, str] | None:
-    """What the list leaves out, and the mend."""
+    """What the list leaves out, and the fix."""
     allowed = config.vllm_plugins()
     if allowed is None:
         return None

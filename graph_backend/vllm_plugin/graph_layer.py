@@ -20,11 +20,11 @@ from graph_backend.cache.kv_plan import KVDemand, KVSizing, KVSupply
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import kv_tolerance_bytes, observe_steps
 from graph_backend.graphs import ranks
-from graph_backend.graphs.graph_set import GraphSet
-from graph_backend.graphs.provider import GraphReport, Provider
-from graph_backend.graphs.subject import Call, Subject
-from graph_backend.graphs.view import ModelView
-from graph_backend.vllm_plugin import configuring, identity, metrics, rehearsal
+from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.pipeline import GraphReport, Provider
+from graph_backend.graphs.spec import Call, GraphSpec
+from graph_backend.vllm_plugin import configuring, dummy_run, identity, metrics
 
 _vllm_logger = init_logger("vllm.ascend_graph")
 
@@ -77,10 +77,10 @@ class GraphLayer:
     def prepare(self, kv_blocks: int) -> bool:
         """Make every graph ready, and route the model's calls to them. False if only looking."""
         started = time.perf_counter()
-        subject = self._subject(kv_blocks)
-        with rehearsal.alone(self._vllm_config):
-            view = ModelView(subject.model, identity.is_ignored)
-            provider = Provider(subject, self._sizes, self._config, self._store, view)
+        spec = self._spec(kv_blocks)
+        with dummy_run.alone(self._vllm_config):
+            snapshot = ModelSnapshot(spec.model, identity.is_ignored)
+            provider = Provider(spec, self._sizes, self._config, self._store, snapshot)
             if self._carried.get("look_only"):
                 self._reports = provider.look()
                 self._explanations = provider.explain_misses(self._reports)
@@ -121,7 +121,7 @@ class GraphLayer:
             "counters": {str(name): count for name, count in self._counters.read().items()},
         }
 
-    def _subject(self, kv_blocks: int) -> Subject:
+    def _spec(self, kv_blocks: int) -> GraphSpec:
         model, is_host = self._vllm_config.model_config, self._device.type == "cpu"
 
         def example(size: int) -> Call:
@@ -131,14 +131,14 @@ class GraphLayer:
             return Call((tokens.int(), (rows * 3 + 1) % model.max_model_len))
 
         sizes = {"kv_cache_bytes": str(self._kv.plan.bytes), "kv_cache_blocks": str(kv_blocks)}
-        return Subject(
+        return GraphSpec(
             model=_Step(self._model),
             label=self._label,
             example=example,
             axes=[[0], [0]],
             ingredients=identity.ingredients(self._vllm_config, self._rank) | sizes,
             kv_plan=self._kv.plan.id,
-            context=functools.partial(rehearsal.step, self._vllm_config),
+            context=functools.partial(dummy_run.step, self._vllm_config),
             opaque_namespace="vllm",
             kernels=(kernels.paged_kv_write, kernels.paged_attention) if is_host else (),
         )

@@ -11,10 +11,10 @@ import graph_backend
 from graph_backend import GraphError
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import GraphConfig
-from graph_backend.graphs.graph_set import GraphSet
-from graph_backend.graphs.provider import Provider
-from graph_backend.graphs.subject import Call, Subject
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.spec import Call, GraphSpec
 
 both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
 
@@ -145,9 +145,9 @@ def test_inside_an_engines_own_acl_graph(cache, counts):
         attend(hidden, output := torch.empty_like(hidden))
         return second(output)
 
-    subject = Subject(model, "model", lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
+    spec = GraphSpec(model, "model", lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
     config = GraphConfig(cache, "npugraph_ex", compiler_options={"captured_by_engine": True})
-    provider = Provider(subject, [2], config, GraphStore(cache), ModelView(model))
+    provider = Provider(spec, [2], config, GraphStore(cache), ModelSnapshot(model))
     provider.provide()
     graphs, [x] = GraphSet(provider, watch="weights"), rows(2)
     assert (counts("pieces_compiled"), torch.npu.captures) == (2, [])

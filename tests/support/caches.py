@@ -4,7 +4,7 @@ import os
 import time
 
 from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.manifest import Blob, Calling, Entry, Manifest, PieceRecord
+from graph_backend.cache.manifest import Blob, CallingConvention, Entry, Manifest, PieceRecord
 from graph_backend.cache.store import GraphStore
 
 
@@ -21,7 +21,7 @@ def entry(name, pieces=(b"piece",), model="model", kv_plan=None):
         kv_plan=kv_plan,
         ingredients=key.ingredients,
         reads={},
-        calling=Calling(
+        calling=CallingConvention(
             weights=[], written_inputs=[], written_attributes=[], precision="", output_form=""
         ),
         program=Blob.of(program),

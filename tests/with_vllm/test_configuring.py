@@ -9,7 +9,7 @@ from graph_backend import GraphError
 from graph_backend.vllm_plugin import configuring
 
 ON = {"enable_graph_mode": True}
-HOST = "graph_backend.vllm_plugin.host.worker.HostWorker"
+HOST = "graph_backend.vllm_plugin.cpu_platform.worker.CpuWorker"
 
 
 def configured(model, additional_config, **more):

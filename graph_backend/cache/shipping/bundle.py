@@ -1,4 +1,4 @@
-"""A bundle: a shelf in one zip file. No name in it is ever used as a path."""
+"""A bundle: entries and their files in one zip file. No name in it is ever used as a path."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
 from graph_backend.cache.layout import Layout, is_ours
 from graph_backend.cache.manifest import Manifest
 from graph_backend.cache.shipping import transfer
-from graph_backend.cache.shipping.parcel import object_name
+from graph_backend.cache.shipping.signing import object_name
 
 MAX_BYTES = 256 * 2**30
 MAX_FILES = 1_000_000
@@ -24,7 +24,7 @@ _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, 
 
 
 class Index(Document):
-    """The parcels' names, so that a lost one is noticed."""
+    """The names of the entries and plans, so that a lost one is noticed."""
 
     parcels: list[str]
 
@@ -47,8 +47,10 @@ class _Zip:
     def write(self, name: str, content: bytes) -> None:
         self._archive.writestr(zipfile.ZipInfo(name), content)
 
-    def parcels(self) -> list[str]:
-        return [name for kind in ("entries", "plans") for name in transfer.parcel_names(self, kind)]
+    def documents(self) -> list[str]:
+        return [
+            name for kind in ("entries", "plans") for name in transfer.document_names(self, kind)
+        ]
 
 
 def export(layout: Layout, path: Path, key: bytes | None, model: str | None) -> transfer.Moved:
@@ -57,8 +59,8 @@ def export(layout: Layout, path: Path, key: bytes | None, model: str | None) -> 
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with zipfile.ZipFile(temporary, "x") as archive:
-            moved = transfer.send(layout, shelf := _Zip(archive), key, model)
-            shelf.write(_INDEX, Index(parcels=shelf.parcels()).encode())
+            moved = transfer.send(layout, storage := _Zip(archive), key, model)
+            storage.write(_INDEX, Index(parcels=storage.documents()).encode())
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -96,14 +98,14 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
             raise DamagedError("it is compressed with a method other than deflate")
 
 
-def _check_contents(shelf: _Zip, key: bytes | None) -> None:
-    if Index.decode(shelf.read(_INDEX, MAX_DOCUMENT_BYTES)).parcels != shelf.parcels():
+def _check_contents(storage: _Zip, key: bytes | None) -> None:
+    if Index.decode(storage.read(_INDEX, MAX_DOCUMENT_BYTES)).parcels != storage.documents():
         raise DamagedError(f"its entries are not those that {_INDEX} lists")
-    unused = set(filter(is_ours, shelf.sizes("objects")))
-    for name in shelf.parcels():
-        parcel, document = transfer.unpack(shelf, name, key)
+    unused = set(filter(is_ours, storage.sizes("objects")))
+    for name in storage.documents():
+        signed, document = transfer.unpack(storage, name, key)
         if isinstance(document, Manifest):
-            unused -= set(map(object_name, transfer.fetch(shelf, parcel, document).contents))
+            unused -= set(map(object_name, transfer.fetch(storage, signed, document).contents))
     if unused:
         raise DamagedError(f"it holds {min(unused)}, which no entry needs")
 

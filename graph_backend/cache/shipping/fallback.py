@@ -8,8 +8,8 @@ from graph_backend._log import warn_once
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.shipping import transfer
-from graph_backend.cache.shipping.parcel import Parcel
 from graph_backend.cache.shipping.remote import Remote
+from graph_backend.cache.shipping.signing import SignedDocument
 
 _unreachable: set[str] = set()  # for the whole process, or each capture would wait again
 
@@ -20,21 +20,23 @@ class Fallback:
         self._remote: Remote | None = None
 
     def plans(self, scope: str) -> list[KVPlan]:
-        return [found for _, found in self._parcels(f"plans/{scope}") if isinstance(found, KVPlan)]
+        return [
+            found for _, found in self._documents(f"plans/{scope}") if isinstance(found, KVPlan)
+        ]
 
     def entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        for parcel, found in self._parcels(f"entries/{key}"):
+        for signed, found in self._documents(f"entries/{key}"):
             if self._remote and isinstance(found, Manifest) and is_wanted(found):
                 with self._tolerating(found.id):
-                    return transfer.fetch(self._remote, parcel, found)
+                    return transfer.fetch(self._remote, signed, found)
         return None
 
-    def _parcels(self, folder: str) -> Iterator[tuple[Parcel, Manifest | KVPlan]]:
+    def _documents(self, folder: str) -> Iterator[tuple[SignedDocument, Manifest | KVPlan]]:
         names: list[str] = []
         if self._url not in _unreachable:
             with self._tolerating(folder):
                 self._remote = self._remote or Remote(self._url, self._timeout)
-                names = transfer.parcel_names(self._remote, folder)
+                names = transfer.document_names(self._remote, folder)
         for name in names:
             if self._remote and self._url not in _unreachable:
                 with self._tolerating(name):

@@ -1,4 +1,4 @@
-"""A shelf at an fsspec URL. Every wait for it is bounded."""
+"""Storage at an fsspec URL. Every wait for it is bounded."""
 
 import concurrent.futures
 import re
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from graph_backend._errors import DamagedError, RemoteError, summary
 
 T = TypeVar("T")
-_FOLDER = "ascend-graph"  # so that a cache root at the same URL is never mistaken for a shelf
+_FOLDER = "ascend-graph"  # so that a cache root at the same URL is never mistaken for a remote
 _CHUNK = 4 * 2**20
 
 
@@ -22,8 +22,8 @@ class Remote:
         try:
             fsspec.get_filesystem_class(fsspec.core.split_protocol(url)[0] or "file")
         except (ImportError, ValueError) as error:
-            mend = "install ascend-graph[s3]" if url.startswith("s3") else "check the URL"
-            raise RemoteError(f"cannot use {self.url} ({summary(error)}); {mend}") from error
+            fix = "install ascend-graph[s3]" if url.startswith("s3") else "check the URL"
+            raise RemoteError(f"cannot use {self.url} ({summary(error)}); {fix}") from error
         self._files, root = self._bounded(lambda: fsspec.url_to_fs(url))
         self._root = f"{root.rstrip('/')}/{_FOLDER}"
 

@@ -1,4 +1,4 @@
-"""Sending a cache's entries to a shelf, and receiving them. Nothing that is moved is ever run."""
+"""Sending a cache's entries to a bundle or a remote, and back. Nothing that is moved is run."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -11,13 +11,13 @@ from graph_backend.cache.document import MAX_DOCUMENT_BYTES
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout, is_ours
 from graph_backend.cache.manifest import Blob, Entry, Manifest
-from graph_backend.cache.shipping.parcel import Parcel, name_of, object_name
+from graph_backend.cache.shipping.signing import SignedDocument, name_of, object_name
 
 FAULTS = (DamagedError, NewerFormatError, UntrustedError)
 
 
-class Shelf(Protocol):
-    """Parcels and objects, named as in a cache."""
+class Storage(Protocol):
+    """Signed documents and objects, named as in a cache."""
 
     def sizes(self, folder: str) -> Mapping[str, int]: ...
     def read(self, name: str, limit: int) -> bytes: ...
@@ -33,18 +33,18 @@ class Moved:
     refused: list[str] = field(default_factory=list)
 
 
-def send(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> Moved:
-    """Objects go before the parcel that names them, so an interruption leaves nothing broken."""
+def send(layout: Layout, storage: Storage, key: bytes | None, model: str | None) -> Moved:
+    """Objects go before the manifest that names them, so an interruption leaves nothing broken."""
     found = inventory.survey(layout)
     moved = Moved(refused=[*found.damaged.values(), *found.newer.values()])
     manifests = [each.manifest for each in found.entries if model in (None, each.manifest.model)]
     if not manifests:
         whose = f" of {model}" if model else ""
         raise CacheError(f"{layout.root} has no entry{whose}; `graph-cache list` shows what it has")
-    there = {**shelf.sizes("objects"), **shelf.sizes("entries"), **shelf.sizes("plans")}
+    there = {**storage.sizes("objects"), **storage.sizes("entries"), **storage.sizes("plans")}
 
     def put(name: str, content: bytes) -> None:
-        shelf.write(name, content)
+        storage.write(name, content)
         there[name] = len(content)
         moved.bytes += len(content)
 
@@ -52,7 +52,7 @@ def send(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> 
         try:
             if name not in there:
                 return False
-            _, document = unpack(shelf, name, key)
+            _, document = unpack(storage, name, key)
         except NewerFormatError:
             return True
         except FAULTS:
@@ -63,7 +63,7 @@ def send(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> 
     wanted = {manifest.kv_plan for manifest in manifests}
     for plan in inventory.plans(layout):
         if plan.id in wanted and not is_there(name_of(plan)):
-            put(name_of(plan), Parcel.of(plan, {}, key).encode())
+            put(name_of(plan), SignedDocument.of(plan, {}, key).encode())
             moved.plans += 1
     for manifest in manifests:
         if is_there(name_of(manifest)):
@@ -74,37 +74,37 @@ def send(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> 
             for name, content in contents.items():
                 if there.get(object_name(name)) != len(content):
                     put(object_name(name), content)
-            put(name_of(manifest), Parcel.of(manifest, contents, key).encode())
+            put(name_of(manifest), SignedDocument.of(manifest, contents, key).encode())
             moved.entries += 1
     return moved
 
 
-def receive(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) -> Moved:
+def receive(layout: Layout, storage: Storage, key: bytes | None, model: str | None) -> Moved:
     moved, plans = Moved(), set()
 
     def read(blob: Blob) -> bytes:
         with contextlib.suppress(OSError, DamagedError):
             return layout.read_blob(blob)
         moved.bytes += blob.size
-        return shelf.read(object_name(blob.digest), blob.size)
+        return storage.read(object_name(blob.digest), blob.size)
 
-    for name in parcel_names(shelf, "entries"):
+    for name in document_names(storage, "entries"):
         with _noting(name, moved):
-            parcel, manifest = unpack(shelf, name, key)
+            signed, manifest = unpack(storage, name, key)
             if not isinstance(manifest, Manifest) or model not in (None, manifest.model):
                 continue
             plans.add(manifest.kv_plan)
             if _has(layout, manifest):
                 moved.present += 1
                 continue
-            entry = parcel.entry(manifest, read)
+            entry = signed.entry(manifest, read)
             with locks.for_writing(layout):
                 layout.write_entry(entry)
             moved.entries += 1
     known = {plan.id for plan in inventory.plans(layout)}
-    for name in parcel_names(shelf, "plans"):
+    for name in document_names(storage, "plans"):
         with _noting(name, moved):
-            _, plan = unpack(shelf, name, key)
+            _, plan = unpack(storage, name, key)
             if isinstance(plan, KVPlan) and plan.id in plans - known:
                 with locks.for_writing(layout):
                     layout.write(layout.plan(plan.scope, plan.id), plan.encode())
@@ -112,17 +112,19 @@ def receive(layout: Layout, shelf: Shelf, key: bytes | None, model: str | None) 
     return moved
 
 
-def parcel_names(shelf: Shelf, folder: str) -> list[str]:
-    return sorted(filter(is_ours, shelf.sizes(folder)))
+def document_names(storage: Storage, folder: str) -> list[str]:
+    return sorted(filter(is_ours, storage.sizes(folder)))
 
 
-def unpack(shelf: Shelf, name: str, key: bytes | None) -> tuple[Parcel, Manifest | KVPlan]:
-    parcel = Parcel.decode(shelf.read(name, MAX_DOCUMENT_BYTES))
-    return parcel, parcel.opened(name, key)
+def unpack(
+    storage: Storage, name: str, key: bytes | None
+) -> tuple[SignedDocument, Manifest | KVPlan]:
+    signed = SignedDocument.decode(storage.read(name, MAX_DOCUMENT_BYTES))
+    return signed, signed.opened(name, key)
 
 
-def fetch(shelf: Shelf, parcel: Parcel, manifest: Manifest) -> Entry:
-    return parcel.entry(manifest, lambda blob: shelf.read(object_name(blob.digest), blob.size))
+def fetch(storage: Storage, signed: SignedDocument, manifest: Manifest) -> Entry:
+    return signed.entry(manifest, lambda blob: storage.read(object_name(blob.digest), blob.size))
 
 
 def _has(layout: Layout, manifest: Manifest) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.expansion import expand
-from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.base import Files, Function, Piece
 from graph_backend.kernels import ascend
 
 # Passes that assume a graph without writes are off, since ours writes in place already. Outputs are

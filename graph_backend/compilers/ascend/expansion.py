@@ -11,7 +11,7 @@ from graph_backend import _torch_private as private
 from graph_backend import kernels
 from graph_backend.compilers.ascend.fusion import fuse
 from graph_backend.compilers.ascend.splicing import splice
-from graph_backend.compilers.protocol import Piece
+from graph_backend.compilers.base import Piece
 from graph_backend.kernels.library import KERNELS
 
 

@@ -21,7 +21,7 @@ from graph_backend._errors import CompileError
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.decompositions import DECOMPOSITIONS
 from graph_backend.compilers.ascend.expansion import Expanded, expand
-from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.base import Files, Function, Piece
 from graph_backend.kernels.kv_write import on_npu as kv_write_on_npu
 from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
 
@@ -54,7 +54,7 @@ class GeCompiler(vendor.VendorCompiler):
     def load(self, files: Files) -> Function:
         return _GeGraph(self.execute(files, serialized_graph=files.get("graph.pb")), files)
 
-    def harvest(self, function: Function) -> Files:
+    def files_after_run(self, function: Function) -> Files:
         assert isinstance(function, _GeGraph)
         return function.results()
 

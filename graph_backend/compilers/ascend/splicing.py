@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.protocol import TensorSpec
+from graph_backend.compilers.base import TensorSpec
 from graph_backend.kernels.library import KERNELS
 
 Record = Callable[[Callable[..., Any], Sequence[Any]], fx.GraphModule]

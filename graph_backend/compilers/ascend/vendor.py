@@ -13,7 +13,7 @@ from graph_backend import config
 from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._log import warn_once
 from graph_backend.compilers.ascend.expansion import Expanded
-from graph_backend.compilers.protocol import Compiler, Files, Function, Piece
+from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.source import execute
 from graph_backend.kernels import ascend
 from graph_backend.kernels.library import KERNELS, absence

@@ -25,7 +25,7 @@ template <typename T> void arrange(const T* row, Index depth, float* to) {
 }
 
 // weights[columns, depth] times `rows` arranged rows of x, into output[output_rows[...], columns].
-template <typename T> struct Product {
+template <typename T> struct Matmul {
   const T *weights, *bias;
   T* output;
   Index columns;
@@ -35,7 +35,7 @@ template <typename T> struct Product {
 };
 
 template <typename T, int R, int C>
-void tile(const Product<T>& p, Index depth, Index row, Index column) {
+void tile(const Matmul<T>& p, Index depth, Index row, Index column) {
   constexpr int kStep = kLanes * kParts<T>;
   const T* weights = p.weights + column * depth;
   const float* x = p.x + row * depth;
@@ -72,18 +72,18 @@ void tile(const Product<T>& p, Index depth, Index row, Index column) {
     }
 }
 
-template <typename T, int C> void all_rows(const Product<T>& p, Index depth, Index column) {
+template <typename T, int C> void all_rows(const Matmul<T>& p, Index depth, Index column) {
   Index row = 0;
   for (; row + kRows <= p.rows; row += kRows) tile<T, kRows, C>(p, depth, row, column);
   if (row + 2 <= p.rows) tile<T, 2, C>(p, depth, row, column), row += 2;
   if (row < p.rows) tile<T, 1, C>(p, depth, row, column);
 }
 
-template <typename T> void multiply(const std::vector<Product<T>>& products, Index depth, int threads) {
+template <typename T> void multiply(const std::vector<Matmul<T>>& matmuls, Index depth, int threads) {
   Index size = 0;
-  for (const auto& p : products) size += p.columns * depth;
+  for (const auto& p : matmuls) size += p.columns * depth;
 #pragma omp parallel num_threads(threads) if (size > 16384)
-  for (const auto& p : products) {
+  for (const auto& p : matmuls) {
     Index tiles = (p.columns + kColumns - 1) / kColumns, team = omp_get_num_threads();
     Index column = tiles * omp_get_thread_num() / team * kColumns;
     Index end = std::min(tiles * (omp_get_thread_num() + 1) / team * kColumns, p.columns);
@@ -104,9 +104,9 @@ const char* run(const T* x, Index rows, Index depth, const Matrix* matrices, Ind
   float* arranged = (float*)(((uintptr_t)memory.get() + 63) / 64 * 64);
   for (Index row = 0; row < rows; row++) arrange(x + order[row] * depth, depth, arranged + row * depth);
 
-  std::vector<Product<T>> products;
+  std::vector<Matmul<T>> matmuls;
   auto add = [&](const Matrix& m, Index expert, Index first, Index end) {
-    products.push_back({(const T*)m.weights + expert * m.columns * depth, (const T*)m.bias,
+    matmuls.push_back({(const T*)m.weights + expert * m.columns * depth, (const T*)m.bias,
                         (T*)m.output, m.columns, arranged + first * depth, &order[first], end - first});
   };
   if (!chosen)
@@ -117,7 +117,7 @@ const char* run(const T* x, Index rows, Index depth, const Matrix* matrices, Ind
     while (end < rows && chosen[order[end]] == expert) end++;
     add(matrices[0], expert, first, end);
   }
-  multiply(products, depth, threads);
+  multiply(matmuls, depth, threads);
   return nullptr;
 }
 

@@ -14,10 +14,10 @@ from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Blob, Entry, Manifest
 
 MAX_OBJECT_BYTES = 8 * 2**30
-_SHELF = Layout(Path())  # files travel under the names that they have in a cache
+_RELATIVE = Layout(Path())  # files travel under the names that they have in a cache
 
 
-class Parcel(Document):
+class SignedDocument(Document):
     """A document as it is stored. `sha256` covers its objects: xxh3 does not stop forgers."""
 
     document: str
@@ -25,10 +25,12 @@ class Parcel(Document):
     signature: str | None
 
     @classmethod
-    def of(cls, document: Document, objects: Mapping[str, bytes], key: bytes | None) -> "Parcel":
+    def of(
+        cls, document: Document, objects: Mapping[str, bytes], key: bytes | None
+    ) -> "SignedDocument":
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in objects.items()}
-        parcel = cls(document=document.encode().decode(), sha256=hashes, signature=None)
-        return parcel.model_copy(update={"signature": key and parcel._signed(key)})
+        signed = cls(document=document.encode().decode(), sha256=hashes, signature=None)
+        return signed.model_copy(update={"signature": key and signed._signed(key)})
 
     def opened(self, name: str, key: bytes | None) -> Manifest | KVPlan:
         """Checks the signature, and that this is what belongs under `name`."""
@@ -61,9 +63,9 @@ class Parcel(Document):
 
 def name_of(document: Manifest | KVPlan) -> str:
     if isinstance(document, Manifest):
-        return _SHELF.manifest(document.key, document.id).as_posix()
-    return _SHELF.plan(document.scope, document.id).as_posix()
+        return _RELATIVE.manifest(document.key, document.id).as_posix()
+    return _RELATIVE.plan(document.scope, document.id).as_posix()
 
 
 def object_name(name: str) -> str:
-    return _SHELF.blob(name).as_posix()
+    return _RELATIVE.blob(name).as_posix()

@@ -36,7 +36,7 @@ class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
         )
 
 
-class HostAttention(AttentionImpl):  # type: ignore[misc]
+class CpuAttention(AttentionImpl):  # type: ignore[misc]
     def __init__(
         self,
         num_heads: int,
@@ -127,7 +127,7 @@ class HostAttention(AttentionImpl):  # type: ignore[misc]
         )[0].transpose(0, 1)
 
 
-class HostAttentionBackend(AttentionBackend):  # type: ignore[misc]
+class CpuAttentionBackend(AttentionBackend):  # type: ignore[misc]
     forward_includes_kv_cache_update = True
 
     @staticmethod
@@ -136,7 +136,7 @@ class HostAttentionBackend(AttentionBackend):  # type: ignore[misc]
 
     @staticmethod
     def get_impl_cls() -> type:
-        return HostAttention
+        return CpuAttention
 
     @staticmethod
     def get_builder_cls() -> type:

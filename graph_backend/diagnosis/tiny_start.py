@@ -17,7 +17,7 @@ _LENGTH = 256
 
 
 @torch.no_grad()
-def trial(folder: Path, compiler: str, device: str) -> list[str]:
+def start(folder: Path, compiler: str, device: str) -> list[str]:
     if not (model := folder / "model").exists():
         sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -47,4 +47,4 @@ def trial(folder: Path, compiler: str, device: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    print(json.dumps({"statuses": trial(Path(sys.argv[1]), *sys.argv[2:])}))
+    print(json.dumps({"statuses": start(Path(sys.argv[1]), *sys.argv[2:])}))

@@ -9,10 +9,11 @@ import torch
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend._torch_private import pytree
-from graph_backend.graphs import buckets, fingerprint
+from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
-from graph_backend.graphs.provider import Provider
-from graph_backend.graphs.subject import Call
+from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.spec import Call
 from graph_backend.graphs.watch import ModelWatch
 
 
@@ -37,16 +38,18 @@ class GraphSet:
     def __init__(
         self, provider: Provider, watch: Literal["model", "weights", "nothing"] = "model"
     ) -> None:
-        subject, view = provider.subject, provider.view
+        spec, snapshot = provider.spec, provider.snapshot
         self._graphs = dict(sorted(provider.graphs.items()))
         self._output_trees = provider.output_trees
-        self._axes = subject.axes
+        self._axes = spec.axes
         self._device = provider.device
-        self._autocast = fingerprint.autocast(self._device)
-        self._expected = {n: buckets.spelled(subject.example(n), self._axes) for n in self._graphs}
+        self._autocast = ingredients.autocast(self._device)
+        self._expected = {
+            n: buckets.describe_call(spec.example(n), self._axes) for n in self._graphs
+        }
         manifests = {size: graph.manifest for size, graph in self._graphs.items()}
         self._weights: Callable[[int], Sequence[torch.Tensor]]
-        self._weights = ModelWatch(view, manifests, weights_only=watch != "model").weights
+        self._weights = ModelWatch(snapshot, manifests, weights_only=watch != "model").weights
         if watch == "nothing":
             self._weights = {size: self._weights(size) for size in manifests}.__getitem__
         self._routes: dict[buckets.Signature, _Route] = {}
@@ -62,7 +65,7 @@ class GraphSet:
         weights, tensors = self._weights(route.bucket), call.tensors
         if route.graph.written_arguments:
             _require_no_lost_alias(route, tensors)
-        outputs = route.graph.run_fitted(weights, tensors, route.axes, route.padding, route.rows)
+        outputs = route.graph.run_padded(weights, tensors, route.axes, route.padding, route.rows)
         if route.padding is not None:
             pairs = zip(outputs, route.graph.calling.output_axes, strict=True)
             outputs = [buckets.first_rows(output, axes, route.rows) for output, axes in pairs]
@@ -85,7 +88,7 @@ class GraphSet:
 
     def _route(self, call: Call) -> _Route:
         call.require_plain()
-        given = buckets.spelled(call, self._axes)
+        given = buckets.describe_call(call, self._axes)
         matching = [size for size, expected in self._expected.items() if expected == given]
         if not matching:
             wanted = dict.fromkeys(", ".join(expected) for expected in self._expected.values())
@@ -106,7 +109,7 @@ class GraphSet:
         return _Route(graph, bucket, rows, axes, padding, None if tree.is_leaf() else tree)
 
     def _require_same_autocast(self) -> None:
-        if (now := fingerprint.autocast(self._device)) != self._autocast:
+        if (now := ingredients.autocast(self._device)) != self._autocast:
             raise InputError(
                 f"autocast was {self._autocast} at capture and is {now} now; "
                 "call the graphs as they were captured, or capture again"

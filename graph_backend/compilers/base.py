@@ -110,8 +110,8 @@ class Compiler(Protocol):
         """Key ingredients: all that its files depend on, beyond torch and the piece."""
         return {}
 
-    def obstacle(self) -> str | None:
-        """Why it cannot build on this machine, with the mend. It may still be able to load."""
+    def why_unavailable(self) -> str | None:
+        """Why it cannot build on this machine, with the fix. It may still be able to load."""
         return None
 
     def rewrite(self, graph: fx.Graph) -> None:
@@ -132,6 +132,6 @@ class Compiler(Protocol):
     def load(self, files: Files) -> Function:
         """Must not trace or compile. `files` also holds the piece's source, as `graph.py`."""
 
-    def harvest(self, function: Function) -> Files:
+    def files_after_run(self, function: Function) -> Files:
         """More files to store, which a loaded piece has made in its first run."""
         return {}

@@ -1,4 +1,4 @@
-"""An FX pass that turns products of a few rows with weights into our `linear` operator."""
+"""An FX pass that turns matmuls of a few rows with weights into our `linear` operator."""
 
 import operator
 from collections import defaultdict
@@ -12,12 +12,12 @@ from graph_backend import kernels
 from graph_backend.kernels.cpu import DTYPES
 
 aten = torch.ops.aten
-MAX_ROWS = 32  # beyond this, arithmetic is the cost and torch's own product is as good
+MAX_ROWS = 32  # beyond this, arithmetic is the cost and torch's own matmul is as good
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 def fuse_projections(graph: fx.Graph) -> None:
-    """Products with the same input become one call, at the place of the first."""
+    """Matmuls with the same input become one call, at the place of the first."""
     written = private.written_storages(graph)
     groups: dict[Any, list[tuple[fx.Node, fx.Node, fx.Node, fx.Node | None]]] = defaultdict(list)
     for node in graph.nodes:
@@ -30,16 +30,16 @@ def fuse_projections(graph: fx.Graph) -> None:
             groups[group].append((node, *parts))
     replaced: dict[Any, Any] = {}
     for members in groups.values():
-        products, inputs, weights, biases = zip(*members, strict=True)
-        with graph.inserting_before(products[0]):
+        matmuls, inputs, weights, biases = zip(*members, strict=True)
+        with graph.inserting_before(matmuls[0]):
             x = replaced.get(inputs[0], inputs[0])
             call = graph.call_function(kernels.linear, (x, list(weights), list(biases)))
-            storages = [product.meta["storages"][0] for product in products]
-            call.meta = products[0].meta | {"spec": None, "storages": storages}
-            for index, product in enumerate(products):
-                replaced[product] = graph.call_function(operator.getitem, (call, index))
-                replaced[product].meta = product.meta
-                product.replace_all_uses_with(replaced[product])
+            storages = [matmul.meta["storages"][0] for matmul in matmuls]
+            call.meta = matmuls[0].meta | {"spec": None, "storages": storages}
+            for index, matmul in enumerate(matmuls):
+                replaced[matmul] = graph.call_function(operator.getitem, (call, index))
+                replaced[matmul].meta = matmul.meta
+                matmul.replace_all_uses_with(replaced[matmul])
     for node in reversed(graph.nodes):
         if not node.users and (node in replaced or node.target in (aten.t.default, *_RESHAPES)):
             graph.erase_node(node)

@@ -59,12 +59,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Subject:
+class GraphSpec:
     """A model and how to try it out.
 
     `axes` holds each tensor argument's batch dimensions, or is None if sizes cannot be padded.
     `scratch` narrows a tensor that the model writes to the part that the examples touch.
-    `vet` is called before the first trace, and raises if the model must not be served.
+    `validate` is called before the first trace, and raises if the model must not be served.
     `context` surrounds each trace and trial of a batch size.
     `opaque_namespace` holds an engine's operators, at which every graph is cut.
     `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
@@ -77,7 +77,7 @@ class Subject:
     ingredients: Mapping[str, str] = field(default_factory=dict)
     kv_plan: str | None = None
     scratch: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
-    vet: Callable[[], None] = lambda: None
+    validate: Callable[[], None] = lambda: None
     context: Callable[[int], AbstractContextManager[Any]] = nullcontext
     opaque_namespace: str | None = None
     kernels: Sequence[Any] = ()

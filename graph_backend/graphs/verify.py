@@ -10,9 +10,9 @@ from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.rounding import first_mismatch
-from graph_backend.graphs.subject import Call, Subject
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.spec import Call, GraphSpec
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class _Outcome:
         return [*self.outputs, *self.written]
 
 
-class Checker:
-    def __init__(self, subject: Subject, view: ModelView) -> None:
-        self._subject, self._view = subject, view
+class Verifier:
+    def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot) -> None:
+        self._spec, self._snapshot = spec, snapshot
 
-    def exercise(self, graph: Graph) -> None:
+    def warm_up(self, graph: Graph) -> None:
         """Run it once, so that a graph that raises does so now and not while serving."""
         call = self._example(graph)
         self._undone(graph, call, lambda given: graph.run(self._weights(graph), given.tensors))
@@ -51,7 +51,7 @@ class Checker:
 
     def padded_output_axes(self, graph: Graph, rows: int) -> list[list[int]] | None:
         """The outputs' batch dimensions, if padding `rows` to the bucket gives eager's result."""
-        axes, bucket = self._subject.axes, graph.manifest.batch_size
+        axes, bucket = self._spec.axes, graph.manifest.batch_size
         assert axes is not None
         full = self._example(graph)
         pairs = zip(full.tensors, axes, strict=True)
@@ -64,7 +64,7 @@ class Checker:
         got = self._undone(
             graph,
             call,
-            lambda c: graph.run_fitted(self._weights(graph), c.tensors, axes, padding, rows),
+            lambda c: graph.run_padded(self._weights(graph), c.tensors, axes, padding, rows),
         )
         output_axes = [
             [d for d, sizes in enumerate(zip(*shapes, strict=False)) if sizes == (bucket, rows)]
@@ -92,8 +92,8 @@ class Checker:
 
     def _example(self, graph: Graph) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
-        call = self._subject.example(graph.manifest.batch_size)
-        if self._subject.axes is None:
+        call = self._spec.example(graph.manifest.batch_size)
+        if self._spec.axes is None:
             return call
         generator = torch.Generator().manual_seed(0)
 
@@ -101,35 +101,35 @@ class Checker:
             noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
             return torch.where(tensor == 0, noise, tensor.detach() * (1 - noise / 2))
 
-        pairs = zip(call.tensors, self._subject.axes, strict=True)
+        pairs = zip(call.tensors, self._spec.axes, strict=True)
         return call.with_tensors(
             [varied(t) if d and t.is_floating_point() else t for t, d in pairs]
         )
 
     def _weights(self, graph: Graph) -> list[torch.Tensor]:
-        return [self._view.tensors[path] for path in graph.calling.weights]
+        return [self._snapshot.tensors[path] for path in graph.calling.weights]
 
     def _eager(self, graph: Graph, call: Call) -> _Outcome:
         def forward(given: Call) -> Any:
             try:
-                return self._subject.model(*given.arguments)
+                return self._spec.model(*given.arguments)
             except Exception as error:
-                label = self._subject.label
+                label = self._spec.label
                 raise InputError(
                     f"{label} fails on its example inputs: {summary(error)}"
                 ) from error
 
-        with self._view.preserved():
+        with self._snapshot.preserved():
             if graph.calling.written_attributes:
                 self._undone(graph, call, forward)  # a second call shows whether they matter
             return self._undone(graph, call, forward)
 
     def _undone(self, graph: Graph, call: Call, run: Callable[[Call], Any]) -> _Outcome:
         inputs = [*self._weights(graph), *call.tensors]
-        written = [self._subject.scratch(inputs[i].detach()) for i in graph.calling.written_inputs]
+        written = [self._spec.scratch(inputs[i].detach()) for i in graph.calling.written_inputs]
         before = [tensor.clone() for tensor in written]
         size = graph.manifest.batch_size
-        with self._subject.context(size), torch.no_grad(), _forked_randomness(inputs):
+        with self._spec.context(size), torch.no_grad(), _forked_randomness(inputs):
             try:
                 # Aliases, so that an in-place change of shape leaves the caller's tensors alone.
                 result = run(call.with_tensors([tensor.view_as(tensor) for tensor in call.tensors]))

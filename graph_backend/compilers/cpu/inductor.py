@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.native import codegen, linking, tape, toolchain
-from graph_backend.compilers.native.pieces import LIBRARY, WRAPPER, load_piece
-from graph_backend.compilers.native.projections import fuse_projections
-from graph_backend.compilers.protocol import Compiler, Files, Function, Piece
+from graph_backend.compilers.base import Compiler, Files, Function, Piece
+from graph_backend.compilers.cpu import codegen, linking, tape, toolchain
+from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
+from graph_backend.compilers.cpu.projections import fuse_projections
 from graph_backend.kernels.cpu import CPU_KERNELS
 
 
@@ -25,8 +25,8 @@ class InductorCompiler(Compiler):
         # The C++ compiler's version stays out: a serving machine may have none.
         return toolchain.cpu_identity()
 
-    def obstacle(self) -> str | None:
-        return toolchain.obstacle()
+    def why_unavailable(self) -> str | None:
+        return toolchain.why_unavailable()
 
     def rewrite(self, graph: fx.Graph) -> None:
         fuse_projections(graph)

@@ -11,9 +11,9 @@ from itertools import groupby
 import torch
 from torch import fx
 
-from graph_backend.compilers.native import pieces
-from graph_backend.compilers.native.recording import NotNativeError, Recorder, tape_files
-from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.base import Files, Function, Piece
+from graph_backend.compilers.cpu import pieces
+from graph_backend.compilers.cpu.recording import NotNativeError, Recorder, tape_files
 from graph_backend.compilers.source import execute
 
 

@@ -9,19 +9,19 @@ from types import CodeType, FrameType
 from typing import Any
 
 from graph_backend import _torch_private as private
-from graph_backend.graphs import origin
-from graph_backend.graphs.bytecode import references
-from graph_backend.graphs.origin import Origin
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.bytecode import references
+from graph_backend.graphs.key.origin import Origin
+from graph_backend.graphs.key.snapshot import ModelSnapshot
 
 _ENVIRON_LOOKUP = type(os.environ).__getitem__.__code__
 _ALGEBRA = ("sympy", "mpmath")
 
 
 class ReadRecorder:
-    def __init__(self, view: ModelView) -> None:
+    def __init__(self, snapshot: ModelSnapshot) -> None:
         self.reads: dict[str, str] = {}
-        self._view = view
+        self._snapshot = snapshot
         self._seen: set[tuple[str, CodeType]] = set()
         self._imports: set[str] = set()
         self._memoized: dict[Any, int] = {}
@@ -54,7 +54,7 @@ class ReadRecorder:
             is_new = (module, code) not in self._seen and code.co_name != "<module>"
             if is_new and not _is_size_arithmetic(frame):
                 self._seen.add((module, code))
-                if module and self._view.namespace(module) is frame.f_globals:
+                if module and self._snapshot.namespace(module) is frame.f_globals:
                     self._note_function(module, code, frame.f_globals)
 
     def _note_function(self, module: str, code: CodeType, namespace: dict[str, Any]) -> None:
@@ -72,7 +72,7 @@ class ReadRecorder:
 
     def _note(self, name: str) -> None:
         with private.without_function_modes():
-            self.reads[name] = self._view.read(name)
+            self.reads[name] = self._snapshot.read(name)
 
 
 @contextlib.contextmanager

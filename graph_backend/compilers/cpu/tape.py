@@ -13,8 +13,8 @@ import torch
 from pydantic import BaseModel
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.native import toolchain
-from graph_backend.compilers.protocol import Files
+from graph_backend.compilers.base import Files
+from graph_backend.compilers.cpu import toolchain
 
 TAPE, PLAN = "tape", "tape.json"
 # The bases: these two, then the piece's inputs, then the buffers that it allocates.

@@ -12,7 +12,7 @@ import xxhash
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import CompileError, TraceError
-from graph_backend.compilers.protocol import Piece
+from graph_backend.compilers.base import Piece
 from graph_backend.compilers.source import function_name, literal
 
 _SETTINGS = {
@@ -92,7 +92,7 @@ def library_source(kernels: Mapping[str, str]) -> str:
 
 
 def _is_large(piece: Piece) -> bool:
-    """Whether a generated kernel would go over much data. Products and lookups are not such."""
+    """Whether a generated kernel would go over much data. Matmuls and lookups are not such."""
     aten = torch.ops.aten
     cheap = (aten.mm.default, aten.addmm.default, aten.embedding.default)
     return any(

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from graph_backend.compilers.native import toolchain
-from graph_backend.compilers.protocol import Files, Function
+from graph_backend.compilers.base import Files, Function
+from graph_backend.compilers.cpu import toolchain
 from graph_backend.compilers.source import execute
 from graph_backend.kernels.cpu import CPU_KERNELS, native
 

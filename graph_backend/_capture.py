@@ -10,11 +10,12 @@ from graph_backend import _parsing as parse
 from graph_backend._errors import InputError
 from graph_backend.cache.store import GraphStore
 from graph_backend.config import GraphConfig
-from graph_backend.graphs import buckets, fingerprint
-from graph_backend.graphs.graph_set import GraphSet
-from graph_backend.graphs.provider import Provider
-from graph_backend.graphs.subject import Call, Subject
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs import buckets
+from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.spec import Call, GraphSpec
 
 MakeInputs = Callable[[int], Sequence[Any] | torch.Tensor]
 
@@ -38,8 +39,8 @@ def capture(
     if not (callable(model) and callable(make_inputs)):
         raise InputError("capture takes a module, then a function from a batch size to its inputs")
     example, axes = examples(make_inputs, sizes)
-    subject = Subject(model, _label(model), example, axes, fingerprint.extra(extra_key))
-    provider = Provider(subject, sizes, config, GraphStore.of(config), ModelView(model))
+    spec = GraphSpec(model, _label(model), example, axes, ingredients.extra(extra_key))
+    provider = Provider(spec, sizes, config, GraphStore.of(config), ModelSnapshot(model))
     provider.provide()
     return GraphSet(provider)
 
@@ -47,7 +48,7 @@ def capture(
 def examples(
     make_inputs: MakeInputs, sizes: Sequence[int]
 ) -> tuple[Callable[[int], Call], buckets.Axes | None]:
-    """A subject's `example` and `axes`."""
+    """A spec's `example` and `axes`."""
 
     def example(size: int) -> Call:
         arguments = make_inputs(size)

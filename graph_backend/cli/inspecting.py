@@ -73,8 +73,8 @@ def verify(cache_dir: CacheDir = None, json: Json = False) -> None:
         for kind, reasons in faults.items():
             for path, reason in reasons.items():
                 output.say(f"{kind} {path.stem[:12]}: {reason}")
-        mend = "; `graph-cache prune` removes them" if found.damaged else ""
-        output.say(f"{len(found.entries)} sound, {len(found.damaged)} damaged{mend}.")
+        fix = "; `graph-cache prune` removes them" if found.damaged else ""
+        output.say(f"{len(found.entries)} sound, {len(found.damaged)} damaged{fix}.")
     if found.damaged:
         raise typer.Exit(1)
 

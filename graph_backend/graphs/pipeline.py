@@ -1,4 +1,4 @@
-"""Getting a subject's graphs: from the cache where they are, and into it first where not."""
+"""Getting a spec's graphs: from the cache where they are, and into it first where not."""
 
 import contextlib
 import logging
@@ -17,13 +17,14 @@ from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
 from graph_backend.cache.usage import Usage
-from graph_backend.compilers.protocol import Compiler, TensorSpec
+from graph_backend.compilers.base import Compiler, TensorSpec
 from graph_backend.config import GraphConfig, trace_recompiles
-from graph_backend.graphs import buckets, fingerprint
-from graph_backend.graphs.check import Checker
+from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
-from graph_backend.graphs.subject import Subject
-from graph_backend.graphs.view import ModelView
+from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.spec import GraphSpec
+from graph_backend.graphs.verify import Verifier
 
 _COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 Status = Literal["hit", "compiled", "miss"]
@@ -43,30 +44,30 @@ Progress = Callable[[GraphReport], None]
 class Provider:
     def __init__(
         self,
-        subject: Subject,
+        spec: GraphSpec,
         batch_sizes: Sequence[int],
         config: GraphConfig,
         store: GraphStore,
-        view: ModelView,
+        snapshot: ModelSnapshot,
     ) -> None:
         self.graphs: dict[int, Graph] = {}
         self.reports: dict[int, GraphReport] = {}
         self.output_trees: dict[str, Any] = {}  # by `output_form`
-        self.subject, self.view = subject, view
+        self.spec, self.snapshot = spec, snapshot
         self._config, self._store = config, store
-        self._checker = Checker(subject, view)
+        self._verifier = Verifier(spec, snapshot)
         self._progress: Progress = lambda report: None
-        self._inputs = {size: _input_ingredient(subject, size) for size in batch_sizes}
-        tensors = [*subject.example(batch_sizes[0]).tensors, *view.tensors.values()]
+        self._inputs = {size: _input_ingredient(spec, size) for size in batch_sizes}
+        tensors = [*spec.example(batch_sizes[0]).tensors, *snapshot.tensors.values()]
         self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
         _versions.warn_if_untested("torch", torch.__version__)
         self._compilers = compilers.candidates(config, self.device)
         self._identities = {compiler.name: compiler.identity() for compiler in self._compilers}
         self._shared = {
-            **fingerprint.toolchain(),
-            **fingerprint.modes(self.device),
-            **fingerprint.model(view.facts),
-            **subject.ingredients,
+            **ingredients.toolchain(),
+            **ingredients.modes(self.device),
+            **ingredients.model(snapshot.facts),
+            **spec.ingredients,
         }
 
     def key(self, size: int, compiler: Compiler) -> GraphKey:
@@ -93,7 +94,8 @@ class Provider:
         manifests = candidates(self._store.layouts, limit)
         keys = {size: self.key(size, self._compilers[-1]) for size in sizes}
         return {
-            n: explain(key.ingredients, manifests, self.view.differences) for n, key in keys.items()
+            n: explain(key.ingredients, manifests, self.snapshot.differences)
+            for n, key in keys.items()
         }
 
     def provide(self, progress: Progress | None = None) -> None:
@@ -102,7 +104,7 @@ class Provider:
         if self._missing() and self._config.no_compile:
             self._note_misses()
             raise CacheMissError(
-                f"{self.subject.label} has no cached graph for batch sizes {self._missing()}, and "
+                f"{self.spec.label} has no cached graph for batch sizes {self._missing()}, and "
                 "compiling is ruled out; run `graph-cache warm` with the same settings"
             )
         if self._missing():
@@ -113,11 +115,13 @@ class Provider:
         hits = [self.graphs[n] for n, report in self.reports.items() if report.status == "hit"]
         saved = sum(graph.manifest.compile_seconds for graph in hits)
         used = Usage(hits=len(hits), misses=len(self.graphs) - len(hits), seconds_saved=saved)
-        self._store.note(self.subject.label, used)
+        self._store.note(self.spec.label, used)
         if any(
             graph.manifest.compiler != self._compilers[0].name for graph in self.graphs.values()
         ):
-            warn_once(f"serving graphs without native code (fx): {self._compilers[0].obstacle()}")
+            warn_once(
+                f"serving graphs without native code (fx): {self._compilers[0].why_unavailable()}"
+            )
 
     def _missing(self) -> list[int]:
         return [size for size in self._inputs if size not in self.graphs]
@@ -127,13 +131,15 @@ class Provider:
         is_asked_for = trace_recompiles() or self._config.no_compile
         if is_asked_for or logger.isEnabledFor(logging.INFO):
             for size, why in self._explain(self._missing(), _COMPARED_AT_A_MISS).items():
-                tell(f"miss for {self.subject.label} at batch size {size}: {why}")
+                tell(f"miss for {self.spec.label} at batch size {size}: {why}")
 
     def _find(self, size: int) -> tuple[Entry, Compiler] | None:
         for look in (self._store.find, self._store.fetch):
             for compiler in self._compilers:
                 key = self.key(size, compiler)
-                if entry := look(key, lambda manifest: not self.view.differences(manifest.reads)):
+                if entry := look(
+                    key, lambda manifest: not self.snapshot.differences(manifest.reads)
+                ):
                     return entry, compiler
         return None
 
@@ -158,7 +164,7 @@ class Provider:
                 with self._on_trial(found[0].manifest, failed):
                     graph = Graph(*found)
                     if size > order[0]:
-                        self._checker.exercise(graph)
+                        self._verifier.warm_up(graph)
                     loaded[size] = graph
         for size in filter(loaded.__contains__, order):
             graph = loaded[size]
@@ -167,9 +173,9 @@ class Provider:
                 # gives the result's structure, which could not be stored without pickling classes.
                 form = graph.calling.output_form
                 if compare_each or form not in self.output_trees:
-                    self.output_trees[form] = self._checker.compare(graph)
+                    self.output_trees[form] = self._verifier.compare(graph)
                 elif size <= order[0]:
-                    self._checker.exercise(graph)
+                    self._verifier.warm_up(graph)
             if size not in failed:
                 count("hits")
                 self._serve(graph, "hit")
@@ -190,14 +196,14 @@ class Provider:
 
         self._note_misses()
         compiler = self._compilers[-1]
-        if obstacle := compiler.obstacle():
-            raise CompileError(f"cannot build with {compiler.name!r}: {obstacle}")
-        builder = Builder(self.subject, self.view, compiler, self._store.piece)
+        if reason := compiler.why_unavailable():
+            raise CompileError(f"cannot build with {compiler.name!r}: {reason}")
+        builder = Builder(self.spec, self.snapshot, compiler, self._store.piece)
         for built in builder.build({size: self.key(size, compiler) for size in sizes}):
             count("compiles")
             # Served as it was read back, so that the first start is like every later one.
             graph = Graph(self._store.publish(built), compiler)
-            self._checker.exercise(graph)
+            self._verifier.warm_up(graph)
             self.output_trees |= builder.output_trees
             self._serve(graph, "compiled")
             self._store.apply_size_limit()
@@ -214,9 +220,9 @@ def _report(manifest: Manifest, status: Status) -> GraphReport:
     return GraphReport(manifest.batch_size, manifest.id, status, manifest.compiler)
 
 
-def _input_ingredient(subject: Subject, size: int) -> str:
-    call = subject.example(size)
-    spelled = "; ".join(buckets.spelled(call, subject.axes))
-    if subject.axes:
+def _input_ingredient(spec: GraphSpec, size: int) -> str:
+    call = spec.example(size)
+    spelled = "; ".join(buckets.describe_call(call, spec.axes))
+    if spec.axes:
         return spelled  # always contiguous
     return f"{spelled}; strides {[TensorSpec.of(tensor).stride for tensor in call.tensors]}"

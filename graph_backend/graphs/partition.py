@@ -16,8 +16,8 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.protocol import Compiler, Piece
-from graph_backend.graphs.subject import Subject
+from graph_backend.compilers.base import Compiler, Piece
+from graph_backend.graphs.spec import GraphSpec
 from graph_backend.kernels.library import KERNELS
 
 
@@ -29,9 +29,9 @@ class Program:
     pieces: list[Piece]
 
 
-def cut(graph: fx.Graph, compiler: Compiler, subject: Subject) -> Program:
+def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> Program:
     operations = [node for node in graph.nodes if node.op == "call_function"]
-    eager = _eager_nodes(graph, operations, compiler.whole_graph, subject.opaque_namespace)
+    eager = _eager_nodes(graph, operations, compiler.whole_graph, spec.opaque_namespace)
     program = fx.Graph()
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
@@ -58,7 +58,7 @@ def cut(graph: fx.Graph, compiler: Compiler, subject: Subject) -> Program:
             results = call(piece, inputs)
             for position, node in enumerate(outputs):
                 values[node] = program.call_function(operator.getitem, (results, position))
-    for extra in (Piece(fx.Graph(), kernel) for kernel in subject.kernels):
+    for extra in (Piece(fx.Graph(), kernel) for kernel in spec.kernels):
         if extra.operator in compiler.own_kernels:
             pieces.setdefault(extra.source, (len(pieces), extra))
     for node, value in values.items():

@@ -19,10 +19,10 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend.cache.key import digest
-from graph_backend.compilers.protocol import TensorSpec
-from graph_backend.graphs import origin
-from graph_backend.graphs.bytecode import code_digest, references
-from graph_backend.graphs.origin import Origin
+from graph_backend.compilers.base import TensorSpec
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.bytecode import code_digest, references
+from graph_backend.graphs.key.origin import Origin
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BY_REPR = (

@@ -17,15 +17,15 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from graph_backend import _memory, config, kernels
-from graph_backend.compilers.native.projections import MAX_ROWS
+from graph_backend.compilers.cpu.projections import MAX_ROWS
 from graph_backend.kernels.cpu import CPU_KERNELS
-from graph_backend.vllm_plugin.host import bookkeeping
+from graph_backend.vllm_plugin.cpu_platform import bookkeeping
 
 # With shared prefixes a cache can use any size, and a host's free memory floats by gigabytes.
 _SHARED_PREFIX_BYTES = 4 * 2**30
 
 
-class HostWorker(WorkerBase):  # type: ignore[misc]
+class CpuWorker(WorkerBase):  # type: ignore[misc]
     model_runner: Any
 
     def init_device(self) -> None:

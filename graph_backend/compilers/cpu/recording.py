@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.native import pieces, tape
-from graph_backend.compilers.protocol import Files, Function, Piece
+from graph_backend.compilers.base import Files, Function, Piece
+from graph_backend.compilers.cpu import pieces, tape
 from graph_backend.kernels.cpu import CPU_KERNELS, native
 
 _ALIGNMENT = 64

@@ -13,7 +13,7 @@ from graph_backend._errors import SettingError
 from graph_backend.vllm_plugin import NAME
 
 
-class HostPlatform(Platform):  # type: ignore[misc]
+class CpuPlatform(Platform):  # type: ignore[misc]
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
     dispatch_key = "CPU"
@@ -39,7 +39,7 @@ class HostPlatform(Platform):  # type: ignore[misc]
         if parallel.pipeline_parallel_size > 1 or vllm_config.speculative_config:
             raise SettingError("the CPU platform has no pipelines or speculation; turn that off")
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = f"{__package__}.worker.HostWorker"
+            parallel.worker_cls = f"{__package__}.worker.CpuWorker"
         parallel.disable_custom_all_reduce = True
         vllm_config.scheduler_config.async_scheduling = False
         compilation.cudagraph_mode, compilation.cudagraph_capture_sizes = CUDAGraphMode.NONE, []
@@ -53,7 +53,7 @@ class HostPlatform(Platform):  # type: ignore[misc]
     def get_attn_backend_cls(cls, selected: Any, attn_selector_config: Any, **more: Any) -> str:
         if attn_selector_config.use_mla:
             raise SettingError("the CPU platform has no MLA attention; set VLLM_MLA_DISABLE=1")
-        return f"{__package__}.attention.HostAttentionBackend"
+        return f"{__package__}.attention.CpuAttentionBackend"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

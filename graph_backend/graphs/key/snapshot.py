@@ -13,15 +13,15 @@ from typing import Any
 from graph_backend import _torch_private as private
 from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.graphs import origin
-from graph_backend.graphs.describe import Description, Ignored, Slot, is_watched
-from graph_backend.graphs.origin import Origin
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.describe import Description, Ignored, Slot, is_watched
+from graph_backend.graphs.key.origin import Origin
 
 # Other values are stored as digests, since they may be secrets.
 _HARMLESS = re.compile(r"[-+.\d]{1,6}|true|false|on|off|yes|no|", re.IGNORECASE)
 
 
-class ModelView:
+class ModelSnapshot:
     """A read is named `source:<module>`, `global:<module>:<dotted name>` or `env:<variable>`."""
 
     def __init__(self, model: object, is_ignored: Ignored | None = None) -> None:

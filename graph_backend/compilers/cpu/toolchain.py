@@ -35,7 +35,7 @@ def find_compiler() -> list[str] | None:
     return None
 
 
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     if find_compiler():
         return None
     tried = ", ".join(config.cxx_candidates())
@@ -59,7 +59,7 @@ def cpu_identity() -> dict[str, str]:
 def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
     compiler = find_compiler()
     if compiler is None:
-        raise CompileError(obstacle())
+        raise CompileError(why_unavailable())
     target = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
     command = [*compiler, "kernels.cpp", "-o", "kernels.so", *_FLAGS.split(), target, *flags]
     try:

@@ -10,8 +10,8 @@ import torch
 import graph_backend
 from graph_backend.cache.document import FORMAT_VERSION
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.graphs import origin
-from graph_backend.graphs.describe import Description
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.describe import Description
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _SHOWN_LENGTH = 80
