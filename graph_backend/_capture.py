@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from graph_backend import _parsing as parse
 from graph_backend._errors import InputError
 from graph_backend.cache.store import GraphStore
-from graph_backend.config import GraphConfig
 from graph_backend.graphs import buckets
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.pipeline import Provider
 from graph_backend.graphs.spec import Call, GraphSpec
+from graph_backend.settings import load
+from graph_backend.settings import parsing as parse
 
 MakeInputs = Callable[[int], Sequence[Any] | torch.Tensor]
 
@@ -35,12 +35,12 @@ def capture(
     cache key, for what the model depends on and we cannot see, such as a file that it reads.
     """
     sizes = parse.batch_sizes("batch_sizes", batch_sizes)
-    config = GraphConfig.create(cache_dir, compiler)
+    settings = load({"cache_dir": cache_dir, "compiler": compiler})
     if not (callable(model) and callable(make_inputs)):
         raise InputError("capture takes a module, then a function from a batch size to its inputs")
     example, axes = examples(make_inputs, sizes)
     spec = GraphSpec(model, _label(model), example, axes, ingredients.extra(extra_key))
-    provider = Provider(spec, sizes, config, GraphStore.of(config), ModelSnapshot(model))
+    provider = Provider(spec, sizes, settings, GraphStore.of(settings), ModelSnapshot(model))
     provider.provide()
     return GraphSet(provider)
 

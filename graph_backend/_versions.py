@@ -6,8 +6,8 @@ import re
 from importlib import metadata
 from pathlib import Path
 
-from graph_backend import config
 from graph_backend._log import warn_once
+from graph_backend.settings import from_variable
 
 # The releases that the test suites have been run with.
 TESTED = {"torch": ("2.10", "2.13"), "torch-npu": ("2.10", "2.13"), "vllm": ("0.35",)}
@@ -52,7 +52,7 @@ def warn_if_untested(distribution: str, version: str) -> None:
 
 
 def cann_on_disk() -> str | None:
-    home = Path(config.variable("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")
+    home = from_variable("cann_home")
     install = f"{platform.machine()}-linux/ascend_toolkit_install.info"
     return _version_in(home / install) or _version_in(home / "compiler/version.info")
 

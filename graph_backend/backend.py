@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from graph_backend import _parsing as parse
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError, TraceError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.cache.store import GraphStore
-from graph_backend.config import GraphConfig
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.pipeline import Provider
 from graph_backend.graphs.spec import Call, GraphSpec
+from graph_backend.settings import Settings, load
+from graph_backend.settings import parsing as parse
 
 _OPTIONS = ("cache_dir", "compiler", "max_graphs")
-_MAX_GRAPHS = 16
 
 
 def ascend_graph(
@@ -34,8 +33,7 @@ def ascend_graph(
 ) -> Callable[..., Any]:
     options = options or {}
     parse.refuse_unknown("option", options, _OPTIONS)
-    config = GraphConfig.create(options.get("cache_dir"), options.get("compiler"))
-    limit = parse.integer("max_graphs", options.get("max_graphs", _MAX_GRAPHS))
+    settings = load(options)
     if mode not in (None, "default"):
         warn_once(f"torch.compile's mode {mode!r} has no effect on the ascend_graph backend")
     if _needs_autograd(module):
@@ -44,14 +42,14 @@ def ascend_graph(
             "call it under torch.no_grad() or torch.inference_mode() to get cached graphs"
         )
         return module.forward
-    return _GraphsBySize(module, config, limit)
+    return _GraphsBySize(module, settings)
 
 
 class _GraphsBySize:
     """One graph for each set of sizes that Dynamo's graph is called with, up to a limit."""
 
-    def __init__(self, module: fx.GraphModule, config: GraphConfig, limit: int) -> None:
-        self._config, self._limit = config, limit
+    def __init__(self, module: fx.GraphModule, settings: Settings) -> None:
+        self._settings, self._limit = settings, settings.max_graphs
         self._label = private.dynamo_frame_name()
         self._numbers = _unwrap_numbers(module)
         self._function = _as_function(module)
@@ -94,9 +92,9 @@ class _GraphsBySize:
         call.require_plain()
         size = _batch_size(call)
         spec = GraphSpec(self._function, self._label, lambda size: call)
-        store = GraphStore.of(self._config)
+        store = GraphStore.of(self._settings)
         provider = Provider(
-            spec, [size], self._config, store, snapshot := ModelSnapshot(self._function)
+            spec, [size], self._settings, store, snapshot := ModelSnapshot(self._function)
         )
         provider.provide()
         graph = provider.graphs[size]

@@ -5,7 +5,7 @@ from support import caches
 from support.models import SMOL, save_tiny, stock_tokens
 from support.processes import CLI, NO_BUILDING, cli, fresh
 
-from graph_backend.config import TOLERANCE_VARIABLE
+from graph_backend.settings.schema import TOLERANCE_VARIABLE
 
 
 def test_the_main_job_on_a_real_model(tmp_path):

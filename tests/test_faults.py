@@ -223,9 +223,9 @@ def test_other_cpu_features_miss_and_are_explained(llama):
     options = ["--model", llama, "--batch-sizes", "1", "--json"]
     cli("warm", *options).ok()
     prelude = """
-        from graph_backend.compilers.cpu import toolchain
-        other = toolchain.cpu_identity() | {"cpu.features": "neon"}
-        toolchain.cpu_identity = lambda: other
+        from graph_backend.devices import cpu
+        other = cpu.identity() | {"cpu.features": "neon"}
+        cpu.identity = lambda: other
         """
     [miss] = cli("explain", *options, prelude=prelude).json["misses"]
     assert [(each["field"], each["new"]) for each in miss["differences"]] == [

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from support.processes import cli
 
 from graph_backend import GraphError
-from graph_backend._memory import host_budget
-from graph_backend.cache.kv_plan import KVDemand
-from graph_backend.config import TOLERANCE_VARIABLE
+from graph_backend.devices.cpu import host_budget
+from graph_backend.kv_sizing import KVDemand
+from graph_backend.settings.schema import TOLERANCE_VARIABLE
 
 MIB = 2**20
 blocks = st.integers(1, 4 * MIB)

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from support import caches
 from support.processes import cli
 
-from graph_backend import GraphError, _additional_config, _parsing
+from graph_backend import GraphError
 from graph_backend.cache.key import digest
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Manifest
 from graph_backend.cache.shipping import bundle
-from graph_backend.runner.options import PARSERS, RunnerOptions
+from graph_backend.settings import additional_config, load, parse_options, parsing
+from graph_backend.settings.sources import OPTIONS
 
 anything = st.recursive(
     st.none()
@@ -41,18 +42,18 @@ SAVED_AS = {
     ("parse", "spellings", "value"),
     [
         (
-            _parsing.batch_sizes,
+            parsing.batch_sizes,
             ["1,2,4", "1, 2, 4", "[1,2,4]", " 4 2 1 1,", [4, "2", 1]],
             (1, 2, 4),
         ),
-        (_parsing.size, ["10GB", "10 gb", "10g", "10000000000", 1e10], 10**10),
-        (_parsing.size, ["10 GiB", "10gib", "10G", "10Gi"], 10 * 2**30),
-        (_parsing.size, ["1.5g", "1500MB"], 1_500_000_000),
-        (_parsing.age, ["30d", "30 Days", "720H"], 30 * 86400),
-        (_parsing.switch, ["False", "off", 0, " NO "], False),
-        (_parsing.mapping, ['{"a": true}', "{'a': True}", {"a": True}], {"a": True}),
-        (PARSERS["max_model_len"], ["8K", "8192", 8192], 8192),
-        (PARSERS["dtype"], ["BF16", "torch.bfloat16"], "bfloat16"),
+        (parsing.size, ["10GB", "10 gb", "10g", "10000000000", 1e10], 10**10),
+        (parsing.size, ["10 GiB", "10gib", "10G", "10Gi"], 10 * 2**30),
+        (parsing.size, ["1.5g", "1500MB"], 1_500_000_000),
+        (parsing.age, ["30d", "30 Days", "720H"], 30 * 86400),
+        (parsing.switch, ["False", "off", 0, " NO "], False),
+        (parsing.mapping, ['{"a": true}', "{'a': True}", {"a": True}], {"a": True}),
+        (parsing.length, ["8K", "8192", 8192], 8192),
+        (parsing.dtype, ["BF16", "torch.bfloat16"], "bfloat16"),
     ],
 )
 def test_spellings(parse, spellings, value):
@@ -61,31 +62,27 @@ def test_spellings(parse, spellings, value):
 
 @given(st.integers(0, 10**12), st.sampled_from(["kB", "MB", "GB"]), st.sampled_from(["", " "]))
 def test_sizes_are_exact(count, unit, space):
-    assert _parsing.size("it", f"{count}{space}{unit}") == count * 1000 ** (
-        "kMG".index(unit[0]) + 1
-    )
+    assert parsing.size("it", f"{count}{space}{unit}") == count * 1000 ** ("kMG".index(unit[0]) + 1)
 
 
 @settings(max_examples=600)
-@given(st.sampled_from([*PARSERS, "config"]), anything)
+@given(st.sampled_from([*OPTIONS, "config"]), anything)
 def test_any_option_gives_a_value_or_one_line(name, value):
     try:
-        RunnerOptions.create({"model": "m", name: value}, graphs_by_default=True)
+        load(parse_options({"model": "m", name: value}))
     except GraphError as error:
         assert len(str(error)) < 2000
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(_additional_config._NAMES), anything)
+@given(st.sampled_from(additional_config.KEYS), anything)
 def test_any_setting_or_age_gives_a_value_or_our_error(name, value):
     group, _, key = name.rpartition(".")
     with contextlib.suppress(GraphError):
-        assert _parsing.age("it", value) >= 0
+        assert parsing.age("it", value) >= 0
     with contextlib.suppress(GraphError):
-        assert (
-            _additional_config.read({group: {key: value}} if group else {key: value}).buckets(3)[-1]
-            == 3
-        )
+        keys = {group: {key: value}} if group else {key: value}
+        assert load({"additional_config": keys, "max_num_seqs": 3}).buckets()[-1] == 3
 
 
 @given(st.data())

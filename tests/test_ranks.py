@@ -2,8 +2,7 @@ from support.processes import Started, write
 
 PROGRAM = """
     import json, sys, torch.distributed as dist
-    from graph_backend.cache.kv_plan import KVSupply
-    from graph_backend.graphs.ranks import agree
+    from graph_backend.kv_sizing import KVSupply, agree
     rank, store = int(sys.argv[1]), sys.argv[2]
     sizes, budget, tolerance, recorded = json.loads(sys.argv[3])
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)

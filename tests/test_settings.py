@@ -4,15 +4,16 @@ import pytest
 import torch
 from support.processes import cli
 
-from graph_backend import GraphError, _additional_config, _versions
-from graph_backend.runner.options import RunnerOptions
+from graph_backend import GraphError, _versions
+from graph_backend.settings import load, parse_options
+from graph_backend.settings.additional_config import split
 
 GROUP = "torchair_graph_config"
 
 
 def options(additional_config, **more):
     given = {"model": "m", "additional_config": additional_config, **more}
-    return RunnerOptions.create(given, graphs_by_default=False)
+    return load(parse_options(given) | {"graph_mode_by_default": False})
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ def options(additional_config, **more):
 )
 def test_the_switch(value, is_on):
     for config in ({"enable_graph_mode": value}, {GROUP: {"enabled": value}}):
-        assert bool(options(config).graphs) == bool(options(repr(config)).graphs) == is_on
+        assert options(config).graph_mode == options(repr(config)).graph_mode == is_on
 
 
 @pytest.mark.parametrize(
@@ -34,12 +35,12 @@ def test_the_switch(value, is_on):
     ],
 )
 def test_buckets(config, sizes):
-    assert options(config, max_num_seqs=24).batch_sizes == sizes
+    assert options(config, max_num_seqs=24).buckets() == sizes
 
 
 def test_doubling_starts_at_the_tensor_parallel_size():
-    settings = _additional_config.read({"torchair_graph_batch_sizes_init": True})
-    assert settings.buckets(24, world_size=8) == (8, 16, 24)
+    settings = options({"torchair_graph_batch_sizes_init": True}, max_num_seqs=24)
+    assert settings.buckets(world_size=8) == (8, 16, 24)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_refusals(config, message):
 
 def test_a_misspelt_key_gets_the_nearest_name_and_others_pass_untouched(caplog):
     others = {"enable_grap_mode": True, "ascend_scheduler_config": {"enabled": True}}
-    assert _additional_config.split({"Enable_Graph_Mode": 1, **others})[1] == others
+    assert split({"Enable_Graph_Mode": 1, **others})[1] == others
     assert [record.getMessage() for record in caplog.records] == [
         "additional_config has the unknown key 'enable_grap_mode'; "
         "did you mean 'enable_graph_mode'?"

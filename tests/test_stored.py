@@ -28,7 +28,9 @@ def assert_whole(root):
     assert "paged_attention" in cli("show", listed[1]["id"], "--cache-dir", root).ok().out
     layout = Layout(root)
     assert [(plan.num_blocks, plan.bytes) for plan in inventory.plans(layout)] == [(16, 65536)]
-    graph = Graph(layout.read_entry(inventory.find(layout, listed[0]["id"]).manifest), FxCompiler())
+    graph = Graph(
+        layout.read_entry(inventory.find(layout, listed[0]["id"]).manifest), FxCompiler("fx")
+    )
     [output] = graph.run([torch.ones(2, 3), torch.ones(2)], [torch.ones(2, 3)])
     assert output.tolist() == [[4, 4], [4, 4]]
 

@@ -49,10 +49,10 @@ def start(name: str, folder: str, model: str) -> float:
     from graph_backend.graphs.verify import Verifier
     from graph_backend.runner import attention, steps
     from graph_backend.runner.engine import Engine
-    from graph_backend.runner.options import RunnerOptions
+    from graph_backend.settings import load, parse_options
 
     given = {"model": model, "batch_sizes": SIZES, "max_model_len": 2048, "cache_dir": folder}
-    engine = Engine(RunnerOptions.create(given | {"kv_budget": "1GB"}, graphs_by_default=True))
+    engine = Engine(load(parse_options(given | {"kv_budget": "1GB"})))
     engine.load()
     clock = HostClock()
     clock.leave_out(torch_npu.graph_engine.TorchNpuGraphBase, "run")

@@ -14,7 +14,7 @@ from measuring import SMOL, in_turns
 
 import graph_backend
 from graph_backend.runner.engine import Engine
-from graph_backend.runner.options import RunnerOptions
+from graph_backend.settings import load, parse_options
 
 SIZES = (1, 2, 4, 8)
 CONTEXT = 100
@@ -31,7 +31,7 @@ def median_ms(step: Callable[[int], object]) -> float:
 
 
 def open_engine(**options: Any) -> Engine:
-    engine = Engine(RunnerOptions.create({"model": SMOL} | options, graphs_by_default=True))
+    engine = Engine(load(parse_options({"model": SMOL} | options)))
     engine.load()
     engine.prepare()
     return engine

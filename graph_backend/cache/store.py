@@ -3,19 +3,18 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from graph_backend import config
 from graph_backend._counters import count
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError
 from graph_backend._log import logger, warn_once
 from graph_backend.cache import locks, prune, usage
 from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.kv_plan import KVDemand, KVPlan, KVSupply
+from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Entry, Files, Manifest, PieceRecord
 from graph_backend.cache.shipping.fallback import Fallback
+from graph_backend.settings import Settings, from_variable
 
 
 class GraphStore:
@@ -43,16 +42,22 @@ class GraphStore:
         self._fetched: set[str] = set()
 
     @classmethod
-    def of(cls, graphs: config.GraphConfig | None, *, writable: bool = True) -> "GraphStore":
-        if graphs is None or not graphs.use_cache:
+    def of(cls, settings: Settings, *, writable: bool = True) -> "GraphStore":
+        if not (settings.graph_mode and settings.use_cache):
             return cls(Path(), enabled=False)
-        url = config.remote_url()
-        remote = Fallback(url, config.remote_timeout(), config.signing_key()) if url else None
-        layers = [layer for layer in config.readonly_roots() if layer != graphs.cache_dir]
+        remote = None
+        if url := from_variable("remote"):
+            remote = Fallback(url, from_variable("remote_timeout"), from_variable("signing_key"))
+        root = settings.cache_dir
+        layers = [layer for layer in from_variable("readonly_dirs") if layer != root]
         for layer in layers:
             if not os.path.isdir(layer):
                 warn_once(f"GRAPH_CACHE_READONLY_DIRS names {layer}, which is no folder")
-        return cls(graphs.cache_dir, layers, remote, config.max_cache_size(), writable=writable)
+        return cls(root, layers, remote, from_variable("max_cache_size"), writable=writable)
+
+    @property
+    def has_remote(self) -> bool:
+        return self._remote is not None
 
     @property
     def fetched(self) -> int:
@@ -86,12 +91,8 @@ class GraphStore:
                     return {name: layout.read_blob(blob) for name, blob in record.files.items()}
         return None
 
-    def with_recorded_sizes(self, scope: str, demand: KVDemand, supply: KVSupply) -> KVSupply:
-        """Adds the KV sizes that graphs were built for. The remote is asked only if none fits."""
-        blocks = {plan.num_blocks for plan in self._plans(scope)}
-        if self._remote and not demand.is_settled_by(replace(supply, recorded_blocks=blocks)):
-            blocks |= {plan.num_blocks for plan in self._remote.plans(scope)}
-        return replace(supply, recorded_blocks=blocks)
+    def remote_plans(self, scope: str) -> list[KVPlan]:
+        return self._remote.plans(scope) if self._remote else []
 
     def building(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Lets one process build while the others wait, and then hit."""
@@ -118,7 +119,7 @@ class GraphStore:
 
     def record(self, plan: KVPlan) -> None:
         path = self.layout.plan(plan.scope, plan.id)
-        if self._writable and plan.id not in {known.id for known in self._plans(plan.scope)}:
+        if self._writable and plan.id not in {known.id for known in self.plans(plan.scope)}:
             with self._writing():
                 if not self._is_newer(path):
                     self.layout.write(path, plan.encode())
@@ -156,7 +157,7 @@ class GraphStore:
                 layout.make_folder(layout.damaged(path.stem).parent)
                 os.replace(path, layout.damaged(path.stem))
 
-    def _plans(self, scope: str) -> list[KVPlan]:
+    def plans(self, scope: str) -> list[KVPlan]:
         found = []
         for layout, path in self._files("plans", scope):
             try:

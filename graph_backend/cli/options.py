@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from graph_backend import config
 from graph_backend.cache.layout import Layout
+from graph_backend.settings import Settings, cache_root
 
 
 def text(flag: str, metavar: str, meaning: str, panel: str | None = None) -> Any:
@@ -24,17 +24,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Model = Annotated[str | None, text("--model", "NAME", "Only this model's entries.")]
 
 _MODEL_OPTIONS = {
-    "model": ("NAME", "A name on the Hugging Face hub, or a folder."),
-    "batch_sizes": ("1,2,4", "The sizes that get a graph. Default: powers of two."),
-    "max_num_seqs": ("N", "Sequences in one step. Default: the largest batch size, or 8."),
-    "max_model_len": ("N", "Tokens in a prompt and its reply. Default: the model's limit."),
-    "dtype": ("DTYPE", "auto, float32, bfloat16 or float16."),
-    "block_size": ("N", "Tokens in a KV block. Default: 16 on a CPU, 128 on an NPU."),
-    "device": ("DEVICE", "auto, cpu, npu or npu:<index>."),
-    "compiler": ("NAME", f"One of {', '.join(config.COMPILERS)}."),
-    "gpu_memory_utilization": ("SHARE", "The share of memory to use. Default: 0.9."),
-    "kv_cache_memory_bytes": ("SIZE", "The exact size of the KV cache."),
-    "kv_budget": ("SIZE", "Stands in for the measured free memory, to warm for another device."),
+    **{name: source.flag for name, source in Settings.sources().items() if source.flag},
     "additional_config": ("JSON", "As in vLLM."),
     "config": ("FILE", "A YAML file of these options. Flags override it."),
 }
@@ -65,7 +55,7 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def layout(cache_dir: str | None) -> Layout:
-    return Layout(config.cache_root(cache_dir))
+    return Layout(cache_root(cache_dir))
 
 
 def model_label(model: str | None) -> str | None:

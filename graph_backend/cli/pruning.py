@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from graph_backend import _parsing as parse
 from graph_backend._log import logger
 from graph_backend.cache import prune as pruning
 from graph_backend.cli import inspecting, options, output
 from graph_backend.cli.options import CacheDir, Json, Model, text
+from graph_backend.settings import parsing as parse
 
 
 def prune(

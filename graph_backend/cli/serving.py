@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich import progress
 
-from graph_backend import _parsing as parse
 from graph_backend import _versions
 from graph_backend._errors import GraphError, SettingError, summary
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
-from graph_backend.runner.options import RunnerOptions, parsed
 from graph_backend.runner.request import Sampling
+from graph_backend.settings import Settings, load, parse_options
+from graph_backend.settings import parsing as parse
 
 if TYPE_CHECKING:
     from graph_backend.graphs.pipeline import Progress
@@ -94,12 +94,12 @@ def generate(
     """Serve prompts in graph mode, building what is missing."""
     switches = {"enforce_eager": enforce_eager or None, "no_compile": no_compile or None}
     given = given | switches | {"cache_dir": cache_dir}
-    options = RunnerOptions.create(given, graphs_by_default=True)
+    settings = load(parse_options(given))
     sampling = Sampling.create(max_tokens, temperature, top_p, seed)
     prompts = [*(prompt or ()), *(_read_prompts(prompts_file) if prompts_file else ())]
     if not prompts:
         raise SettingError("no prompt was given; pass --prompt, or a --prompts-file with some")
-    engine = open_engine(options)
+    engine = open_engine(settings)
     encoded = engine.encode(prompts, chat=chat)
     engine.load()
     with _progress(engine) as advance:
@@ -120,15 +120,15 @@ def _start(
     if parse.choice("--engine", name, ("runner", "vllm")) == "vllm":
         from graph_backend.vllm_plugin import warming
 
-        values = parsed(given)
+        values = parse_options(given)
         import_torch()
         return warming.start(values, vllm_arguments or (), look_only=look_only)
     if vllm_arguments:
         raise SettingError(f"{vllm_arguments[0]!r} is no option of ours; it needs --engine vllm")
-    options = RunnerOptions.create(given | {"no_compile": False}, graphs_by_default=True)
-    if options.graphs is None or not options.graphs.use_cache:
+    settings = load(parse_options(given | {"no_compile": False}))
+    if not (settings.graph_mode and settings.use_cache):
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
-    engine = open_engine(options)
+    engine = open_engine(settings)
     engine.load(writable=not look_only)
     if look_only:
         engine.graphs = (provider := engine.provider()).look()
@@ -147,7 +147,7 @@ def import_torch() -> None:
         raise GraphError(f"torch cannot be imported ({cause}); {fix}") from error
 
 
-def open_engine(options: RunnerOptions) -> "Engine":
+def open_engine(settings: Settings) -> "Engine":
     import_torch()
     import transformers
 
@@ -155,7 +155,7 @@ def open_engine(options: RunnerOptions) -> "Engine":
 
     if not output.errors.is_terminal:
         transformers.logging.disable_progress_bar()
-    return Engine(options)
+    return Engine(settings)
 
 
 def _read_prompts(path: str) -> list[str]:
@@ -166,7 +166,7 @@ def _read_prompts(path: str) -> list[str]:
 @contextlib.contextmanager
 def _progress(engine: "Engine") -> Iterator["Progress"]:
     columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
-    hidden = not output.errors.is_terminal or engine.options.graphs is None
+    hidden = not output.errors.is_terminal or not engine.settings.graph_mode
     with progress.Progress(
         *columns,
         progress.TimeElapsedColumn(),
@@ -174,7 +174,7 @@ def _progress(engine: "Engine") -> Iterator["Progress"]:
         transient=True,
         disable=hidden,
     ) as bar:
-        task = bar.add_task("", total=len(engine.options.batch_sizes))
+        task = bar.add_task("", total=len(engine.batch_sizes))
 
         def advance(report: Any) -> None:
             bar.advance(task)

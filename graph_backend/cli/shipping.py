@@ -6,8 +6,6 @@ from typing import Annotated
 
 import typer
 
-from graph_backend import _parsing as parse
-from graph_backend import config
 from graph_backend._errors import CacheError
 from graph_backend._log import logger
 from graph_backend.cache import prune
@@ -16,14 +14,17 @@ from graph_backend.cache.shipping import bundle, transfer
 from graph_backend.cache.shipping.remote import Remote
 from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json, Model
+from graph_backend.settings import from_variable
+from graph_backend.settings import parsing as parse
 
+_TIMEOUT_SECONDS = 300
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="A folder, s3://... or any fsspec URL.")]
 
 
 def export(file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
     """Write entries and their KV plans to a bundle."""
-    given = config.signing_key(), options.model_label(model)
+    given = from_variable("signing_key"), options.model_label(model)
     _print(
         "Exported", bundle.export(_trusted(cache_dir), parse.path("the bundle", file), *given), json
     )
@@ -33,7 +34,7 @@ def import_(
     file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False
 ) -> None:
     """Add a bundle's entries to the cache."""
-    layout, given = _trusted(cache_dir), (config.signing_key(), options.model_label(model))
+    layout, given = _trusted(cache_dir), (from_variable("signing_key"), options.model_label(model))
     _print(
         "Imported",
         _received(layout, bundle.import_(layout, parse.path("the bundle", file), *given)),
@@ -43,16 +44,21 @@ def import_(
 
 def push(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
     """Send the entries that a remote lacks."""
-    given = config.signing_key(), options.model_label(model)
-    remote = Remote(url, config.remote_timeout(patient=True))
+    given = from_variable("signing_key"), options.model_label(model)
+    remote = _remote(url)
     _print("Pushed", transfer.send(_trusted(cache_dir), remote, *given), json)
 
 
 def pull(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
     """Fetch the entries that the cache lacks."""
-    layout, given = _trusted(cache_dir), (config.signing_key(), options.model_label(model))
-    remote = Remote(url, config.remote_timeout(patient=True))
+    layout, given = _trusted(cache_dir), (from_variable("signing_key"), options.model_label(model))
+    remote = _remote(url)
     _print("Pulled", _received(layout, transfer.receive(layout, remote, *given)), json)
+
+
+def _remote(url: str) -> Remote:
+    timeout = from_variable("remote_timeout")
+    return Remote(url, _TIMEOUT_SECONDS if timeout is None else timeout)
 
 
 def _trusted(cache_dir: str | None) -> Layout:
@@ -65,7 +71,7 @@ def _trusted(cache_dir: str | None) -> Layout:
 def _received(layout: Layout, moved: transfer.Moved) -> transfer.Moved:
     if not (moved.entries or moved.present or moved.refused):
         raise CacheError("no such entry was found there; check the source, and --model")
-    if (limit := config.max_cache_size()) is not None:
+    if (limit := from_variable("max_cache_size")) is not None:
         prune.to_size(layout, limit)
     return moved
 

@@ -1,9 +1,10 @@
 """What a compiler is given, and what it must provide."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -99,12 +100,14 @@ class Piece:
             return [spec.empty() for spec in self.inputs]
 
 
-class Compiler(Protocol):
+class Compiler(ABC):
     """One that takes whole graphs gets every operator, and the writes to the model's own state."""
 
-    name: str
     whole_graph: bool = False
     own_kernels: Collection[Any] = ()  # the operators that it has tuned versions of
+
+    def __init__(self, name: str, options: Mapping[str, Any] | None = None) -> None:
+        self.name, self.options = name, options or {}
 
     def identity(self) -> dict[str, str]:
         """Key ingredients: all that its files depend on, beyond torch and the piece."""
@@ -122,6 +125,7 @@ class Compiler(Protocol):
         """Whether this call, which lies outside any graph, becomes a piece with an `operator`."""
         return False
 
+    @abstractmethod
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         """Do the work that needs Python now, and return the rest as a job for another thread."""
 
@@ -129,6 +133,7 @@ class Compiler(Protocol):
         """More pieces, numbered after these, which the program has been changed to call."""
         return []
 
+    @abstractmethod
     def load(self, files: Files) -> Function:
         """Must not trace or compile. `files` also holds the piece's source, as `graph.py`."""
 

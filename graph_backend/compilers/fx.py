@@ -7,8 +7,6 @@ from graph_backend.compilers.source import execute
 
 
 class FxCompiler(Compiler):
-    name = "fx"
-
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         return lambda: [{} for _ in pieces]
 

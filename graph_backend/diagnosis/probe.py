@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from graph_backend import _versions, config
+from graph_backend import _versions
 from graph_backend._errors import GraphError
 from graph_backend.compilers.cpu import toolchain
-from graph_backend.kernels import ascend
+from graph_backend.devices import npu
 from graph_backend.kernels.library import KERNELS, absence
+from graph_backend.settings import from_variable
 
 
 def facts() -> dict[str, Any]:
@@ -26,13 +27,13 @@ def facts() -> dict[str, Any]:
             found["cxx_error"] = str(error)
     found["compilers"] = ["fx"] if found["cxx_missing"] else ["inductor", "fx"]
     try:
-        ascend.torch_npu()
+        npu.torch_npu()
     except GraphError as error:
         return found | ({"npu_error": str(error)} if _versions.installed("torch-npu") else {})
-    found |= ascend.versions()
-    if ascend.is_available():
+    found |= npu.identity()
+    if npu.is_available():
         found |= {"device": "npu", "compilers": ["torchair", "npugraph_ex", "fx"]}
-        wanted = KERNELS.values() if config.use_vendor_kernels() else ()
+        wanted = KERNELS.values() if from_variable("use_vendor_kernels") else ()
         found["operators"] = {k.npu.vendor_operator: absence(k) for k in wanted if k.npu}
     return found
 

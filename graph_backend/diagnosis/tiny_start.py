@@ -11,7 +11,7 @@ import transformers
 from graph_backend._errors import CompileError
 from graph_backend.graphs.rounding import mismatch_with
 from graph_backend.runner.engine import Engine
-from graph_backend.runner.options import RunnerOptions
+from graph_backend.settings import load, parse_options
 
 _LENGTH = 256
 
@@ -28,7 +28,7 @@ def start(folder: Path, compiler: str, device: str) -> list[str]:
         transformers.LlamaForCausalLM(config).save_pretrained(model)
     given = {"model": model, "cache_dir": folder / "cache", "compiler": compiler, "device": device}
     given |= {"batch_sizes": "1,4", "max_model_len": _LENGTH, "no_compile": False}
-    engine = Engine(RunnerOptions.create(given, graphs_by_default=True))
+    engine = Engine(load(parse_options(given)))
     engine.load()
     engine.prepare()
     steps, width = engine.steps, engine.steps.table_width

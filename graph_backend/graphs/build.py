@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import fx
 
-from graph_backend import config
 from graph_backend._counters import count
 from graph_backend._errors import CompileError, GraphError, summary
 from graph_backend._log import warn_once
@@ -34,6 +33,7 @@ from graph_backend.graphs.spec import GraphSpec
 from graph_backend.graphs.specialize import specialize
 from graph_backend.graphs.trace import Trace, trace
 from graph_backend.graphs.verify import Verifier
+from graph_backend.settings import from_variable
 
 Job = tuple[Future[list[Files]], int]  # a piece is one result of a job
 
@@ -68,7 +68,7 @@ class Builder:
         self._stored_piece = stored_piece
         self._verifier = Verifier(spec, snapshot)
         self._identity = [ingredients.toolchain(), compiler.name, compiler.identity()]
-        self._pool = ThreadPoolExecutor(config.max_jobs(), "ascend-graph")
+        self._pool = ThreadPoolExecutor(from_variable("max_jobs"), "ascend-graph")
         self._traces: list[Trace] = []
         self._jobs: dict[str, Job] = {}
         self._from_store: set[str] = set()
@@ -76,7 +76,7 @@ class Builder:
 
     def build(self, keys: Mapping[int, GraphKey]) -> Iterator[Entry]:
         """Yields each entry as soon as it is checked, so that an interrupted run keeps it."""
-        jobs_each = max(config.max_jobs() // len(keys), 1)
+        jobs_each = max(from_variable("max_jobs") // len(keys), 1)
         drafts: list[_Draft] = []
         try:
             # Largest first: size 1 cannot be traced symbolically.
@@ -106,7 +106,7 @@ class Builder:
             # A stored piece may be bad, and size 1 may squeeze or broadcast as no other does.
             size = draft.batch_size
             own = self._trace(size) if size == 1 != draft.trace.batch_size else draft.trace
-            draft = self._draft(own, size, config.max_jobs(), reuse=False)
+            draft = self._draft(own, size, from_variable("max_jobs"), reuse=False)
         return self._checked(draft, key)
 
     def _trace(self, size: int) -> Trace:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from graph_backend import _versions, compilers
+from graph_backend import _versions
 from graph_backend._counters import count
 from graph_backend._errors import CacheMissError, CompileError, InputError, summary
 from graph_backend._log import logger, tell, warn_once
@@ -17,14 +17,15 @@ from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
 from graph_backend.cache.usage import Usage
+from graph_backend.compilers import choice
 from graph_backend.compilers.base import Compiler, TensorSpec
-from graph_backend.config import GraphConfig, trace_recompiles
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.graphs.verify import Verifier
+from graph_backend.settings import Settings, from_variable
 
 _COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 Status = Literal["hit", "compiled", "miss"]
@@ -46,7 +47,7 @@ class Provider:
         self,
         spec: GraphSpec,
         batch_sizes: Sequence[int],
-        config: GraphConfig,
+        settings: Settings,
         store: GraphStore,
         snapshot: ModelSnapshot,
     ) -> None:
@@ -54,14 +55,14 @@ class Provider:
         self.reports: dict[int, GraphReport] = {}
         self.output_trees: dict[str, Any] = {}  # by `output_form`
         self.spec, self.snapshot = spec, snapshot
-        self._config, self._store = config, store
+        self._settings, self._store = settings, store
         self._verifier = Verifier(spec, snapshot)
         self._progress: Progress = lambda report: None
         self._inputs = {size: _input_ingredient(spec, size) for size in batch_sizes}
         tensors = [*spec.example(batch_sizes[0]).tensors, *snapshot.tensors.values()]
         self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
         _versions.warn_if_untested("torch", torch.__version__)
-        self._compilers = compilers.candidates(config, self.device)
+        self._compilers = choice.candidates(settings, self.device)
         self._identities = {compiler.name: compiler.identity() for compiler in self._compilers}
         self._shared = {
             **ingredients.toolchain(),
@@ -101,7 +102,7 @@ class Provider:
     def provide(self, progress: Progress | None = None) -> None:
         self._progress = progress or self._progress
         self._load_missing()
-        if self._missing() and self._config.no_compile:
+        if self._missing() and self._settings.no_compile:
             self._note_misses()
             raise CacheMissError(
                 f"{self.spec.label} has no cached graph for batch sizes {self._missing()}, and "
@@ -128,7 +129,7 @@ class Provider:
 
     def _note_misses(self) -> None:
         count("misses", len(self._missing()))
-        is_asked_for = trace_recompiles() or self._config.no_compile
+        is_asked_for = from_variable("log_misses") or self._settings.no_compile
         if is_asked_for or logger.isEnabledFor(logging.INFO):
             for size, why in self._explain(self._missing(), _COMPARED_AT_A_MISS).items():
                 tell(f"miss for {self.spec.label} at batch size {size}: {why}")

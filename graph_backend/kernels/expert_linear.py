@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels import ascend
+from graph_backend.devices import npu
 from graph_backend.kernels.library import NpuKernel, define, first_broken
 
 
@@ -43,7 +43,7 @@ def _on_npu(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
 
 def _limits(x: Tensor, weights: Tensor, experts: Tensor) -> str | None:
     limits = {
-        "an A2 or later chip": ascend.has_bfloat16(),
+        "an A2 or later chip": npu.has_bfloat16(),
         "float16 or bfloat16": x.dtype == weights.dtype in (torch.float16, torch.bfloat16),
         "layers narrower than 65536": max(weights.shape[1:]) < 65536,
     }

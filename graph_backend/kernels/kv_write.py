@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels import ascend
+from graph_backend.devices import npu
 from graph_backend.kernels.library import NpuKernel, alike, define
 
 
@@ -45,8 +45,8 @@ def on_npu(
 
 
 def _limits(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> str | None:
-    if key.dtype == torch.bfloat16 and not ascend.has_bfloat16():
-        return f"npu_scatter_nd_update_ takes no bfloat16 on {ascend.chip()}; use float16"
+    if key.dtype == torch.bfloat16 and not npu.has_bfloat16():
+        return f"npu_scatter_nd_update_ takes no bfloat16 on {npu.chip()}; use float16"
     return alike("npu_scatter_nd_update_", key, value, keys, values)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from graph_backend import _torch_private as private
-from graph_backend import _versions, config
+from graph_backend import _versions
 from graph_backend._errors import summary
 from graph_backend._log import warn_once
-from graph_backend.kernels import ascend
+from graph_backend.devices import npu as ascend
+from graph_backend.settings import from_variable
 
 NAMESPACE = "ascend_graph"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -38,7 +39,7 @@ class Kernel:
     npu: NpuKernel | None
 
     def for_npu(self, arguments: Sequence[Any], tell: Callable[[str], None]) -> NpuKernel | None:
-        if not (self.npu and config.use_vendor_kernels()):
+        if not (self.npu and from_variable("use_vendor_kernels")):
             return None
         if reason := absence(self) or self.npu.limits(*arguments):
             tell(f"using the slower reference kernel for {self.name}: {reason}")

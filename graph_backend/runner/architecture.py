@@ -68,6 +68,12 @@ def adapt(model: Any, name: str) -> attention.Probe:
         return probe
 
 
+@torch.no_grad()
+def dummy_run(model: Any, rows: int, length: int) -> None:
+    positions = torch.arange(length, device=model.device).repeat(rows, 1)
+    last_logits(model, positions * 0, positions, attention.Probe())
+
+
 def any_token(vocabulary: int, index: Any) -> Any:
     """An ordinary token: special ones lie at a vocabulary's ends."""
     return (vocabulary // 7 + 11 * index) % vocabulary

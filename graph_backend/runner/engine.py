@@ -1,5 +1,6 @@
 """The runner's start, stage by stage, and its serving loop."""
 
+import functools
 import itertools
 import threading
 import time
@@ -8,41 +9,43 @@ from typing import Any
 
 import torch
 
+from graph_backend import devices, kv_sizing
 from graph_backend._errors import InputError, ModelError
 from graph_backend._log import tell
 from graph_backend.cache.key import digest_json
-from graph_backend.cache.kv_plan import KVDemand, KVSizing, KVSupply
 from graph_backend.cache.store import GraphStore
-from graph_backend.config import observe_steps
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.pipeline import GraphReport, Progress, Provider
 from graph_backend.graphs.spec import Call, GraphSpec
-from graph_backend.runner import architecture, devices
+from graph_backend.runner import architecture
 from graph_backend.runner.batching import Batch, Request
 from graph_backend.runner.checkpoint import Checkpoint, Prompt
 from graph_backend.runner.kv_cache import KVLayout
-from graph_backend.runner.options import RunnerOptions
 from graph_backend.runner.request import Completion, Sampling
 from graph_backend.runner.sampling import Sampler
 from graph_backend.runner.steps import DummyRuns, Steps
+from graph_backend.settings import Settings, from_variable
 
 
 class Engine:
     """Creating one reads no weights. Then comes `load`, and then `prepare` or `provider`."""
 
-    def __init__(self, options: RunnerOptions) -> None:
-        self.options = options
-        self.device = devices.choose(options.device)
-        self.checkpoint = Checkpoint(options.model)
+    def __init__(self, settings: Settings) -> None:
+        kv_sizing.tolerance_bytes()  # a bad value is refused before any weight is read
+        self.device = devices.choose(settings.device)
+        self.checkpoint = Checkpoint(settings.model)
+        self.settings = settings.model_copy(update={"model": self.checkpoint.name})
+        self.batch_sizes = settings.buckets()
+        self.max_rows = self.batch_sizes[-1]
         architecture.require_attention_only(self.checkpoint.config, self.checkpoint.name)
         config = self.checkpoint.text_config
-        self.max_model_len = architecture.max_model_len(config, options.max_model_len)
+        self.max_model_len = architecture.max_model_len(config, settings.max_model_len)
         self.graphs: list[GraphReport] = []
         self.seconds = {"weights": 0.0, "graphs": 0.0}
         self.step_counts = {"graph": 0, "eager": 0}
         self._lock = threading.Lock()
-        self._observing = observe_steps()
+        self._observing = from_variable("log_step_times")
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
         encoded = [self.checkpoint.encode(prompt, chat=chat) for prompt in prompts]
@@ -59,15 +62,17 @@ class Engine:
     @torch.inference_mode(False)
     def load(self, *, writable: bool = True) -> None:
         """Load the weights and size the KV cache, before compiling can take any memory."""
-        options, name, started = self.options, self.checkpoint.name, time.perf_counter()
-        dtype = self.device.dtype(options.dtype, self.checkpoint.text_config)
+        settings, name, started = self.settings, self.checkpoint.name, time.perf_counter()
+        dtype = self.device.dtype(
+            settings.dtype, getattr(self.checkpoint.text_config, "dtype", None)
+        )
         model = self.checkpoint.load(dtype, self.device.torch_device)
         self._loaded = time.perf_counter()
         self.seconds["weights"] = self._loaded - started
-        block_size = options.block_size or self.device.block_size
+        block_size = settings.block_size or self.device.block_size
         self._probe = architecture.adapt(model, name)
         layout = KVLayout(self._probe.shapes, block_size, dtype)
-        self._store = GraphStore.of(options.graphs, writable=writable)
+        self._store = GraphStore.of(settings, writable=writable)
         self.kv_cache = self._size_kv_cache(model, layout)
         caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
         self.steps = Steps(model, caches, self.max_model_len)
@@ -79,14 +84,14 @@ class Engine:
     @torch.inference_mode(False)
     def prepare(self, progress: Progress | None = None) -> None:
         """Make every graph ready."""
-        if self.options.graphs is None:
+        if not self.settings.graph_mode:
             self._dummy_runs.require_stock_result()
             return
         self._dummy_runs.fill_scratch(self._probe.samples)
         provider = self.provider()
         provider.provide(progress)
         graphs = GraphSet(provider, watch="nothing")
-        for rows in range(1, self.options.max_num_seqs):
+        for rows in range(1, self.max_rows):
             with architecture.refusing(self.checkpoint.name):
                 graphs.bucket_for(rows)
         self._store.record(self.kv_cache.plan)
@@ -95,7 +100,7 @@ class Engine:
         self.seconds["graphs"] = time.perf_counter() - self._loaded
 
     def provider(self) -> Provider:
-        if self.options.graphs is None:
+        if not self.settings.graph_mode:
             raise ModelError("graph mode is off, so there are no graphs; turn it on")
         dummy_runs, plan = self._dummy_runs, self.kv_cache.plan
         spec = GraphSpec(
@@ -108,8 +113,9 @@ class Engine:
             scratch=dummy_runs.scratch,
             validate=dummy_runs.require_stock_result,
         )
-        sizes, config = self.options.batch_sizes, self.options.graphs
-        return Provider(spec, sizes, config, self._store, ModelSnapshot(self.steps))
+        return Provider(
+            spec, self.batch_sizes, self.settings, self._store, ModelSnapshot(self.steps)
+        )
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         stops = sampling.stop_token_ids | (frozenset() if sampling.ignore_eos else self._end_tokens)
@@ -123,7 +129,7 @@ class Engine:
             for prompt in prompts
         ]
         num_blocks = self.kv_cache.plan.num_blocks
-        batch = Batch(requests, self.options.max_num_seqs, num_blocks, self.steps.block_size)
+        batch = Batch(requests, self.max_rows, num_blocks, self.steps.block_size)
         with self._lock, torch.no_grad():
             while batch.waiting or batch.running:
                 while request := batch.admit():
@@ -158,16 +164,14 @@ class Engine:
             return Completion(self.checkpoint.decode(request.output[:-1]), request.output, "stop")
         return Completion(self.checkpoint.decode(request.output), request.output, "length")
 
-    def _size_kv_cache(self, model: Any, layout: KVLayout) -> KVSizing:
-        options, one = self.options, layout.blocks_for(self.max_model_len)
-        demand = KVDemand(layout.block_bytes, one, one * options.max_num_seqs)
+    def _size_kv_cache(self, model: Any, layout: KVLayout) -> kv_sizing.KVSizing:
+        one_sequence = layout.blocks_for(self.max_model_len)
+        demand = kv_sizing.KVDemand(layout.block_bytes, one_sequence, one_sequence * self.max_rows)
         weights = sum(parameter.numel() for parameter in model.parameters())
         scope = digest_json([type(model).__name__, weights, repr(layout), model.device.type])
-        exact = options.kv_cache_memory_bytes
-        budget = options.kv_budget if exact is None else exact
-        if budget is None:
-            budget = self.device.kv_budget(model, options, self.max_model_len)
-        supply = KVSupply(budget, options.kv_tolerance, is_exact=exact is not None)
-        supply = self._store.with_recorded_sizes(scope, demand, supply)
-        name = self.checkpoint.name
-        return KVSizing.choose(scope, name, demand, supply, reuse=options.reuse_kv_size)
+
+        def measure() -> int:
+            dummy_run = functools.partial(architecture.dummy_run, model)
+            return self.device.kv_budget(self.settings, self.max_model_len, dummy_run)
+
+        return kv_sizing.choose(self.settings, self._store, scope, demand, measure)

@@ -6,8 +6,8 @@ from typing import Any
 
 from graph_backend._errors import InputError
 from graph_backend.runner.engine import Engine
-from graph_backend.runner.options import RunnerOptions
 from graph_backend.runner.request import Completion, Sampling
+from graph_backend.settings import load, parse_options
 
 
 class ModelRunner:
@@ -25,7 +25,7 @@ class ModelRunner:
         **options: Any,
     ) -> None:
         given = {"model": model, "additional_config": additional_config, **options}
-        self._engine = Engine(RunnerOptions.create(given, graphs_by_default=False))
+        self._engine = Engine(load(parse_options(given) | {"graph_mode_by_default": False}))
         self._engine.load()
         self._engine.prepare()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from graph_backend import _parsing as parse
+from graph_backend.settings import parsing as parse
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """VLLM_PLUGINS is one allowlist for every kind of plugin, and drops the others without a word."""
 
+import os
 from importlib import metadata
 
-from graph_backend import config
 from graph_backend.vllm_plugin import NAME
 
 
 def problem() -> tuple[str, str] | None:
     """What the list leaves out, and the fix."""
-    allowed = config.vllm_plugins()
-    if allowed is None:
+    if "VLLM_PLUGINS" not in os.environ:
         return None
+    # As vLLM reads it: an empty value allows nothing, and spaces are part of a name.
+    allowed = os.environ["VLLM_PLUGINS"].split(",")
     needed = [NAME] + [
         entry.name
         for group in ("vllm.platform_plugins", "vllm.general_plugins")

@@ -3,11 +3,14 @@
 import functools
 from typing import Any
 
-from graph_backend import _additional_config, _versions
-from graph_backend._additional_config import GraphSettings
+from graph_backend import _versions
 from graph_backend._errors import SettingError
 from graph_backend._log import warn_once
-from graph_backend.config import GraphConfig
+from graph_backend.settings import (
+    Settings,
+    additional_config,
+    load,
+)
 
 # Our keys travel to the workers in a dict that nothing reads while vLLM's own compiler is off.
 CARRIED = "ascend_graph"
@@ -20,33 +23,34 @@ def carried(vllm_config: Any) -> dict[str, Any]:
     return found
 
 
-def settings_of(vllm_config: Any) -> GraphSettings:
-    return _additional_config.read(carried(vllm_config).get("keys", {}))
+def settings_of(vllm_config: Any, device: str) -> Settings:
+    """Our keys, and those of vLLM's own settings that we have too."""
+    ours = carried(vllm_config)
+    settings = load(
+        {
+            "additional_config": ours["keys"],
+            "model": str(vllm_config.model_config.model),
+            "enforce_eager": bool(vllm_config.model_config.enforce_eager),
+            "max_num_seqs": vllm_config.scheduler_config.max_num_seqs,
+            "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes or None,
+            "kv_budget": ours.get("kv_budget"),
+            "captured_by_engine": device == "npu",
+        }
+    )
+    if device != "npu":
+        return settings
+    if settings.compiler == "torchair":
+        raise SettingError(
+            "in vLLM, graphs run inside vllm-ascend's ACL graphs, which a GE graph cannot; "
+            "set graph_compiler to 'npugraph_ex' or 'fx'"
+        )
+    if settings.compiler == "auto":
+        return settings.model_copy(update={"compiler": "npugraph_ex"})
+    return settings
 
 
 def batch_sizes(vllm_config: Any) -> tuple[int, ...]:
-    ranks = vllm_config.parallel_config.tensor_parallel_size
-    return settings_of(vllm_config).buckets(vllm_config.scheduler_config.max_num_seqs, ranks)
-
-
-def graph_config(vllm_config: Any, device: str) -> GraphConfig:
-    settings = settings_of(vllm_config)
-    compiler, options = settings.compiler or "auto", dict(settings.compiler_options)
-    if device == "npu":
-        if compiler == "torchair":
-            raise SettingError(
-                "in vLLM, graphs run inside vllm-ascend's ACL graphs, which a GE graph cannot; "
-                "set graph_compiler to 'npugraph_ex' or 'fx'"
-            )
-        compiler = "npugraph_ex" if compiler == "auto" else compiler
-        options = {"captured_by_engine": True}
-    return GraphConfig.create(
-        settings.cache_dir,
-        compiler,
-        use_cache=settings.use_cache,
-        no_compile=settings.no_compile,
-        compiler_options=options,
-    )
+    return settings_of(vllm_config, "cpu").buckets(vllm_config.parallel_config.tensor_parallel_size)
 
 
 def wrap_platform() -> None:
@@ -80,10 +84,10 @@ def wrap_platform() -> None:
 def _take_keys(vllm_config: Any) -> bool:
     """Whether graph mode is on. vLLM may ask again, of a copy whose keys have gone already."""
     if isinstance(vllm_config.additional_config, dict):
-        ours, others = _additional_config.split(vllm_config.additional_config)
+        ours, others = additional_config.split(vllm_config.additional_config)
         if ours:
             vllm_config.additional_config = others
-        if _additional_config.read(ours).enabled:
+        if additional_config.values(ours).get("enable_graph_mode"):
             compilation = vllm_config.compilation_config
             compilation.inductor_compile_config = {
                 **compilation.inductor_compile_config,
@@ -97,9 +101,8 @@ def _replace_compilation(vllm_config: Any, device: str) -> None:
     from vllm.config import CompilationMode, CUDAGraphMode
 
     _versions.warn_if_untested("vllm", vllm.__version__)
-    settings_of(vllm_config).refuse_eager(vllm_config.model_config.enforce_eager)
+    settings_of(vllm_config, device)  # so that a bad value fails here, and not in a worker
     _refuse_unsupported(vllm_config, device)
-    graph_config(vllm_config, device)  # so that a bad value fails here, and not in a worker
     compilation = vllm_config.compilation_config
     compilation.mode = CompilationMode.NONE
     if device == "npu":

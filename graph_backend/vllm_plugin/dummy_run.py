@@ -16,18 +16,14 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 
+from graph_backend.vllm_plugin import compat
+
 
 @contextlib.contextmanager
 def alone(vllm_config: Any) -> Iterator[None]:
-    group = get_tp_group()
-    collectives: dict[str, Any] = {
-        "_all_reduce_out_place": torch.clone,
-        "_all_gather_out_place": lambda x, dim: torch.cat([x] * group.world_size, dim),
-        "_reduce_scatter_out_place": lambda x, dim: x.chunk(group.world_size, dim)[0].clone(),
-    }
     with contextlib.ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(vllm_config))
-        stack.enter_context(patch.multiple(group, **collectives))
+        stack.enter_context(compat.local_collectives(get_tp_group()))
         # Some of vLLM's helpers are under torch.compile, which would start Dynamo.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in vllm_config.compilation_config.static_forward_context.values():

@@ -12,18 +12,17 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
-from graph_backend import kernels
+from graph_backend import kernels, kv_sizing
 from graph_backend._errors import SettingError
 from graph_backend._log import logger, tell, warn_once
 from graph_backend.cache.key import digest_json
-from graph_backend.cache.kv_plan import KVDemand, KVSizing, KVSupply
 from graph_backend.cache.store import GraphStore
-from graph_backend.config import kv_tolerance_bytes, observe_steps
-from graph_backend.graphs import ranks
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.pipeline import GraphReport, Provider
 from graph_backend.graphs.spec import Call, GraphSpec
+from graph_backend.kv_sizing import KVDemand
+from graph_backend.settings import from_variable
 from graph_backend.vllm_plugin import configuring, dummy_run, identity, metrics
 
 _vllm_logger = init_logger("vllm.ascend_graph")
@@ -45,12 +44,12 @@ class GraphLayer:
             raise SettingError("the graph worker needs enable_graph_mode; unset worker_cls")
         _log_as_vllm_does()
         self._vllm_config, self._model, self._device, self._rank = vllm_config, model, device, rank
-        self._config = configuring.graph_config(vllm_config, device.type)
-        self._store = GraphStore.of(self._config, writable=not self._carried.get("look_only"))
+        self._settings = configuring.settings_of(vllm_config, device.type)
+        self._store = GraphStore.of(self._settings, writable=not self._carried.get("look_only"))
         self._sizes = configuring.batch_sizes(vllm_config)
         self._counters = metrics.Counters(self._carried.get("metrics"), self._sizes, rank)
         self._label = str(vllm_config.model_config.model)
-        self._ran_eagerly, self._observing = False, observe_steps()
+        self._ran_eagerly, self._observing = False, from_variable("log_step_times")
         self._reports: list[GraphReport] = []
         self._explanations: list[dict[str, Any]] = []
         self._seconds = 0.0
@@ -66,12 +65,10 @@ class GraphLayer:
         demand = KVDemand(block_bytes, 1, None if cache.enable_prefix_caching else most)
         weights = sum(parameter.numel() for parameter in self._model.parameters())
         scope = digest_json(["vllm", weights, block_bytes, len(specs), self._device.type])
-        budget = self._carried.get("kv_budget") or int(measured)
-        supply = KVSupply(budget, kv_tolerance_bytes(), is_exact=bool(cache.kv_cache_memory_bytes))
-        supply = self._store.with_recorded_sizes(scope, demand, supply)
-        supply = ranks.agree(self._sizes, supply, get_tp_group().cpu_group)
-        reuse = configuring.settings_of(config).reuse_kv_size
-        self._kv = KVSizing.choose(scope, self._label, demand, supply, reuse=reuse)
+        ranks = get_tp_group().cpu_group
+        self._kv = kv_sizing.choose(
+            self._settings, self._store, scope, demand, lambda: int(measured), ranks
+        )
         return self._kv.plan.bytes
 
     def prepare(self, kv_blocks: int) -> bool:
@@ -80,7 +77,7 @@ class GraphLayer:
         spec = self._spec(kv_blocks)
         with dummy_run.alone(self._vllm_config):
             snapshot = ModelSnapshot(spec.model, identity.is_ignored)
-            provider = Provider(spec, self._sizes, self._config, self._store, snapshot)
+            provider = Provider(spec, self._sizes, self._settings, self._store, snapshot)
             if self._carried.get("look_only"):
                 self._reports = provider.look()
                 self._explanations = provider.explain_misses(self._reports)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from typing import Any
 
 import torch.distributed
@@ -9,11 +10,16 @@ import vllm
 from vllm.distributed import GroupCoordinator
 from vllm.utils import torch_utils
 
-from graph_backend import _versions, config
+from graph_backend import _versions
 from graph_backend.compilers import source
 
 # Attention lies outside the graphs, with its cache; and `forward` is where they are put.
 _OUTSIDE = frozenset({"impl", "kv_cache", "forward", "weight_loader", "_weight_loader"})
+# Those of vllm-ascend's variables that change its graph, wherever it reads them.
+_VARIABLES = (
+    *("USE_OPTIMIZED_MODEL", "VLLM_VERSION", "VLLM_ASCEND_ENABLE_DBO", "MOE_ALL2ALL_BUFFER"),
+    *("VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE", "VLLM_ENABLE_FUSED_EXPERTS_ALLGATHER_EP"),
+)
 _OWN_TO_A_POD = ("ascend_log_path", "refresh")
 
 if hasattr(torch_utils, "LayerName"):
@@ -46,5 +52,5 @@ def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:
         "vllm.additional_config": json.dumps(
             others, sort_keys=True, default=lambda v: type(v).__name__
         ),
-        **{f"env.{name}": value for name, value in config.engine_variables().items()},
+        **{f"env.{name}": os.environ[name] for name in _VARIABLES if os.environ.get(name)},
     }

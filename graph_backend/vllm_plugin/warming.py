@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from graph_backend import _additional_config, _versions
+from graph_backend import _versions
 from graph_backend._errors import GraphError, SettingError, summary
+from graph_backend.settings import additional_config
 from graph_backend.vllm_plugin import allowlist, configuring
 
 _AS_IN_VLLM = (
@@ -75,8 +76,9 @@ def _engine_args(values: Mapping[str, Any], arguments: Sequence[str]) -> Any:
         flags.append(f"--additional-config={json.dumps(values['additional_config'])}")
     parser = make_arg_parser(FlexibleArgumentParser(prog="graph-cache warm --engine vllm ... --"))
     engine_args = AsyncEngineArgs.from_cli_args(parser.parse_args([*flags, *arguments]))
-    ours, others = _additional_config.split(engine_args.additional_config)
-    if (settings := _additional_config.read(ours)).enabled is False or not settings.use_cache:
+    ours, others = additional_config.split(engine_args.additional_config)
+    keyed = additional_config.values(ours)
+    if not (keyed.get("enable_graph_mode", True) and keyed.get("use_cache", True)):
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
     ours |= {key: str(values[name]) for name, key in _AS_KEYS.items() if name in values}
     ours |= {"graph_batch_sizes": list(sizes)} if sizes else {}

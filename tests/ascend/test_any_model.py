@@ -10,11 +10,11 @@ from torch_npu import graph_engine
 import graph_backend
 from graph_backend import GraphError
 from graph_backend.cache.store import GraphStore
-from graph_backend.config import GraphConfig
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.pipeline import Provider
 from graph_backend.graphs.spec import Call, GraphSpec
+from graph_backend.settings import load
 
 both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
 
@@ -146,7 +146,7 @@ def test_inside_an_engines_own_acl_graph(cache, counts):
         return second(output)
 
     spec = GraphSpec(model, "model", lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
-    config = GraphConfig(cache, "npugraph_ex", compiler_options={"captured_by_engine": True})
+    config = load({"compiler": "npugraph_ex", "captured_by_engine": True})
     provider = Provider(spec, [2], config, GraphStore(cache), ModelSnapshot(model))
     provider.provide()
     graphs, [x] = GraphSet(provider, watch="weights"), rows(2)

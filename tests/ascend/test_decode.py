@@ -128,12 +128,12 @@ def test_another_toolkit_or_chip_misses(llama, cann, monkeypatch, counts, caplog
 
 
 def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
-    from graph_backend.kernels import ascend
+    from graph_backend.devices import npu
 
     monkeypatch.setenv("SOC_VERSION", "Ascend310P3")
-    assert ascend.chip() == "Ascend910B3"
+    assert npu.chip() == "Ascend910B3"
     monkeypatch.setenv("STANDIN_CHIP", "")
-    assert ascend.chip() == "Ascend310P3"
+    assert npu.chip() == "Ascend310P3"
 
 
 @both_compilers

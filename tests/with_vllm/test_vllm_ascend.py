@@ -92,4 +92,4 @@ def test_on_an_npu_the_platform_captures_full_decode_graphs_of_our_sizes(llama):
     configuring._replace_compilation(config, "npu")
     assert (compilation.mode.name, compilation.cudagraph_mode.name) == ("NONE", "FULL_DECODE_ONLY")
     assert compilation.cudagraph_capture_sizes == [1, 2, 4, 6]
-    assert configuring.graph_config(config, "npu").compiler == "npugraph_ex"
+    assert configuring.settings_of(config, "npu").compiler == "npugraph_ex"

@@ -11,12 +11,14 @@ from graph_backend.cache.shipping import transfer
 from graph_backend.cache.shipping.remote import Remote
 from graph_backend.cache.shipping.signing import SignedDocument
 
+_TIMEOUT_SECONDS = 10
 _unreachable: set[str] = set()  # for the whole process, or each capture would wait again
 
 
 class Fallback:
-    def __init__(self, url: str, timeout: float, key: bytes | None) -> None:
-        self._url, self._timeout, self._key = url, timeout, key
+    def __init__(self, url: str, timeout: float | None, key: bytes | None) -> None:
+        self._url, self._key = url, key
+        self._timeout = _TIMEOUT_SECONDS if timeout is None else timeout
         self._remote: Remote | None = None
 
     def plans(self, scope: str) -> list[KVPlan]:

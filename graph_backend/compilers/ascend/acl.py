@@ -9,7 +9,7 @@ import torch
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.expansion import expand
 from graph_backend.compilers.base import Files, Function, Piece
-from graph_backend.kernels import ascend
+from graph_backend.devices import npu
 
 # Passes that assume a graph without writes are off, since ours writes in place already. Outputs are
 # cloned, since the next replay of any graph in the pool overwrites them.
@@ -67,4 +67,4 @@ class AclGraphCompiler(vendor.VendorCompiler):
 
 @functools.cache
 def _pool() -> Any:
-    return ascend.torch_npu().npu.graph_pool_handle()
+    return npu.torch_npu().npu.graph_pool_handle()

@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from graph_backend import _torch_private as private
 from graph_backend import kernels
 from graph_backend._errors import CompileError
 from graph_backend.compilers.ascend import vendor
+from graph_backend.compilers.ascend.acl import AclGraphCompiler
 from graph_backend.compilers.ascend.decompositions import DECOMPOSITIONS
 from graph_backend.compilers.ascend.expansion import Expanded, expand
 from graph_backend.compilers.base import Files, Function, Piece
@@ -27,6 +28,12 @@ from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
 
 _RESULT = "ge+"  # starts the names of GE's own files; `+` also stands for `/`
 _FOLDER = "@ascend_graph_folder@"
+
+
+def for_mode(name: str, options: Mapping[str, Any]) -> vendor.VendorCompiler:
+    """torchair builds ACL graphs too."""
+    kind = AclGraphCompiler if options.get("mode") == "reduce-overhead" else GeCompiler
+    return kind(name, options)
 
 
 class GeCompiler(vendor.VendorCompiler):

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from graph_backend import config
 from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._log import warn_once
 from graph_backend.compilers.ascend.expansion import Expanded
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.source import execute
-from graph_backend.kernels import ascend
+from graph_backend.devices import npu as ascend
 from graph_backend.kernels.library import KERNELS, absence
+from graph_backend.settings import from_variable
 
 
 @functools.cache
@@ -45,14 +45,11 @@ class VendorCompiler(Compiler):
 
     whole_graph = True
 
-    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        self.name, self.options = name, options
-
     def identity(self) -> dict[str, str]:
         npu = ascend.torch_npu().npu
-        usable = KERNELS.values() if config.use_vendor_kernels() else ()
+        usable = KERNELS.values() if from_variable("use_vendor_kernels") else ()
         return {
-            **ascend.versions(),
+            **ascend.identity(),
             **{f"option.{name}": str(value) for name, value in self.options.items()},
             "vendor_kernels": " ".join(sorted(k.name for k in usable if not absence(k))),
             "hf32": f"matmul {npu.matmul.allow_hf32}, conv {npu.conv.allow_hf32}",

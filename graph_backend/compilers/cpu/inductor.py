@@ -1,7 +1,8 @@
 """Native CPU code. Inductor writes it; we build it, and load it without Inductor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -11,19 +12,20 @@ from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.cpu import codegen, linking, tape, toolchain
 from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
 from graph_backend.compilers.cpu.projections import fuse_projections
+from graph_backend.devices import cpu
 from graph_backend.kernels.cpu import CPU_KERNELS
 
 
 class InductorCompiler(Compiler):
-    name = "inductor"
     own_kernels = CPU_KERNELS
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "inductor", options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(name, options)
         self._takes: dict[str, bool] = {}
 
     def identity(self) -> dict[str, str]:
         # The C++ compiler's version stays out: a serving machine may have none.
-        return toolchain.cpu_identity()
+        return cpu.identity()
 
     def why_unavailable(self) -> str | None:
         return toolchain.why_unavailable()

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -13,22 +12,20 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from graph_backend import config
 from graph_backend._errors import CompileError
+from graph_backend.settings import from_variable
 
 # No fast-math and no contraction: rounding must stay that of the eager operators.
 _FLAGS = "-shared -fPIC -s -O2 -DNDEBUG -std=c++20 -fopenmp -fno-math-errno -ffp-contract=off"
-# Only features that a compiler uses unasked: flags for errata and power vary within a fleet.
-_FEATURE = re.compile(
-    "sse|ssse|avx|amx|fma|f16c|bmi|abm|popcnt|movbe|gfni|"
-    "asimd|fphp|sve|sme(?!p)|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|frint|sha3"
-)
+
+
+def _candidates() -> tuple[str, ...]:
+    chosen = from_variable("cxx_compiler") or from_variable("cxx")
+    return (chosen,) if chosen else ("g++", "c++", "clang++")
 
 
 def find_compiler() -> list[str] | None:
-    for candidate in config.cxx_candidates():
+    for candidate in _candidates():
         command = [candidate] if shutil.which(candidate) else shlex.split(candidate)
         if shutil.which(command[0]):
             return command
@@ -38,22 +35,8 @@ def find_compiler() -> list[str] | None:
 def why_unavailable() -> str | None:
     if find_compiler():
         return None
-    tried = ", ".join(config.cxx_candidates())
+    tried = ", ".join(_candidates())
     return f"no C++ compiler was found (tried {tried}); install g++ or set CXX_COMPILER"
-
-
-@functools.cache
-def cpu_identity() -> dict[str, str]:
-    features: list[str] = []
-    if (cpuinfo := Path("/proc/cpuinfo")).exists():
-        with cpuinfo.open() as lines:
-            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-        features = sorted(filter(_FEATURE.match, listed.split()))
-    return {
-        "platform": f"{sys.platform} {platform.machine()}",
-        "cpu.capability": torch.backends.cpu.get_cpu_capability(),
-        "cpu.features": " ".join(features),
-    }
 
 
 def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
@@ -68,7 +51,7 @@ def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
             done = subprocess.run(
                 command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
             )
-            if config.verbose_compiler():
+            if from_variable("verbose"):
                 print(shlex.join(command), done.stdout + done.stderr, sep="\n", file=sys.stderr)
             if done.returncode == 0:
                 return Path(folder, "kernels.so").read_bytes()

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
-from vllm import _cpu_ops
+
+from graph_backend.vllm_plugin import compat
 
 
 def install() -> None:
     for name, helper in globals().items():
         if name.endswith("_cpu"):
-            setattr(_cpu_ops, name, helper)
+            compat.set_cpu_op(name, helper)
 
 
 def _rows(requests: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int]]:

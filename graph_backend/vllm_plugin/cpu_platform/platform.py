@@ -8,8 +8,9 @@ import torch
 import vllm
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from graph_backend import _additional_config, _versions
+from graph_backend import _versions
 from graph_backend._errors import SettingError
+from graph_backend.settings import additional_config
 from graph_backend.vllm_plugin import NAME
 
 
@@ -30,8 +31,8 @@ class CpuPlatform(Platform):  # type: ignore[misc]
 
         _versions.warn_if_untested("vllm", vllm.__version__)
         if isinstance(vllm_config.additional_config, dict):
-            ours, _ = _additional_config.split(vllm_config.additional_config)
-            if _additional_config.read(ours).enabled:
+            ours, _ = additional_config.split(vllm_config.additional_config)
+            if additional_config.values(ours).get("enable_graph_mode"):
                 raise SettingError(
                     f"graph mode needs our general plugin; add {NAME} to VLLM_PLUGINS"
                 )

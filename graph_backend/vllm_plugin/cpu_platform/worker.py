@@ -4,7 +4,6 @@ import copy
 import mmap
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401 - makes torch's accelerator calls harmless
@@ -12,13 +11,14 @@ from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker import utils
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from graph_backend import _memory, config, kernels
+from graph_backend import kernels, kv_sizing
 from graph_backend.compilers.cpu.projections import MAX_ROWS
+from graph_backend.devices.cpu import host_budget
 from graph_backend.kernels.cpu import CPU_KERNELS
+from graph_backend.vllm_plugin import compat
 from graph_backend.vllm_plugin.cpu_platform import bookkeeping
 
 # With shared prefixes a cache can use any size, and a host's free memory floats by gigabytes.
@@ -63,8 +63,8 @@ class CpuWorker(WorkerBase):  # type: ignore[misc]
             return int(exact)
         layers = self.model_runner.get_kv_cache_layer_configs().values()
         one = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
-        free = _memory.host_budget(self.cache_config.resolved_gpu_memory_utilization)
-        wanted = max(_SHARED_PREFIX_BYTES, 2 * one) + config.kv_tolerance_bytes()
+        free = host_budget(self.cache_config.resolved_gpu_memory_utilization)
+        wanted = max(_SHARED_PREFIX_BYTES, 2 * one) + kv_sizing.tolerance_bytes()
         return int(min(free // self.parallel_config.local_world_size, wanted))
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -74,7 +74,7 @@ class CpuWorker(WorkerBase):  # type: ignore[misc]
         def untouched_pages(size: int, device: torch.device) -> torch.Tensor:
             return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.int8)
 
-        with patch.object(utils, "_allocate_kv_cache_buffer", untouched_pages):
+        with compat.kv_cache_allocator(untouched_pages):
             self.model_runner.initialize_kv_cache(kv_cache_config)
         for layer in self._attention_layers():
             layer.impl.bind(layer.kv_cache)

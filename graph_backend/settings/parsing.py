@@ -33,6 +33,12 @@ _SECONDS = {
     }.items()
     for spelling in spellings.split()
 }
+_DTYPES = {
+    "auto": "auto",
+    **dict.fromkeys(("float32", "float", "fp32"), "float32"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "half", "fp16"), "float16"),
+}
 # UTF-32 comes first: its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -146,6 +152,34 @@ def path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
         raise _refuse(name, value, "a path")
     return Path(os.path.expanduser(value))
+
+
+def paths(name: str, value: str) -> tuple[Path, ...]:
+    listed = (each.strip() for each in value.replace(",", os.pathsep).split(os.pathsep))
+    return tuple(path(name, each).absolute() for each in listed if each)
+
+
+def dtype(name: str, value: object) -> str:
+    return _DTYPES[choice(name, str(value).removeprefix("torch."), _DTYPES)]
+
+
+def device(name: str, value: object) -> str:
+    text = str(value).strip().lower()
+    if not re.fullmatch(r"auto|cpu|npu(:[0-9]{1,3})?", text):
+        raise SettingError(f"{name} is {value!r}; it must be auto, cpu, npu or npu:<index>")
+    return text
+
+
+def length(name: str, value: object) -> int:
+    """vLLM's spelling: 8k is 8000 and 8K is 8192."""
+    is_short = isinstance(value, str) and re.fullmatch(r"[0-9.]+[kKmM]", value.strip())
+    return integer(name, size(name, value) if is_short else value, minimum=2)
+
+
+def model(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise SettingError(f"{name} is {value!r}; it must be a hub name or a folder")
+    return str(value)
 
 
 def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -1,0 +1,24 @@
+"""What the runner asks of a device."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from graph_backend.settings import Settings
+
+DummyRun = Callable[[int, int], object]  # runs the model on so many rows of so many tokens
+
+
+class Device(Protocol):
+    torch_device: torch.device
+    block_size: int  # the default
+
+    def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
+        """From the setting `dtype`."""
+
+    def kv_budget(self, settings: Settings, max_model_len: int, dummy_run: DummyRun) -> int:
+        """The bytes that the KV cache may take."""
+
+    def synchronize(self) -> None:
+        """Wait for the device's queued work."""

@@ -1,0 +1,70 @@
+"""The host's processor and memory."""
+
+import contextlib
+import functools
+import platform
+import re
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from graph_backend.devices.base import Device, DummyRun
+from graph_backend.settings import Settings
+
+# Only features that a compiler uses unasked: flags for errata and power vary within a fleet.
+_FEATURE = re.compile(
+    "sse|ssse|avx|amx|fma|f16c|bmi|abm|popcnt|movbe|gfni|"
+    "asimd|fphp|sve|sme(?!p)|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|frint|sha3"
+)
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_inactive_file",
+    ),
+)
+
+
+class Cpu(Device):
+    torch_device = torch.device("cpu")
+    block_size = 16
+
+    def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, "float32" if wanted == "auto" else wanted)
+        return dtype
+
+    def kv_budget(self, settings: Settings, max_model_len: int, dummy_run: DummyRun) -> int:
+        return host_budget(settings.gpu_memory_utilization)
+
+    def synchronize(self) -> None:
+        """A CPU queues no work."""
+
+
+@functools.cache
+def identity() -> dict[str, str]:
+    """What native code that was built here depends on."""
+    features: list[str] = []
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        with cpuinfo.open() as lines:
+            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+        features = sorted(filter(_FEATURE.match, listed.split()))
+    return {
+        "platform": f"{sys.platform} {platform.machine()}",
+        "cpu.capability": torch.backends.cpu.get_cpu_capability(),
+        "cpu.features": " ".join(features),
+    }
+
+
+def host_budget(utilization: float, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A share of the memory that is free now, within the container's limit."""
+    free = psutil.virtual_memory().available
+    for limit, used, details, reclaimable in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no such limit
+            counters = dict(line.split() for line in (cgroup / details).read_text().splitlines())
+            taken = int((cgroup / used).read_text()) - int(counters[reclaimable])
+            free = min(free, int((cgroup / limit).read_text()) - taken)
+    return int(max(free, 0) * utilization)

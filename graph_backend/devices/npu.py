@@ -1,0 +1,124 @@
+"""The Ascend software stack and chip, as this process finds them."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graph_backend import _versions
+from graph_backend._errors import SettingError, summary
+from graph_backend._log import warn_once
+from graph_backend.devices.base import Device, DummyRun
+from graph_backend.settings import Settings, from_variable
+
+UNKNOWN = "unknown"
+# An estimate of what the vendor's graph engine takes for itself, beside the graphs' tensors.
+_GRAPH_ENGINE_BYTES = 512 * 2**20
+
+
+class Npu(Device):
+    block_size = 128
+
+    def __init__(self, name: str) -> None:
+        self._npu = torch_npu().npu
+        if not self._npu.is_available():
+            raise SettingError("no NPU was found; run `graph-cache doctor`, or use the device cpu")
+        index = int(name.partition(":")[2] or self._npu.current_device())
+        count = self._npu.device_count()
+        if index >= count:
+            raise SettingError(f"the device is {name}, but the last NPU is npu:{count - 1}")
+        self.torch_device = torch.device("npu", index)
+        self._npu.set_device(self.torch_device)
+
+    def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
+        if wanted == "auto":  # the vendor's attention takes no float32
+            is_half = of_checkpoint == torch.float16
+            return torch.bfloat16 if has_bfloat16() and not is_half else torch.float16
+        if wanted == "bfloat16" and not has_bfloat16():
+            raise SettingError(f"the chip {chip()} has no bfloat16; use the dtype float16")
+        dtype: torch.dtype = getattr(torch, wanted)
+        return dtype
+
+    def kv_budget(self, settings: Settings, max_model_len: int, dummy_run: DummyRun) -> int:
+        """The allowed share of the device, less what is taken and what steps will take."""
+        for_steps = self._peak(dummy_run, 1, max_model_len)
+        decode = self._peak(dummy_run, settings.buckets()[-1], 1)
+        if settings.graph_mode:
+            # Graphs share their working memory, and keep it while a prefill runs.
+            for_steps += _GRAPH_ENGINE_BYTES + 2 * decode
+        self._npu.empty_cache()
+        free, total = self._npu.mem_get_info()
+        share = int(total * settings.gpu_memory_utilization)
+        return max(share - int(total - free) - for_steps, 0)
+
+    def synchronize(self) -> None:
+        self._npu.synchronize()
+
+    def _peak(self, dummy_run: DummyRun, rows: int, length: int) -> int:
+        before = self._npu.memory_allocated()
+        self._npu.reset_peak_memory_stats()
+        try:
+            dummy_run(rows, length)
+            self.synchronize()
+        except RuntimeError as error:
+            raise SettingError(
+                f"a profiling run of {rows} x {length} tokens failed ({summary(error)}); "
+                "lower max_model_len or max_num_seqs"
+            ) from error
+        return int(self._npu.max_memory_allocated() - before)
+
+
+@functools.cache
+def torch_npu() -> Any:
+    if importlib.util.find_spec("torch_npu") is None:
+        raise SettingError("an NPU needs torch-npu; install ascend-graph[npu], or use the CPU")
+    try:
+        module = importlib.import_module("torch_npu")
+    except Exception as error:
+        cause = f"torch-npu cannot be imported to use an NPU ({summary(error)})"
+        raise SettingError(f"{cause}; {_versions.NO_CANN_FIX}") from error
+    _versions.warn_if_untested("torch-npu", module.__version__)
+    return module
+
+
+def is_available() -> bool:
+    try:
+        return bool(torch_npu().npu.is_available())
+    except SettingError:
+        return False
+
+
+def chip() -> str:
+    return _asked(lambda: torch_npu().npu.get_device_name()) or from_variable("chip") or UNKNOWN
+
+
+def has_bfloat16() -> bool:
+    """A2, A3 and later chips do. The first 910 and the 310s do not."""
+    return chip().lower().startswith(("ascend910b", "ascend910_9", "ascend95"))
+
+
+def identity() -> dict[str, str]:
+    """What graphs that were built here depend on."""
+
+    def of(part: str) -> str | None:
+        return _asked(lambda: torch_npu().npu.utils.get_cann_version(part))
+
+    found = {
+        "torch_npu": str(torch_npu().__version__),
+        "cann": of("CANN") or _versions.cann_on_disk() or UNKNOWN,
+        "driver": of("DRIVER") or _versions.driver_on_disk() or UNKNOWN,
+        "chip": chip(),
+    }
+    if found["cann"] == UNKNOWN:
+        warn_once("CANN's version is unknown, so an upgrade would go unseen; set ASCEND_HOME_PATH")
+    return found
+
+
+def _asked(question: Callable[[], object]) -> str | None:
+    with contextlib.suppress(Exception):  # what the vendor raises differs between releases
+        return str(question() or "") or None
+    return None
