@@ -11,8 +11,7 @@ from graph_backend.cache.store import GraphStore
 from graph_backend.graphs import buckets
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.key import ingredients
-from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.settings import load
 from graph_backend.settings import parsing as parse
@@ -39,10 +38,8 @@ def capture(
     if not (callable(model) and callable(make_inputs)):
         raise InputError("capture takes a module, then a function from a batch size to its inputs")
     example, axes = examples(make_inputs, sizes)
-    spec = GraphSpec(model, _label(model), example, axes, ingredients.extra(extra_key))
-    provider = Provider(spec, sizes, settings, GraphStore.of(settings), ModelSnapshot(model))
-    provider.provide()
-    return GraphSet(provider)
+    spec = GraphSpec(model, _label(model), sizes, example, axes, ingredients.extra(extra_key))
+    return GraphSet(load_or_build(spec, settings, GraphStore.of(settings)))
 
 
 def examples(

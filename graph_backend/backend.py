@@ -15,8 +15,7 @@ from graph_backend._errors import InputError, TraceError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.cache.store import GraphStore
-from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.settings import Settings, load
 from graph_backend.settings import parsing as parse
@@ -91,15 +90,11 @@ class _GraphsBySize:
     def _load(self, call: Call) -> Callable[..., Any]:
         call.require_plain()
         size = _batch_size(call)
-        spec = GraphSpec(self._function, self._label, lambda size: call)
-        store = GraphStore.of(self._settings)
-        provider = Provider(
-            spec, [size], self._settings, store, snapshot := ModelSnapshot(self._function)
-        )
-        provider.provide()
-        graph = provider.graphs[size]
-        tree = provider.output_trees[graph.calling.output_form]
-        weights = [snapshot.tensors[path] for path in graph.calling.weights]
+        spec = GraphSpec(self._function, self._label, [size], lambda size: call)
+        loaded = load_or_build(spec, self._settings, GraphStore.of(self._settings))
+        graph = loaded.graphs[size]
+        tree = loaded.output_trees[graph.calling.output_form]
+        weights = [loaded.snapshot.tensors[path] for path in graph.calling.weights]
         switches = self._grad_switches
 
         def run(*inputs: Any) -> Any:

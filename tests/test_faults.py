@@ -123,8 +123,8 @@ def test_four_starts_at_once(tiny, flock):
 def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
     prelude = """
         import time
-        from graph_backend.graphs.pipeline import Provider
-        Provider._serve = lambda *given: time.sleep(600)
+        from graph_backend.graphs.loading import Loader
+        Loader._serve = lambda *given: time.sleep(600)
         """
     warm = start_cli("warm", *tiny, prelude=prelude)
     while warm.is_alive() and not list(cache.glob("entries/*/*")):

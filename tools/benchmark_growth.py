@@ -49,12 +49,11 @@ def dispatch_us(scratch: Path) -> dict[str, Any]:
     """Both sides call a graph that returns at once."""
     engine = open_engine(batch_sizes=[8], max_model_len=256, cache_dir=scratch / "limit")
     logits = torch.zeros(8, 1)
-    (provider := engine.provider()).provide()
-    provider.graphs[8]._forward = lambda *inputs: (logits,)
+    engine.loaded.graphs[8]._forward = lambda *inputs: (logits,)
 
     def ours(rows: int, watch: Any) -> Callable[[], Any]:
         inputs = engine.steps.decode_inputs([(1, CONTEXT, range(16))] * rows)
-        return functools.partial(GraphSet(provider, watch), *inputs)
+        return functools.partial(GraphSet(engine.loaded, watch), *inputs)
 
     def idle(module: Any, inputs: Any) -> Callable[..., Any]:
         results = module.graph.output_node().args[0]

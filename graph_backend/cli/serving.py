@@ -17,7 +17,7 @@ from graph_backend.settings import Settings, load, parse_options
 from graph_backend.settings import parsing as parse
 
 if TYPE_CHECKING:
-    from graph_backend.graphs.pipeline import Progress
+    from graph_backend.graphs.loading import Progress
     from graph_backend.runner.engine import Engine
 
 MAX_PROMPTS_BYTES = 64 * 2**20
@@ -131,8 +131,8 @@ def _start(
     engine = open_engine(settings)
     engine.load(writable=not look_only)
     if look_only:
-        engine.graphs = (provider := engine.provider()).look()
-        return _report(engine) | {"misses": provider.explain_misses(engine.graphs)}
+        misses = engine.check()
+        return _report(engine) | {"misses": misses}
     with _progress(engine) as advance:
         engine.prepare(advance)
     return _report(engine) | {"misses": []}

@@ -1,1 +1,1 @@
-"""From a module to cached graphs: fingerprint, trace, cut, build, check, serve."""
+"""From a model to cached graphs. Start reading at `pipeline.py`."""

@@ -1,18 +1,16 @@
-"""Building entries: trace, cut, compile side by side, and check."""
+"""The steps from a trace to an entry. `pipeline.py` has their order."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from torch import fx
 
-from graph_backend._counters import count
 from graph_backend._errors import CompileError, GraphError, summary
-from graph_backend._log import warn_once
-from graph_backend.cache.key import GraphKey, digest, digest_json
+from graph_backend.cache.key import digest, digest_json
 from graph_backend.cache.manifest import (
     Blob,
     CallingConvention,
@@ -21,190 +19,138 @@ from graph_backend.cache.manifest import (
     Manifest,
     PieceRecord,
 )
-from graph_backend.compilers.base import Compiler, Piece
+from graph_backend.compilers.base import Piece
 from graph_backend.compilers.source import render
 from graph_backend.graphs.graph import Graph
-from graph_backend.graphs.key import ingredients
-from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.padding import padded_sizes
 from graph_backend.graphs.partition import partition, written_inputs
+from graph_backend.graphs.piece_pool import Job, PiecePool
 from graph_backend.graphs.rounding import TOLERANCES
-from graph_backend.graphs.spec import GraphSpec
 from graph_backend.graphs.specialize import specialize
-from graph_backend.graphs.trace import Trace, trace
+from graph_backend.graphs.trace import Trace
 from graph_backend.graphs.verify import Verifier
-from graph_backend.settings import from_variable
-
-Job = tuple[Future[list[Files]], int]  # a piece is one result of a job
 
 
-@dataclass(frozen=True)
-class _Draft:
-    """A graph whose pieces may still be compiling."""
+@dataclass
+class Program:
+    """One batch size's graph, as calls of pieces. `jobs` compile them."""
 
     batch_size: int
     trace: Trace
-    program: fx.Graph
+    graph: fx.Graph
+    pieces: list[Piece]
     calling: CallingConvention
-    pieces: list[tuple[str, Job]]
-    took_shortcuts: bool
+    jobs: list[Job] = field(default_factory=list)
 
-    def is_compiled(self) -> bool:
-        return all(future.done() for _, (future, _) in self.pieces)
+    @property
+    def borrows_its_trace(self) -> bool:
+        """One row may squeeze or broadcast as no other number does, unseen by a shared trace."""
+        return self.batch_size == 1 and self.trace.batch_size != 1
 
 
 class Builder:
-    """Python's share of compiling runs in the calling thread, the C++ compiler's in `MAX_JOBS`."""
-
-    def __init__(
-        self,
-        spec: GraphSpec,
-        snapshot: ModelSnapshot,
-        compiler: Compiler,
-        stored_piece: Callable[[str], Files | None],
-    ) -> None:
-        self.output_trees: dict[str, Any] = {}  # by `output_form`
-        self._spec, self._snapshot, self._compiler = spec, snapshot, compiler
-        self._stored_piece = stored_piece
-        self._verifier = Verifier(spec, snapshot)
-        self._identity = [ingredients.toolchain(), compiler.name, compiler.identity()]
-        self._pool = ThreadPoolExecutor(from_variable("max_jobs"), "ascend-graph")
-        self._traces: list[Trace] = []
-        self._jobs: dict[str, Job] = {}
-        self._from_store: set[str] = set()
+    def __init__(self, lookup: Lookup, graph_count: int) -> None:
+        self._lookup, self._spec, self._compiler = lookup, lookup.spec, lookup.compilers[-1]
+        if reason := self._compiler.why_unavailable():
+            raise CompileError(f"cannot build with {self._compiler.name!r}: {reason}")
+        self._verifier = Verifier(lookup.spec, lookup.snapshot)
+        self._pool = PiecePool(self._compiler, lookup.store.piece)
+        self._threads_each = max(self._pool.max_jobs // graph_count, 1)
+        self._compiling: deque[Program] = deque()
         self._clock = time.monotonic()
 
-    def build(self, keys: Mapping[int, GraphKey]) -> Iterator[Entry]:
-        """Yields each entry as soon as it is checked, so that an interrupted run keeps it."""
-        jobs_each = max(from_variable("max_jobs") // len(keys), 1)
-        drafts: list[_Draft] = []
-        try:
-            # Largest first: size 1 cannot be traced symbolically.
-            for size in sorted(keys, reverse=True):
-                drafts.append(self._start(size, jobs_each))
-                while drafts and (drafts[0].is_compiled() or size == min(keys)):
-                    draft = drafts.pop(0)
-                    yield self._finish(draft, keys[draft.batch_size])
-        finally:
-            self._pool.shutdown(cancel_futures=True)
+    def __enter__(self) -> Self:
+        return self
 
-    def _start(self, size: int, jobs: int) -> _Draft:
-        shared = next((known for known in self._traces if known.holds_for(size)), None)
-        if shared is None:
-            return self._draft(self._trace(size), size, jobs)
-        try:
-            return self._draft(shared, size, jobs)
-        except CompileError:
-            if size > 1:
-                raise
-            return self._draft(self._trace(size), size, jobs)
+    def __exit__(self, *error: object) -> None:
+        self._pool.close()
 
-    def _finish(self, draft: _Draft, key: GraphKey) -> Entry:
-        if draft.took_shortcuts:
-            with contextlib.suppress(CompileError):
-                return self._checked(draft, key)
-            # A stored piece may be bad, and size 1 may squeeze or broadcast as no other does.
-            size = draft.batch_size
-            own = self._trace(size) if size == 1 != draft.trace.batch_size else draft.trace
-            draft = self._draft(own, size, from_variable("max_jobs"), reuse=False)
-        return self._checked(draft, key)
-
-    def _trace(self, size: int) -> Trace:
-        if not self._traces:
-            self._spec.validate()
-        self._traces.append(traced := trace(self._spec, self._snapshot, size))
-        if traced.written_attributes:
-            warn_once(
-                f"{self._spec.label} sets {', '.join(traced.written_attributes[:5])} in its "
-                "forward pass; graphs do not repeat that"
-            )
-        return traced
-
-    def _draft(self, traced: Trace, size: int, jobs: int, *, reuse: bool = True) -> _Draft:
-        graph = specialize(traced, size)
+    def partition(self, trace: Trace, size: int) -> Program:
+        graph = specialize(trace, size)
         self._compiler.rewrite(graph)
-        program = partition(graph, self._compiler, self._spec)
-        pieces = {digest_json([self._identity, piece.source]): piece for piece in program.pieces}
-        missing = [key for key in pieces if not (reuse and self._find(key))]
-        for group in filter(None, (missing[start::jobs] for start in range(jobs))):
-            self._submit({key: pieces[key] for key in group})
-        count("pieces_reused", len(pieces) - len(missing))
+        calls, pieces = partition(graph, self._compiler, self._spec)
         calling = CallingConvention(
-            weights=traced.weights,
+            weights=trace.weights,
             written_inputs=written_inputs(graph),
-            written_attributes=traced.written_attributes,
+            written_attributes=trace.written_attributes,
             precision=_lowest_precision(graph),
-            output_form=digest(repr(traced.output_tree)),
+            output_form=digest(repr(trace.output_tree)),
         )
-        shortcuts = size == 1 != traced.batch_size or bool(self._from_store & pieces.keys())
-        jobs_by_key = [(key, self._jobs[key]) for key in pieces]
-        return _Draft(size, traced, program.graph, calling, jobs_by_key, shortcuts)
+        return Program(size, trace, calls, pieces, calling)
 
-    def _find(self, key: str) -> bool:
-        if key not in self._jobs and (files := self._stored_piece(key)):
-            found: Future[list[Files]] = Future()
-            found.set_result([files])
-            self._jobs[key] = (found, 0)
-            self._from_store.add(key)
-        return key in self._jobs
+    def start_compiling(self, program: Program) -> None:
+        try:
+            with self._compiler_faults():
+                program.jobs = self._pool.start(program.pieces, self._threads_each)
+        except CompileError:
+            if not program.borrows_its_trace:
+                raise
+            program = self._from_scratch(program)
+        self._compiling.append(program)
 
-    def _submit(self, pieces: Mapping[str, Piece]) -> None:
+    def take_compiled(self, *, wait: bool) -> Iterator[Program]:
+        while self._compiling:
+            if not (wait or all(job.results.done() for job in self._compiling[0].jobs)):
+                return
+            yield self._compiling.popleft()
+
+    def verify(self, program: Program) -> tuple[Entry, Any]:
+        """Returns the entry, and the structure of the model's result."""
+        if program.borrows_its_trace or any(job.is_from_store for job in program.jobs):
+            with contextlib.suppress(CompileError):
+                return self._verified(program)
+            program = self._from_scratch(program)
+        return self._verified(program)
+
+    def _from_scratch(self, program: Program) -> Program:
+        """With its own trace, and no stored piece, since that may be a bad one."""
+        trace = self._lookup.traces.at(1) if program.borrows_its_trace else program.trace
+        program = self.partition(trace, program.batch_size)
         with self._compiler_faults():
-            job = self._compiler.lower(list(pieces.values()))
-        # Every piece keeps its graph in readable form, for `show`.
-        sources = [{"graph.py": piece.source.encode()} for piece in pieces.values()]
-        future: Future[list[Files]] = self._pool.submit(
-            lambda: [{**a, **b} for a, b in zip(sources, job(), strict=True)]
-        )
-        self._jobs |= {key: (future, index) for index, key in enumerate(pieces)}
-        self._from_store -= pieces.keys()
-        count("pieces_compiled", len(pieces))
+            program.jobs = self._pool.start(program.pieces, self._pool.max_jobs, reuse=False)
+        return program
 
-    def _checked(self, draft: _Draft, key: GraphKey) -> Entry:
+    def _verified(self, program: Program) -> tuple[Entry, Any]:
         with self._compiler_faults():
-            pieces = [(name, future.result()[index]) for name, (future, index) in draft.pieces]
-            for files in self._compiler.link(draft.program, [files for _, files in pieces]):
-                pieces.append((digest_json({name: digest(c) for name, c in files.items()}), files))
-            entry = self._entry(draft, key, draft.calling, pieces)
-            graph = Graph(entry, self._compiler)
-            self.output_trees[draft.calling.output_form] = self._verifier.compare(graph)
-            calling = draft.calling
+            pieces = [(job.key, job.files()) for job in program.jobs]
+            for files in self._compiler.link(program.graph, [files for _, files in pieces]):
+                key = digest_json({name: digest(content) for name, content in files.items()})
+                pieces.append((key, files))
+            graph = Graph(self._entry(program, pieces), self._compiler)
+            output_tree = self._verifier.compare(graph)
             if self._spec.axes:
-                sizes, axes = padded_sizes(draft.trace, graph, self._verifier)
-                calling = calling.model_copy(update={"padded_sizes": sizes, "output_axes": axes})
+                sizes, axes = padded_sizes(program.trace, graph, self._verifier)
+                padding = {"padded_sizes": sizes, "output_axes": axes}
+                program.calling = program.calling.model_copy(update=padding)
             pieces = [
-                (name, {**files, **self._compiler.files_after_run(function)})
-                for (name, files), function in zip(pieces, graph.pieces, strict=True)
+                (key, {**files, **self._compiler.files_after_run(function)})
+                for (key, files), function in zip(pieces, graph.pieces, strict=True)
             ]
-        entry = self._entry(draft, key, calling, pieces)
+        entry = self._entry(program, pieces)
         self._clock = time.monotonic()
-        return entry
+        return entry, output_tree
 
-    def _entry(
-        self,
-        draft: _Draft,
-        key: GraphKey,
-        calling: CallingConvention,
-        pieces: list[tuple[str, Files]],
-    ) -> Entry:
-        program = render(draft.program).encode()
+    def _entry(self, program: Program, pieces: list[tuple[str, Files]]) -> Entry:
+        key = self._lookup.key(program.batch_size)
+        source = render(program.graph).encode()
         manifest = Manifest(
-            id=key.entry_id(draft.trace.reads),
+            id=key.entry_id(program.trace.reads),
             key=key.digest,
             model=self._spec.label,
-            batch_size=draft.batch_size,
+            batch_size=program.batch_size,
             compiler=self._compiler.name,
             created=time.time(),
             compile_seconds=round(time.monotonic() - self._clock, 3),
             kv_plan=self._spec.kv_plan,
             ingredients=dict(key.ingredients),
-            reads=draft.trace.reads,
-            calling=calling,
-            program=Blob.of(program),
+            reads=program.trace.reads,
+            calling=program.calling,
+            program=Blob.of(source),
             pieces=[PieceRecord.of(name, files) for name, files in pieces],
         )
-        contents = [program, *(content for _, files in pieces for content in files.values())]
-        return Entry(manifest, {Blob.of(content).digest: content for content in contents})
+        contents = [source, *(content for _, files in pieces for content in files.values())]
+        return Entry(manifest, {digest(content): content for content in contents})
 
     @contextlib.contextmanager
     def _compiler_faults(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import ingredients
-from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.loading import LoadedGraphs
 from graph_backend.graphs.spec import Call
 from graph_backend.graphs.watch import ModelWatch
 
@@ -36,13 +36,13 @@ class GraphSet:
     """
 
     def __init__(
-        self, provider: Provider, watch: Literal["model", "weights", "nothing"] = "model"
+        self, loaded: LoadedGraphs, watch: Literal["model", "weights", "nothing"] = "model"
     ) -> None:
-        spec, snapshot = provider.spec, provider.snapshot
-        self._graphs = dict(sorted(provider.graphs.items()))
-        self._output_trees = provider.output_trees
+        spec, snapshot = loaded.spec, loaded.snapshot
+        self._graphs = dict(sorted(loaded.graphs.items()))
+        self._output_trees = loaded.output_trees
         self._axes = spec.axes
-        self._device = provider.device
+        self._device = loaded.device
         self._autocast = ingredients.autocast(self._device)
         self._expected = {
             n: buckets.describe_call(spec.example(n), self._axes) for n in self._graphs

@@ -1,4 +1,4 @@
-"""Cutting a graph into pieces for a compiler, and the program that calls them in order.
+"""Splitting a graph into pieces for a compiler, and the program that calls them in order.
 
 Whatever a compiler could get subtly wrong stays in the program and runs as in eager mode: other
 libraries' operators, random numbers, writes to inputs, and views whose aliasing can be observed.
@@ -8,7 +8,6 @@ A compiler of whole graphs also takes those operators, and the writes to a model
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -21,15 +20,8 @@ from graph_backend.graphs.spec import GraphSpec
 from graph_backend.kernels.library import KERNELS
 
 
-@dataclass(frozen=True)
-class Program:
-    """A graph that calls `piece_0`, `piece_1`, ...: the distinct `pieces`."""
-
-    graph: fx.Graph
-    pieces: list[Piece]
-
-
-def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> Program:
+def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> tuple[fx.Graph, list[Piece]]:
+    """A graph that calls `piece_0`, `piece_1`, ..., and those distinct pieces."""
     operations = [node for node in graph.nodes if node.op == "call_function"]
     eager = _eager_nodes(graph, operations, compiler.whole_graph, spec.opaque_namespace)
     program = fx.Graph()
@@ -64,7 +56,7 @@ def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> Program:
     for node, value in values.items():
         value.meta = node.meta
     program.node_copy(graph.output_node(), values.__getitem__)
-    return Program(program, [piece for _, piece in pieces.values()])
+    return program, [piece for _, piece in pieces.values()]
 
 
 def written_inputs(graph: fx.Graph) -> list[int]:

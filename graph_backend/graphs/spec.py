@@ -11,26 +11,28 @@ from graph_backend._errors import InputError
 from graph_backend._torch_private import has_operator_overrides, pytree
 
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
+_LEAVES = (torch.Tensor, *_SCALARS)
 
 
 @dataclass(frozen=True)
 class Call:
-    """Positional arguments as a flat list. `tree` is None where they are flat already."""
+    """A call's arguments as a flat list. `tree` is None where they are flat and positional."""
 
     leaves: Sequence[Any]
     tree: Any = None
 
     @classmethod
-    def of(cls, arguments: Sequence[Any]) -> "Call":
-        for argument in arguments:
-            if not isinstance(argument, torch.Tensor) and not isinstance(argument, _SCALARS):
-                leaves, tree = pytree.tree_flatten(tuple(arguments))
-                return cls(leaves, tree)
-        return cls(arguments)
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> "Call":
+        if not kwargs and all(isinstance(each, _LEAVES) for each in args):
+            return cls(args)
+        by_name = dict(sorted((kwargs or {}).items()))
+        return cls(*pytree.tree_flatten((tuple(args), by_name)))
 
-    @property
-    def arguments(self) -> Sequence[Any]:
-        return self.leaves if self.tree is None else pytree.tree_unflatten(self.leaves, self.tree)
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        if self.tree is None:
+            return self.leaves, {}
+        args, kwargs = pytree.tree_unflatten(self.leaves, self.tree)
+        return args, kwargs
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -60,18 +62,19 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 @dataclass(frozen=True)
 class GraphSpec:
-    """A model and how to try it out.
+    """What to compile: a model, and example calls of it for each batch size.
 
     `axes` holds each tensor argument's batch dimensions, or is None if sizes cannot be padded.
     `scratch` narrows a tensor that the model writes to the part that the examples touch.
     `validate` is called before the first trace, and raises if the model must not be served.
-    `context` surrounds each trace and trial of a batch size.
-    `opaque_namespace` holds an engine's operators, at which every graph is cut.
+    `context` surrounds each trace and dummy run of a batch size.
+    `opaque_namespace` holds an engine's operators, at which every graph is split.
     `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
     """
 
     model: Callable[..., Any]
     label: str
+    batch_sizes: Sequence[int]
     example: Callable[[int], Call]
     axes: Sequence[Sequence[int]] | None = None
     ingredients: Mapping[str, str] = field(default_factory=dict)
@@ -81,3 +84,4 @@ class GraphSpec:
     context: Callable[[int], AbstractContextManager[Any]] = nullcontext
     opaque_namespace: str | None = None
     kernels: Sequence[Any] = ()
+    is_ignored: Callable[[str, object], bool] | None = None

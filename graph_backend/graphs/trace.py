@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from graph_backend import _torch_private as private
 from graph_backend._counters import count
 from graph_backend._errors import GraphError, TraceError, summary
+from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
 from graph_backend.graphs.key import origin
@@ -42,7 +43,33 @@ class Trace:
         return all(condition.subs(self.symbol, batch_size) for condition in self.conditions)
 
 
-def trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
+class Traces:
+    """A model's traces, each made when it is first needed."""
+
+    def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot) -> None:
+        self._spec, self._snapshot = spec, snapshot
+        self._by_size: dict[int, Trace] = {}
+
+    def for_size(self, batch_size: int) -> Trace:
+        """Another size's, if that takes the same path through the model."""
+        shared = (known for known in self._by_size.values() if known.holds_for(batch_size))
+        return next(shared, None) or self.at(batch_size)
+
+    def at(self, batch_size: int) -> Trace:
+        if batch_size in self._by_size:
+            return self._by_size[batch_size]
+        if not self._by_size:
+            self._spec.validate()
+        trace = self._by_size[batch_size] = _trace(self._spec, self._snapshot, batch_size)
+        if trace.written_attributes:
+            warn_once(
+                f"{self._spec.label} sets {', '.join(trace.written_attributes[:5])} in its "
+                "forward pass; graphs do not repeat that"
+            )
+        return trace
+
+
+def _trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
     count("traces")
     example = spec.example(batch_size)
     tracer, recorder = private.FakeTracer(), ReadRecorder(snapshot)
@@ -51,9 +78,9 @@ def trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
     trees: list[Any] = [None]
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
-        arguments = example.with_tensors(tensors).arguments
+        args, kwargs = example.with_tensors(tensors).arguments()
         with weights, recorder.recording():
-            result = spec.model(*arguments)
+            result = spec.model(*args, **kwargs)
         leaves, trees[0] = pytree.tree_flatten(result)
         return [_storable(weights.replace(leaf)) for leaf in leaves]
 

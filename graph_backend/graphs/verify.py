@@ -112,7 +112,8 @@ class Verifier:
     def _eager(self, graph: Graph, call: Call) -> _Outcome:
         def forward(given: Call) -> Any:
             try:
-                return self._spec.model(*given.arguments)
+                args, kwargs = given.arguments()
+                return self._spec.model(*args, **kwargs)
             except Exception as error:
                 label = self._spec.label
                 raise InputError(

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from graph_backend import devices, kv_sizing
-from graph_backend._errors import InputError, ModelError
+from graph_backend._errors import InputError
 from graph_backend._log import tell
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
-from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.pipeline import GraphReport, Progress, Provider
+from graph_backend.graphs.loading import Progress
+from graph_backend.graphs.lookup import GraphReport, Lookup
+from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.runner import architecture
 from graph_backend.runner.batching import Batch, Request
@@ -29,7 +30,7 @@ from graph_backend.settings import Settings, from_variable
 
 
 class Engine:
-    """Creating one reads no weights. Then comes `load`, and then `prepare` or `provider`."""
+    """Creating one reads no weights. Then comes `load`, and then `prepare` or `check`."""
 
     def __init__(self, settings: Settings) -> None:
         kv_sizing.tolerance_bytes()  # a bad value is refused before any weight is read
@@ -67,8 +68,8 @@ class Engine:
             settings.dtype, getattr(self.checkpoint.text_config, "dtype", None)
         )
         model = self.checkpoint.load(dtype, self.device.torch_device)
-        self._loaded = time.perf_counter()
-        self.seconds["weights"] = self._loaded - started
+        self._weights_ready = time.perf_counter()
+        self.seconds["weights"] = self._weights_ready - started
         block_size = settings.block_size or self.device.block_size
         self._probe = architecture.adapt(model, name)
         layout = KVLayout(self._probe.shapes, block_size, dtype)
@@ -88,33 +89,33 @@ class Engine:
             self._dummy_runs.require_stock_result()
             return
         self._dummy_runs.fill_scratch(self._probe.samples)
-        provider = self.provider()
-        provider.provide(progress)
-        graphs = GraphSet(provider, watch="nothing")
+        self.loaded = load_or_build(self._spec(), self.settings, self._store, progress)
+        graphs = GraphSet(self.loaded, watch="nothing")
         for rows in range(1, self.max_rows):
             with architecture.refusing(self.checkpoint.name):
                 graphs.bucket_for(rows)
         self._store.record(self.kv_cache.plan)
         self.decode = graphs
-        self.graphs = sorted(provider.reports.values(), key=lambda report: report.batch_size)
-        self.seconds["graphs"] = time.perf_counter() - self._loaded
+        self.graphs = self.loaded.reports
+        self.seconds["graphs"] = time.perf_counter() - self._weights_ready
 
-    def provider(self) -> Provider:
-        if not self.settings.graph_mode:
-            raise ModelError("graph mode is off, so there are no graphs; turn it on")
+    def check(self) -> list[dict[str, Any]]:
+        """Find out what `prepare` would load. Returns the reason for each miss."""
+        self.graphs, misses = Lookup(self._spec(), self.settings, self._store).check()
+        return misses
+
+    def _spec(self) -> GraphSpec:
         dummy_runs, plan = self._dummy_runs, self.kv_cache.plan
-        spec = GraphSpec(
+        return GraphSpec(
             model=self.steps,
             label=self.checkpoint.name,
+            batch_sizes=self.batch_sizes,
             example=lambda size: Call(dummy_runs.decode_inputs(size)),
             axes=[[0]] * 5,
             ingredients={"kv_cache_bytes": str(plan.bytes)},
             kv_plan=plan.id,
             scratch=dummy_runs.scratch,
             validate=dummy_runs.require_stock_result,
-        )
-        return Provider(
-            spec, self.batch_sizes, self.settings, self._store, ModelSnapshot(self.steps)
         )
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:

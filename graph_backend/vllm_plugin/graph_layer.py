@@ -18,8 +18,8 @@ from graph_backend._log import logger, tell, warn_once
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
-from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.pipeline import GraphReport, Provider
+from graph_backend.graphs.lookup import GraphReport, Lookup
+from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.kv_sizing import KVDemand
 from graph_backend.settings import from_variable
@@ -76,20 +76,18 @@ class GraphLayer:
         started = time.perf_counter()
         spec = self._spec(kv_blocks)
         with dummy_run.alone(self._vllm_config):
-            snapshot = ModelSnapshot(spec.model, identity.is_ignored)
-            provider = Provider(spec, self._sizes, self._settings, self._store, snapshot)
             if self._carried.get("look_only"):
-                self._reports = provider.look()
-                self._explanations = provider.explain_misses(self._reports)
+                lookup = Lookup(spec, self._settings, self._store)
+                self._reports, self._explanations = lookup.check()
                 return False
-            provider.provide()
-        self._graphs = GraphSet(provider, watch="weights")
+            loaded = load_or_build(spec, self._settings, self._store)
+        self._graphs = GraphSet(loaded, watch="weights")
         for rows in range(1, self._sizes[-1]):
             self._graphs.bucket_for(rows)
         self._store.record(self._kv.plan)
         self._model.forward = functools.partial(self._forward, self._model.forward)
-        self.kernels = provider.graphs[self._sizes[-1]].kernels
-        self._reports = [provider.reports[size] for size in self._sizes]
+        self.kernels = loaded.graphs[self._sizes[-1]].kernels
+        self._reports = loaded.reports
         self._seconds = time.perf_counter() - started
         self._announce()
         return True
@@ -131,6 +129,8 @@ class GraphLayer:
         return GraphSpec(
             model=_Step(self._model),
             label=self._label,
+            batch_sizes=self._sizes,
+            is_ignored=identity.is_ignored,
             example=example,
             axes=[[0], [0]],
             ingredients=identity.ingredients(self._vllm_config, self._rank) | sizes,

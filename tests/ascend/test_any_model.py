@@ -11,8 +11,7 @@ import graph_backend
 from graph_backend import GraphError
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
-from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.pipeline import Provider
+from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.settings import load
 
@@ -145,11 +144,10 @@ def test_inside_an_engines_own_acl_graph(cache, counts):
         attend(hidden, output := torch.empty_like(hidden))
         return second(output)
 
-    spec = GraphSpec(model, "model", lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
-    config = load({"compiler": "npugraph_ex", "captured_by_engine": True})
-    provider = Provider(spec, [2], config, GraphStore(cache), ModelSnapshot(model))
-    provider.provide()
-    graphs, [x] = GraphSet(provider, watch="weights"), rows(2)
+    spec = GraphSpec(model, "model", [2], lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
+    settings = load({"compiler": "npugraph_ex", "captured_by_engine": True})
+    graphs = GraphSet(load_or_build(spec, settings, GraphStore(cache)), watch="weights")
+    [x] = rows(2)
     assert (counts("pieces_compiled"), torch.npu.captures) == (2, [])
     with torch.npu.graph(captured := torch.npu.NPUGraph()):
         result = graphs(x)

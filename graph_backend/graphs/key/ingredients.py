@@ -1,4 +1,8 @@
-"""Key ingredients that need no trace."""
+"""All that is in a graph's key. It is made with no trace.
+
+Left out on purpose: the weights' values, which are inputs of the graph; paths, host names and a
+device's index, which differ from pod to pod; and the C++ compiler, which a server may lack.
+"""
 
 import functools
 import re
@@ -9,12 +13,47 @@ import torch
 
 import graph_backend
 from graph_backend.cache.document import FORMAT_VERSION
-from graph_backend.cache.key import digest, digest_json
+from graph_backend.cache.key import GraphKey, digest, digest_json
+from graph_backend.compilers.base import Compiler
+from graph_backend.graphs import buckets
 from graph_backend.graphs.key import origin
 from graph_backend.graphs.key.describe import Description
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.spec import GraphSpec
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _SHOWN_LENGTH = 80
+
+
+class Keys:
+    def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot, device: str) -> None:
+        self._toolchain = toolchain()
+        self._modes = modes(device)
+        self._model = model(snapshot.facts)
+        self._inputs = {size: _inputs(spec, size) for size in spec.batch_sizes}
+        self._identity = functools.cache(lambda compiler: compiler.identity())
+        self._spec = spec
+
+    def of(self, batch_size: int, compiler: Compiler) -> GraphKey:
+        return GraphKey(
+            {
+                **self._toolchain,  # the versions of the format, Python, torch and this package
+                **self._modes,  # process-wide switches, such as autocast
+                **self._model,  # all that the model holds
+                **self._spec.ingredients,  # the KV size, vLLM's settings and rank, or `extra_key`
+                **self._identity(compiler),  # CPU features; or torch-npu, CANN, driver and chip
+                "compiler": compiler.name,
+                "batch_size": str(batch_size),
+                "inputs": self._inputs[batch_size],  # shapes, dtypes and scalars
+            }
+        )
+
+    @property
+    def model_digest(self) -> str:
+        """The same for every batch size."""
+        return digest_json(
+            [self._toolchain, self._modes, self._model, dict(self._spec.ingredients)]
+        )
 
 
 def toolchain() -> dict[str, str]:
@@ -59,6 +98,14 @@ def extra(value: object) -> dict[str, str]:
         facts[path] += repr(tensor.tolist())
     facts |= {"extra_key.<text>": str(value)} if hasattr(value, "__fspath__") else {}
     return {"extra_key": facts["extra_key"] if len(facts) == 1 else digest_json(facts)}
+
+
+def _inputs(spec: GraphSpec, batch_size: int) -> str:
+    call = spec.example(batch_size)
+    described = "; ".join(buckets.describe_call(call, spec.axes))
+    if spec.axes:
+        return described  # always contiguous
+    return f"{described}; strides {[tensor.stride() for tensor in call.tensors]}"
 
 
 def _shown(values: list[str]) -> str:

@@ -1,0 +1,126 @@
+"""From entries to graphs that are ready to serve. Each is run once before it is trusted."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graph_backend._counters import count
+from graph_backend._errors import InputError, summary
+from graph_backend._log import warn_once
+from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.usage import Usage
+from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.lookup import GraphReport, Lookup, Status
+from graph_backend.graphs.spec import GraphSpec
+from graph_backend.graphs.verify import Verifier
+
+Progress = Callable[[GraphReport], None]
+
+
+@dataclass(frozen=True)
+class LoadedGraphs:
+    spec: GraphSpec
+    snapshot: ModelSnapshot
+    device: str
+    graphs: dict[int, Graph] = field(default_factory=dict)  # by batch size, as `statuses`
+    statuses: dict[int, Status] = field(default_factory=dict)
+    output_trees: dict[str, Any] = field(default_factory=dict)  # by `output_form`
+
+    @property
+    def reports(self) -> list[GraphReport]:
+        return [
+            GraphReport.of(self.graphs[size].manifest, self.statuses[size])
+            for size in sorted(self.graphs)
+        ]
+
+
+class Loader:
+    def __init__(self, lookup: Lookup, progress: Progress | None) -> None:
+        self._lookup, self._store, self._progress = lookup, lookup.store, progress
+        self._verifier = Verifier(lookup.spec, lookup.snapshot)
+        self._loaded = LoadedGraphs(lookup.spec, lookup.snapshot, lookup.device)
+
+    def load_cached(self) -> list[int]:
+        """Returns the batch sizes that are still missing."""
+        fetched_before = self._store.fetched
+        failed = self._load(self._missing())
+        while failed:
+            # Another layer, or the remote, may have a sound entry, or a copy of the bad one.
+            failed = self._load(failed, compare_each=True)
+        if self._store.fetched > fetched_before:
+            self._store.apply_size_limit()
+        return self._missing()
+
+    def load_built(self, entry: Entry, output_tree: Any) -> None:
+        """From what was read back, so that the first start is like every later one."""
+        count("compiles")
+        graph = Graph(entry, self._lookup.compilers[-1])
+        self._verifier.warm_up(graph)
+        self._loaded.output_trees[graph.calling.output_form] = output_tree
+        self._serve(graph, "compiled")
+        self._store.apply_size_limit()
+
+    def finish(self) -> LoadedGraphs:
+        graphs, statuses = self._loaded.graphs, self._loaded.statuses
+        hits = [graph for size, graph in graphs.items() if statuses[size] == "hit"]
+        saved = sum(graph.manifest.compile_seconds for graph in hits)
+        usage = Usage(hits=len(hits), misses=len(graphs) - len(hits), seconds_saved=saved)
+        self._store.note(self._lookup.spec.label, usage)
+        best = self._lookup.compilers[0]
+        if any(graph.manifest.compiler != best.name for graph in graphs.values()):
+            warn_once(f"serving graphs without native code (fx): {best.why_unavailable()}")
+        return self._loaded
+
+    def _missing(self) -> list[int]:
+        return [size for size in self._lookup.spec.batch_sizes if size not in self._loaded.graphs]
+
+    def _load(self, sizes: Sequence[int], *, compare_each: bool = False) -> list[int]:
+        """Serve each entry that passes. Returns the sizes of those that failed."""
+        failed: list[int] = []
+        graphs: dict[int, Graph] = {}
+        # Eager is quickest on few rows, but one row would not show how rows affect each other.
+        to_compare = sorted(sizes, key=lambda size: (size == 1, size))
+        # Largest first, so that smaller graphs fit into the device memory that it has taken.
+        for size in sorted(sizes, reverse=True):
+            if found := self._lookup.find(size):
+                entry, compiler = found
+                with self._noting_failure(entry.manifest, failed):
+                    graph = Graph(entry, compiler)
+                    if size > to_compare[0]:
+                        self._verifier.warm_up(graph)
+                    graphs[size] = graph
+        for size in to_compare:
+            if size not in graphs:
+                continue
+            graph, trees = graphs[size], self._loaded.output_trees
+            with self._noting_failure(graph.manifest, failed):
+                # One comparison finds a change that neither the key nor the reads caught. It also
+                # gives the result's structure, which could not be stored without pickling classes.
+                if compare_each or graph.calling.output_form not in trees:
+                    trees[graph.calling.output_form] = self._verifier.compare(graph)
+                elif size <= to_compare[0]:
+                    self._verifier.warm_up(graph)
+            if size not in failed:
+                count("hits")
+                self._serve(graph, "hit")
+        return failed
+
+    @contextlib.contextmanager
+    def _noting_failure(self, manifest: Manifest, failed: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            self._store.set_aside(manifest, summary(error))
+            failed.append(manifest.batch_size)
+
+    def _serve(self, graph: Graph, status: Status) -> None:
+        size = graph.manifest.batch_size
+        self._store.mark_used(graph.manifest, graph)
+        self._loaded.graphs[size] = graph
+        self._loaded.statuses[size] = status
+        if self._progress:
+            self._progress(GraphReport.of(graph.manifest, status))

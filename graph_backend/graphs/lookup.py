@@ -1,0 +1,93 @@
+"""Finding a model's entries in the cache, and saying why one is not there."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from graph_backend import _versions
+from graph_backend._counters import count
+from graph_backend._log import logger, tell
+from graph_backend.cache.explain import Explanation, candidates, explain
+from graph_backend.cache.key import GraphKey
+from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.store import GraphStore
+from graph_backend.compilers import choice
+from graph_backend.compilers.base import Compiler
+from graph_backend.graphs.key.ingredients import Keys
+from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.spec import GraphSpec
+from graph_backend.graphs.trace import Traces
+from graph_backend.settings import Settings, from_variable
+
+_COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
+Status = Literal["hit", "compiled", "miss"]
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    batch_size: int
+    id: str | None
+    status: Status
+    compiler: str
+
+    @classmethod
+    def of(cls, manifest: Manifest, status: Status) -> "GraphReport":
+        return cls(manifest.batch_size, manifest.id, status, manifest.compiler)
+
+
+class Lookup:
+    """Runs no stored code."""
+
+    def __init__(self, spec: GraphSpec, settings: Settings, store: GraphStore) -> None:
+        _versions.warn_if_untested("torch", torch.__version__)
+        self.spec, self.store, self._settings = spec, store, settings
+        self.snapshot = ModelSnapshot(spec.model, spec.is_ignored)
+        self.traces = Traces(spec, self.snapshot)
+        tensors = [*spec.example(spec.batch_sizes[0]).tensors, *self.snapshot.tensors.values()]
+        self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        self.compilers = choice.candidates(settings, self.device)
+        self.keys = Keys(spec, self.snapshot, self.device)
+
+    def key(self, size: int) -> GraphKey:
+        """The one that a new entry gets."""
+        return self.keys.of(size, self.compilers[-1])
+
+    def find(self, size: int) -> tuple[Entry, Compiler] | None:
+        for look in (self.store.find, self.store.fetch):
+            for compiler in self.compilers:
+                if entry := look(self.keys.of(size, compiler), self._still_holds):
+                    return entry, compiler
+        return None
+
+    def check(self) -> tuple[list[GraphReport], list[dict[str, Any]]]:
+        """What a start would find, and the reason for each miss."""
+        reports = []
+        for size in self.spec.batch_sizes:
+            if found := self.find(size):
+                reports.append(GraphReport.of(found[0].manifest, "hit"))
+            else:
+                reports.append(GraphReport(size, None, "miss", self.compilers[-1].name))
+        missing = [report.batch_size for report in reports if report.status == "miss"]
+        reasons = self._explain(missing) if missing else {}
+        return reports, [{"batch_size": size, **why.report()} for size, why in reasons.items()]
+
+    def report_misses(self, sizes: Sequence[int]) -> None:
+        count("misses", len(sizes))
+        is_asked_for = from_variable("log_misses") or self._settings.no_compile
+        if is_asked_for or logger.isEnabledFor(logging.INFO):
+            for size, why in self._explain(sizes, _COMPARED_AT_A_MISS).items():
+                tell(f"miss for {self.spec.label} at batch size {size}: {why}")
+
+    def _still_holds(self, manifest: Manifest) -> bool:
+        return not self.snapshot.differences(manifest.reads)
+
+    def _explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
+        """`limit` bounds the number of entries that are compared."""
+        manifests = candidates(self.store.layouts, limit)
+        return {
+            size: explain(self.key(size).ingredients, manifests, self.snapshot.differences)
+            for size in sizes
+        }

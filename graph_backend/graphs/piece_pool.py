@@ -1,0 +1,65 @@
+"""Compiling distinct pieces side by side, each at most once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from graph_backend._counters import count
+from graph_backend.cache.key import digest_json
+from graph_backend.compilers.base import Compiler, Files, Piece
+from graph_backend.graphs.key import ingredients
+from graph_backend.settings import from_variable
+
+
+class Job(NamedTuple):
+    """A piece is one of the results of a compiler's run."""
+
+    key: str
+    results: Future[list[Files]]
+    position: int
+    is_from_store: bool = False
+
+    def files(self) -> Files:
+        return self.results.result()[self.position]
+
+
+class PiecePool:
+    """Python's share of compiling runs in the calling thread, the C++ compiler's in `MAX_JOBS`."""
+
+    def __init__(self, compiler: Compiler, stored_piece: Callable[[str], Files | None]) -> None:
+        self.max_jobs: int = from_variable("max_jobs")
+        self._compiler, self._stored_piece = compiler, stored_piece
+        self._identity = [ingredients.toolchain(), compiler.name, compiler.identity()]
+        self._threads = ThreadPoolExecutor(self.max_jobs, "ascend-graph")
+        self._jobs: dict[str, Job] = {}
+
+    def start(self, pieces: Iterable[Piece], threads: int, *, reuse: bool = True) -> list[Job]:
+        by_key = {digest_json([self._identity, piece.source]): piece for piece in pieces}
+        missing = [key for key in by_key if not (reuse and self._is_known(key))]
+        for first in range(min(threads, len(missing))):
+            self._submit({key: by_key[key] for key in missing[first::threads]})
+        count("pieces_reused", len(by_key) - len(missing))
+        return [self._jobs[key] for key in by_key]
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _is_known(self, key: str) -> bool:
+        if key not in self._jobs and (files := self._stored_piece(key)):
+            done: Future[list[Files]] = Future()
+            done.set_result([files])
+            self._jobs[key] = Job(key, done, 0, is_from_store=True)
+        return key in self._jobs
+
+    def _submit(self, pieces: Mapping[str, Piece]) -> None:
+        finish = self._compiler.lower(list(pieces.values()))
+        # Every piece keeps its graph in readable form, for `show`.
+        sources = [{"graph.py": piece.source.encode()} for piece in pieces.values()]
+
+        def run() -> list[Files]:
+            return [{**source, **files} for source, files in zip(sources, finish(), strict=True)]
+
+        results = self._threads.submit(run)
+        for position, key in enumerate(pieces):
+            self._jobs[key] = Job(key, results, position)
+        count("pieces_compiled", len(pieces))
