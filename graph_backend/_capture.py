@@ -31,14 +31,15 @@ def capture(
 
     `make_inputs(batch_size)` returns the model's positional arguments for that size. The function
     that is returned takes such arguments for any size up to the largest. `extra_key` joins the
-    cache key, for what the model depends on and we cannot see, such as a file that it reads.
+    cache key, for what the model depends on and we cannot see: docs/usage.md has the cases.
     """
     sizes = parse.batch_sizes("batch_sizes", batch_sizes)
     settings = load({"cache_dir": cache_dir, "compiler": compiler})
     if not (callable(model) and callable(make_inputs)):
         raise InputError("capture takes a module, then a function from a batch size to its inputs")
     example, axes = examples(make_inputs, sizes)
-    spec = GraphSpec(model, _label(model), sizes, example, axes, ingredients.extra(extra_key))
+    extra, unseen = ingredients.extra(extra_key)
+    spec = GraphSpec(model, _label(model), sizes, example, axes, extra, unseen=unseen)
     return GraphSet(load_or_build(spec, settings, GraphStore.of(settings)))
 
 

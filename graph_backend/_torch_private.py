@@ -5,6 +5,7 @@ The tracer's and the compiler's modules take seconds to import, so each function
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,6 +35,17 @@ MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 def global_module_hooks() -> list[dict[int, Any]]:
     module = torch.nn.modules.module
     return [module._global_forward_pre_hooks, module._global_forward_hooks]
+
+
+def compiled_original(function: Any) -> Any:
+    """What `torch.compile` or `torch.compiler.disable` has wrapped, or None."""
+    return vars(function).get("_torchdynamo_orig_callable")
+
+
+def branch_condition(frame: FrameType) -> Any:
+    """If this frame turns a comparison of symbolic sizes into a bool: that, as sympy has it."""
+    is_branch = frame.f_code is torch.SymBool.__bool__.__code__
+    return frame.f_locals["self"].node.expr if is_branch else None
 
 
 def storage_id(tensor: torch.Tensor) -> int:

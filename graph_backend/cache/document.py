@@ -1,6 +1,6 @@
 """The envelope of every JSON file that we store.
 
-    {"format_version":1,"checksum":"<digest of all the bytes after this comma>",...fields}
+    {"format_version":2,"checksum":"<digest of all the bytes after this comma>",...fields}
 
 The version is read first, so a later release may change everything else.
 """
@@ -9,17 +9,20 @@ import json
 import re
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
 Digest = Annotated[str, StringConstraints(pattern=f"^{DIGEST_PATTERN}$")]
-_HEAD = f'{{"format_version":{FORMAT_VERSION},"checksum":"%s",'
-_HEAD_PATTERN = re.compile((re.escape(_HEAD) % f"({DIGEST_PATTERN})").encode())
+_HEAD = '{"format_version":%s,"checksum":"%s",'
+_READABLE = "|".join(map(str, range(1, FORMAT_VERSION + 1)))
+_HEAD_PATTERN = re.compile(
+    (re.escape(_HEAD) % (f"(?:{_READABLE})", f"({DIGEST_PATTERN})")).encode()
+)
 
 
 class Record(BaseModel):
@@ -27,11 +30,16 @@ class Record(BaseModel):
 
 
 class Document(Record):
+    """Keeps the version that it was read in. Fields that were added since have their defaults."""
+
+    format_version: int = Field(default=FORMAT_VERSION, exclude=True)
+
     def encode(self) -> bytes:
-        text = json.dumps(self.model_dump(mode="json"), separators=(",", ":"))
+        dumped = self.model_dump(mode="json", exclude_unset=self.format_version < FORMAT_VERSION)
+        text = json.dumps(dumped, separators=(",", ":"))
         # Paths can hold bytes that are not UTF-8, which JSON parsers refuse.
         fields = re.sub(r"(?<!\\ud[89ab]..)\\udc(?=[89a-f].)", r"\\u00", text)[1:].encode()
-        return (_HEAD % digest(fields)).encode() + fields
+        return (_HEAD % (self.format_version, digest(fields))).encode() + fields
 
     @classmethod
     def decode(cls, data: bytes) -> Self:

@@ -30,6 +30,6 @@ class GraphKey:
     def digest(self) -> str:
         return digest_json(dict(self.ingredients))
 
-    def entry_id(self, reads: Mapping[str, str]) -> str:
+    def entry_id(self, reads: Mapping[str, str], traced_graph: str | None = None) -> str:
         """One key can have several entries, whose traces read different things."""
-        return digest_json([self.digest, dict(reads)])
+        return digest_json([self.digest, traced_graph or dict(reads)])

@@ -45,6 +45,9 @@ class CallingConvention(Record):
     output_form: str
     padded_sizes: list[int] = Field(default_factory=list)
     output_axes: list[list[int]] = Field(default_factory=list)
+    eager_sizes: list[int] = Field(default_factory=list)
+    reads_strides: bool = False
+    enters_autocast: bool = False
 
 
 class Manifest(Document):
@@ -63,6 +66,9 @@ class Manifest(Document):
     calling: CallingConvention
     program: Blob
     pieces: list[PieceRecord]
+    traced_graph: Digest | None = None  # takes the place of `reads`, where they cannot tell all
+    inputs: str = ""
+    settings: dict[str, str] = Field(default_factory=dict)
 
     @property
     def blobs(self) -> dict[str, Blob]:

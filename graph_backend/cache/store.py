@@ -144,18 +144,25 @@ class GraphStore:
             with contextlib.suppress(OSError):
                 os.utime(self._path(manifest))
 
-    def set_aside(self, manifest: Manifest, reason: str) -> None:
+    def reject(self, manifest: Manifest, reason: str) -> None:
+        """Do not find this entry again. It stays on disk until `set_aside_rejected`."""
         home = self._homes.get(manifest.id, self.layout)
-        self._set_aside(home, home.manifest(manifest.key, manifest.id), reason)
+        self._reject(home.manifest(manifest.key, manifest.id), reason)
 
-    def _set_aside(self, layout: Layout, path: Path, reason: str) -> None:
+    def set_aside_rejected(self) -> None:
+        for path in self._rejected:
+            self._set_aside(path)
+
+    def _reject(self, path: Path, reason: str) -> None:
         count("damaged")
         self._rejected.add(path)
         logger.warning("cache entry %s is damaged and must be rebuilt: %s", path.stem[:12], reason)
-        if self._writable and layout == self.layout:
+
+    def _set_aside(self, path: Path) -> None:
+        if self._writable and path.parents[2] == self.layout.root:
             with contextlib.suppress(OSError):
-                layout.make_folder(layout.damaged(path.stem).parent)
-                os.replace(path, layout.damaged(path.stem))
+                self.layout.make_folder(self.layout.damaged(path.stem).parent)
+                os.replace(path, self.layout.damaged(path.stem))
 
     def plans(self, scope: str) -> list[KVPlan]:
         found = []
@@ -191,7 +198,8 @@ class GraphStore:
             warn_once(f"leaving a cache entry alone: {error}")
         except DamagedError as error:
             if manifest.exists():  # otherwise it was pruned just now
-                self._set_aside(layout, manifest, str(error))
+                self._reject(manifest, str(error))
+                self._set_aside(manifest)
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -31,5 +31,5 @@ def add(layout: Layout, model: str, more: Usage) -> None:
         so_far = Usage()
         with contextlib.suppress(FileNotFoundError, DamagedError):
             so_far = layout.read_document(layout.usage(model), Usage)
-        totals = {name: value + getattr(more, name) for name, value in so_far}
+        totals = {name: value + getattr(more, name) for name, value in so_far.model_dump().items()}
         layout.write(layout.usage(model), Usage(**totals).encode())

@@ -88,7 +88,7 @@ def stats(cache_dir: CacheDir = None, json: Json = False) -> None:
         by_model.setdefault(entry.manifest.model, []).append(entry)
     models: list[dict[str, Any]] = [
         {"model": model, "entries": len(own), "bytes": inventory.bytes_of(own)}
-        | dict(usage.read(layout, model))
+        | usage.read(layout, model).model_dump()
         for model, own in sorted(by_model.items())
     ]
     total = {

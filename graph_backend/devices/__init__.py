@@ -1,8 +1,17 @@
 """All that differs by device: identity, memory, defaults and limits."""
 
+import errno
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
 from graph_backend.devices import npu
 from graph_backend.devices.base import Device
 from graph_backend.devices.cpu import Cpu
+
+_EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
 
 def choose(wanted: str) -> Device:
@@ -10,3 +19,23 @@ def choose(wanted: str) -> Device:
     if wanted.startswith("npu") or (wanted == "auto" and npu.is_available()):
         return npu.Npu(wanted)
     return Cpu()
+
+
+def fork_rng(tensors: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
+    """Puts back the random state of the host, and of these tensors' devices."""
+    devices = list({tensor.device for tensor in tensors if not tensor.is_cpu})
+    if not devices:
+        return torch.random.fork_rng(devices=[])  # type: ignore[no-any-return]
+    return torch.random.fork_rng(devices, device_type=devices[0].type)  # type: ignore[no-any-return]
+
+
+def is_out_of_resources(error: BaseException) -> bool:
+    """Memory, disk or file handles: no fault of the graph or the model that was running."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, OSError):
+        return error.errno in _EXHAUSTED
+    # The CPU's allocator, and the NPU's runtime, raise a plain RuntimeError.
+    text = str(error).lower()
+    is_allocation = "can't allocate memory" in text or "out of memory" in text
+    return isinstance(error, RuntimeError) and is_allocation

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from graph_backend import _torch_private as private
 from graph_backend.graphs.spec import Call
 
 Axes = Sequence[Sequence[int]]
@@ -40,6 +41,12 @@ def describe_call(call: Call, axes: Axes | None = None) -> list[str]:
         return f"{str(leaf.dtype).removeprefix('torch.')}[{shape}] on {leaf.device.type}"
 
     return [*map(spell, call.leaves), *([] if call.tree is None else [repr(call.tree)])]
+
+
+def data_shapes(call: Call) -> str:
+    """For listings. Dynamo passes a model's weights and buffers as arguments too."""
+    data = [tensor for tensor in call.tensors if not private.has_fixed_address(tensor)]
+    return " ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in data)
 
 
 def batch_axes(examples: Mapping[int, Call]) -> Axes | None:

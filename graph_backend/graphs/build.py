@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from torch import fx
 
-from graph_backend._errors import CompileError, GraphError, summary
+from graph_backend import devices
+from graph_backend._errors import CompileError, GraphError, TraceError, summary
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.cache.manifest import (
     Blob,
@@ -21,13 +22,14 @@ from graph_backend.cache.manifest import (
 )
 from graph_backend.compilers.base import Piece
 from graph_backend.compilers.source import render
+from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.lookup import Lookup
-from graph_backend.graphs.padding import padded_sizes
+from graph_backend.graphs.padding.sizes import Padding
 from graph_backend.graphs.partition import partition, written_inputs
 from graph_backend.graphs.piece_pool import Job, PiecePool
 from graph_backend.graphs.rounding import TOLERANCES
-from graph_backend.graphs.specialize import specialize
+from graph_backend.graphs.specialize import graph_digest, specialize
 from graph_backend.graphs.trace import Trace
 from graph_backend.graphs.verify import Verifier
 
@@ -55,9 +57,11 @@ class Builder:
         if reason := self._compiler.why_unavailable():
             raise CompileError(f"cannot build with {self._compiler.name!r}: {reason}")
         self._verifier = Verifier(lookup.spec, lookup.snapshot)
+        self._padding = Padding(lookup.traces, self._verifier)
         self._pool = PiecePool(self._compiler, lookup.store.piece)
         self._threads_each = max(self._pool.max_jobs // graph_count, 1)
         self._compiling: deque[Program] = deque()
+        self._repeatable: set[int] = set()  # the ids of traces
         self._clock = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -67,6 +71,7 @@ class Builder:
         self._pool.close()
 
     def partition(self, trace: Trace, size: int) -> Program:
+        self._require_repeatable(trace)
         graph = specialize(trace, size)
         self._compiler.rewrite(graph)
         calls, pieces = partition(graph, self._compiler, self._spec)
@@ -75,6 +80,8 @@ class Builder:
             written_inputs=written_inputs(graph),
             written_attributes=trace.written_attributes,
             precision=_lowest_precision(graph),
+            reads_strides=trace.reads_strides,
+            enters_autocast=trace.enters_autocast,
             output_form=digest(repr(trace.output_tree)),
         )
         return Program(size, trace, calls, pieces, calling)
@@ -117,25 +124,48 @@ class Builder:
             for files in self._compiler.link(program.graph, [files for _, files in pieces]):
                 key = digest_json({name: digest(content) for name, content in files.items()})
                 pieces.append((key, files))
-            graph = Graph(self._entry(program, pieces), self._compiler)
+            graph = Graph(self._entry(program, pieces, {}, None), self._compiler)
             output_tree = self._verifier.compare(graph)
-            if self._spec.axes:
-                sizes, axes = padded_sizes(program.trace, graph, self._verifier)
-                padding = {"padded_sizes": sizes, "output_axes": axes}
-                program.calling = program.calling.model_copy(update=padding)
+            padding = self._padding.decide(program.trace, graph)
+            program.calling = program.calling.model_copy(update=padding)
             pieces = [
                 (key, {**files, **self._compiler.files_after_run(function)})
                 for (key, files), function in zip(pieces, graph.pieces, strict=True)
             ]
-        entry = self._entry(program, pieces)
+        entry = self._entry(program, pieces, *self._conditions(program))
         self._clock = time.monotonic()
         return entry, output_tree
 
-    def _entry(self, program: Program, pieces: list[tuple[str, Files]]) -> Entry:
+    def _conditions(self, program: Program) -> tuple[dict[str, str], str | None]:
+        """What a later start rechecks: the reads, or where they cannot tell all, the graph."""
+        traces = self._padding.traces_used
+        if any(trace.unseen for trace in traces):
+            return {}, graph_digest(program.trace, program.batch_size)
+        return {name: value for trace in traces for name, value in trace.reads.items()}, None
+
+    def _require_repeatable(self, trace: Trace) -> None:
+        """What cannot be seen may be a clock or a counter, which a graph would freeze."""
+        if not trace.unseen or id(trace) in self._repeatable:
+            return
+        size = trace.batch_size
+        if graph_digest(self._lookup.traces.again(size), size) != graph_digest(trace, size):
+            raise TraceError(
+                f"cannot trace {self._spec.label}: it computes otherwise at each call "
+                f"({trace.unseen[0]}); pass what changes as a tensor argument"
+            )
+        self._repeatable.add(id(trace))
+
+    def _entry(
+        self,
+        program: Program,
+        pieces: list[tuple[str, Files]],
+        reads: dict[str, str],
+        traced_graph: str | None,
+    ) -> Entry:
         key = self._lookup.key(program.batch_size)
         source = render(program.graph).encode()
         manifest = Manifest(
-            id=key.entry_id(program.trace.reads),
+            id=key.entry_id(reads, traced_graph),
             key=key.digest,
             model=self._spec.label,
             batch_size=program.batch_size,
@@ -144,7 +174,10 @@ class Builder:
             compile_seconds=round(time.monotonic() - self._clock, 3),
             kv_plan=self._spec.kv_plan,
             ingredients=dict(key.ingredients),
-            reads=program.trace.reads,
+            reads=reads,
+            traced_graph=traced_graph,
+            inputs=buckets.data_shapes(self._spec.example(program.batch_size)),
+            settings=dict(self._spec.settings),
             calling=program.calling,
             program=Blob.of(source),
             pieces=[PieceRecord.of(name, files) for name, files in pieces],
@@ -156,9 +189,9 @@ class Builder:
     def _compiler_faults(self) -> Iterator[None]:
         try:
             yield
-        except GraphError:
-            raise
         except Exception as error:
+            if isinstance(error, GraphError) or devices.is_out_of_resources(error):
+                raise
             raise CompileError(
                 f"the compiler {self._compiler.name!r} failed on {self._spec.label}: "
                 f"{summary(error)}"

@@ -1,6 +1,6 @@
 """The graphs of one model, called as the model is."""
 
-from collections.abc import Callable, Sequence
+import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,13 +8,24 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
+from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
+from graph_backend.graphs.effects import autocast_dtype
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.loading import LoadedGraphs
 from graph_backend.graphs.spec import Call
 from graph_backend.graphs.watch import ModelWatch
+
+_BY_LAYOUT = (
+    "depends on how its arguments lie in memory, so calls with views run eagerly; "
+    "pass contiguous clones to use the graphs"
+)
+_UNDECIDED = (
+    "runs eagerly at some batch sizes, since padding them could not be shown to be exact; "
+    "add the sizes that you use to batch_sizes"
+)
 
 
 @dataclass(frozen=True)
@@ -47,33 +58,54 @@ class GraphSet:
         self._expected = {
             n: buckets.describe_call(spec.example(n), self._axes) for n in self._graphs
         }
-        manifests = {size: graph.manifest for size, graph in self._graphs.items()}
-        self._weights: Callable[[int], Sequence[torch.Tensor]]
-        self._weights = ModelWatch(snapshot, manifests, weights_only=watch != "model").weights
+        conventions = {size: graph.calling for size, graph in self._graphs.items()}
+        self._watch = ModelWatch(snapshot, conventions, loaded.reads, weights_only=watch != "model")
+        self._unwatched = None
         if watch == "nothing":
-            self._weights = {size: self._weights(size) for size in manifests}.__getitem__
+            self._unwatched = {size: self._watch.weights(size) for size in conventions}
+        self._padded = {size: calling.padded_sizes for size, calling in conventions.items()}
+        self._is_users = watch == "model"  # an engine lays its arguments out as in the examples
+        self._label = spec.label
+        self._autocast_dtype = autocast_dtype(self._device)
         self._routes: dict[buckets.Signature, _Route] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraphSet":
+        """The graphs hold no state, so the copy shares them. It follows the model's copy."""
+        twin = memo[id(self)] = copy.copy(self)
+        twin._watch = copy.deepcopy(self._watch, memo)
+        return twin
 
     def __call__(self, *args: Any) -> Any:
         call = Call.of(args)
         signature = buckets.signature(call)
         route = self._routes.get(signature)
         if route is None:
-            route = self._routes[signature] = self._route(call)
+            route = self._route(call)
+            if route is None:
+                return self._run_eagerly(call, _UNDECIDED)
+            self._routes[signature] = route
+        calling, tensors = route.graph.calling, call.tensors
         if self._autocast != "off" or private.autocast_is_on():
             self._require_same_autocast()
-        weights, tensors = self._weights(route.bucket), call.tensors
+        elif calling.enters_autocast:
+            self._require_same_autocast_dtype()
+        if self._unwatched:
+            weights = self._unwatched[route.bucket]
+        else:
+            weights = self._watch.weights(route.bucket)
+        if calling.reads_strides and self._is_users and not all(map(_is_laid_out_as_traced, tensors)):
+            return self._run_eagerly(call, _BY_LAYOUT)
         if route.graph.written_arguments:
             _require_no_lost_alias(route, tensors)
         outputs = route.graph.run_padded(weights, tensors, route.axes, route.padding, route.rows)
         if route.padding is not None:
-            pairs = zip(outputs, route.graph.calling.output_axes, strict=True)
+            pairs = zip(outputs, calling.output_axes, strict=True)
             outputs = [buckets.first_rows(output, axes, route.rows) for output, axes in pairs]
         tree = route.output_tree
         return outputs[0] if tree is None else pytree.tree_unflatten(outputs, tree)
 
     def bucket_for(self, rows: int) -> int:
-        padded = {size: graph.calling.padded_sizes for size, graph in self._graphs.items()}
+        padded = self._padded
         if (bucket := buckets.smallest_bucket(rows, padded)) is not None:
             return bucket
         if not 0 < rows < max(padded):
@@ -86,7 +118,8 @@ class GraphSet:
             f"result depends on the other rows or their number; add {rows} to the batch sizes"
         )
 
-    def _route(self, call: Call) -> _Route:
+    def _route(self, call: Call) -> _Route | None:
+        """None if the call is to run eagerly."""
         call.require_plain()
         given = buckets.describe_call(call, self._axes)
         matching = [size for size, expected in self._expected.items() if expected == given]
@@ -101,6 +134,9 @@ class GraphSet:
         if len(sizes) > 1:
             raise InputError(f"the arguments have batch sizes {sorted(sizes)}; make them equal")
         rows = sizes.pop() if sizes else matching[0]
+        is_undecided = any(rows in graph.calling.eager_sizes for graph in self._graphs.values())
+        if is_undecided and buckets.smallest_bucket(rows, self._padded) is None:
+            return None
         bucket = self.bucket_for(rows)
         device = next((t.device for t, dims in zip(call.tensors, axes, strict=True) if dims), None)
         padding = buckets.padding_rows(rows, bucket, device) if device and rows < bucket else None
@@ -108,12 +144,30 @@ class GraphSet:
         tree = self._output_trees[graph.calling.output_form]
         return _Route(graph, bucket, rows, axes, padding, None if tree.is_leaf() else tree)
 
+    def _run_eagerly(self, call: Call, why: str) -> Any:
+        warn_once(f"{self._label} {why}")
+        args, kwargs = call.arguments()
+        with torch.no_grad():
+            return self._watch.model(*args, **kwargs)  # type: ignore[operator]
+
+    def _require_same_autocast_dtype(self) -> None:
+        now = autocast_dtype(self._device)
+        if now != self._autocast_dtype:
+            raise InputError(
+                f"the model turns on autocast, whose dtype was {self._autocast_dtype} at capture "
+                f"and is {now} now; capture again"
+            )
+
     def _require_same_autocast(self) -> None:
         if (now := ingredients.autocast(self._device)) != self._autocast:
             raise InputError(
                 f"autocast was {self._autocast} at capture and is {now} now; "
                 "call the graphs as they were captured, or capture again"
             )
+
+
+def _is_laid_out_as_traced(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.storage_offset() == 0
 
 
 def _require_no_lost_alias(route: _Route, tensors: list[torch.Tensor]) -> None:

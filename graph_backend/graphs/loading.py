@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graph_backend import devices
 from graph_backend._counters import count
 from graph_backend._errors import InputError, summary
 from graph_backend._log import warn_once
@@ -27,6 +28,7 @@ class LoadedGraphs:
     graphs: dict[int, Graph] = field(default_factory=dict)  # by batch size, as `statuses`
     statuses: dict[int, Status] = field(default_factory=dict)
     output_trees: dict[str, Any] = field(default_factory=dict)  # by `output_form`
+    reads: dict[str, str] = field(default_factory=dict)
 
     @property
     def reports(self) -> list[GraphReport]:
@@ -63,7 +65,12 @@ class Loader:
         self._store.apply_size_limit()
 
     def finish(self) -> LoadedGraphs:
+        # Only now that others have passed in their place is it sure that the fault was theirs.
+        self._store.set_aside_rejected()
         graphs, statuses = self._loaded.graphs, self._loaded.statuses
+        self._loaded.reads.update(self._lookup.traces.reads())
+        for graph in graphs.values():
+            self._loaded.reads.update(graph.manifest.reads)
         hits = [graph for size, graph in graphs.items() if statuses[size] == "hit"]
         saved = sum(graph.manifest.compile_seconds for graph in hits)
         usage = Usage(hits=len(hits), misses=len(graphs) - len(hits), seconds_saved=saved)
@@ -103,18 +110,28 @@ class Loader:
                 elif size <= to_compare[0]:
                     self._verifier.warm_up(graph)
             if size not in failed:
+                if graph.manifest.traced_graph:
+                    self._decide_padding(graph)
                 count("hits")
                 self._serve(graph, "hit")
         return failed
+
+    def _decide_padding(self, graph: Graph) -> None:
+        """The graph is the same, but the model may now do otherwise at the smaller sizes."""
+        from graph_backend.graphs.padding.sizes import Padding  # other warm starts never import it
+
+        trace = self._lookup.traces.for_size(graph.manifest.batch_size)
+        padding = Padding(self._lookup.traces, self._verifier).decide(trace, graph)
+        graph.calling = graph.calling.model_copy(update=padding)
 
     @contextlib.contextmanager
     def _noting_failure(self, manifest: Manifest, failed: list[int]) -> Iterator[None]:
         try:
             yield
-        except InputError:
-            raise
         except Exception as error:
-            self._store.set_aside(manifest, summary(error))
+            if isinstance(error, InputError) or devices.is_out_of_resources(error):
+                raise
+            self._store.reject(manifest, summary(error))
             failed.append(manifest.batch_size)
 
     def _serve(self, graph: Graph, status: Status) -> None:

@@ -19,6 +19,7 @@ from graph_backend.compilers.base import Compiler
 from graph_backend.graphs.key.ingredients import Keys
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import GraphSpec
+from graph_backend.graphs.specialize import graph_digest
 from graph_backend.graphs.trace import Traces
 from graph_backend.settings import Settings, from_variable
 
@@ -44,10 +45,10 @@ class Lookup:
     def __init__(self, spec: GraphSpec, settings: Settings, store: GraphStore) -> None:
         _versions.warn_if_untested("torch", torch.__version__)
         self.spec, self.store, self._settings = spec, store, settings
-        self.snapshot = ModelSnapshot(spec.model, spec.is_ignored)
-        self.traces = Traces(spec, self.snapshot)
+        self.snapshot = ModelSnapshot(spec.model, spec.exemptions)
         tensors = [*spec.example(spec.batch_sizes[0]).tensors, *self.snapshot.tensors.values()]
         self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        self.traces = Traces(spec, self.snapshot, self.device)
         self.compilers = choice.candidates(settings, self.device)
         self.keys = Keys(spec, self.snapshot, self.device)
 
@@ -57,9 +58,10 @@ class Lookup:
 
     def find(self, size: int) -> tuple[Entry, Compiler] | None:
         for look in (self.store.find, self.store.fetch):
-            for compiler in self.compilers:
-                if entry := look(self.keys.of(size, compiler), self._still_holds):
-                    return entry, compiler
+            for holds in (self._holds_by_reads, self._holds_by_trace):
+                for compiler in self.compilers:
+                    if entry := look(self.keys.of(size, compiler), holds):
+                        return entry, compiler
         return None
 
     def check(self) -> tuple[list[GraphReport], list[dict[str, Any]]]:
@@ -81,8 +83,17 @@ class Lookup:
             for size, why in self._explain(sizes, _COMPARED_AT_A_MISS).items():
                 tell(f"miss for {self.spec.label} at batch size {size}: {why}")
 
-    def _still_holds(self, manifest: Manifest) -> bool:
-        return not self.snapshot.differences(manifest.reads)
+    def _holds_by_reads(self, manifest: Manifest) -> bool:
+        return not manifest.traced_graph and not self.snapshot.differences(manifest.reads)
+
+    def _holds_by_trace(self, manifest: Manifest) -> bool:
+        if not manifest.traced_graph:
+            return False
+        size = manifest.batch_size
+        if graph_digest(self.traces.for_size(size), size) == manifest.traced_graph:
+            return True
+        # One row's entry may have been built from a trace of its own.
+        return size == 1 and graph_digest(self.traces.at(1), 1) == manifest.traced_graph
 
     def _explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
         """`limit` bounds the number of entries that are compared."""

@@ -1,5 +1,6 @@
 """What is to be captured, and one call of it."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import torch
 
 from graph_backend._errors import InputError
 from graph_backend._torch_private import has_operator_overrides, pytree
+from graph_backend.graphs.key.exemptions import Exemption
 
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 _LEAVES = (torch.Tensor, *_SCALARS)
@@ -43,6 +45,9 @@ class Call:
         leaves = [next(new) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
         return Call(leaves, self.tree)
 
+    def is_same_as(self, other: "Call") -> bool:
+        return self.tree == other.tree and all(map(operator.is_, self.leaves, other.leaves))
+
     def require_plain(self) -> None:
         for index, leaf in enumerate(self.leaves):
             if not (
@@ -70,6 +75,9 @@ class GraphSpec:
     `context` surrounds each trace and dummy run of a batch size.
     `opaque_namespace` holds an engine's operators, at which every graph is split.
     `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
+    `exemptions` are attributes of an engine's classes that stay out of the key.
+    `unseen` says what `ingredients` should hold and cannot; each start then traces.
+    `settings` are those that shape the model, as the user knows them, to explain a miss.
     """
 
     model: Callable[..., Any]
@@ -84,4 +92,6 @@ class GraphSpec:
     context: Callable[[int], AbstractContextManager[Any]] = nullcontext
     opaque_namespace: str | None = None
     kernels: Sequence[Any] = ()
-    is_ignored: Callable[[str, object], bool] | None = None
+    exemptions: Sequence[Exemption] = ()
+    unseen: Sequence[str] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)

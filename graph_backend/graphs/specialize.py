@@ -11,8 +11,9 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import TraceError
+from graph_backend.cache.key import digest_json
 from graph_backend.compilers.base import TensorSpec
-from graph_backend.compilers.source import CONSTANT_WRITERS
+from graph_backend.compilers.source import CONSTANT_WRITERS, render
 from graph_backend.graphs.trace import Trace
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -63,11 +64,18 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
     return graph
 
 
+def graph_digest(trace: Trace, batch_size: int) -> str:
+    """Of all that an entry is built from, so it can stand in for whatever the model has read."""
+    graph = specialize(trace, batch_size)
+    inputs = [(str(n.meta["spec"]), n.meta["fixed"]) for n in graph.find_nodes(op="placeholder")]
+    calling = trace.weights, trace.written_attributes, trace.reads_strides, trace.enters_autocast
+    return digest_json([render(graph), inputs, repr(trace.output_tree), calling])
+
+
 def _constant(module: fx.GraphModule, node: fx.Node) -> Any:
     value = getattr(module, str(node.target))
-    if (
-        type(real := getattr(value, "real_obj", value)) in CONSTANT_WRITERS
-    ):  # or torch's fake of one
+    real = getattr(value, "real_obj", value)  # torch wraps an engine's own type in a fake
+    if type(real) in CONSTANT_WRITERS:
         return real
     if not isinstance(value, torch.Tensor) or private.has_operator_overrides(value):
         user = next(iter(node.users), node)

@@ -2,9 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,15 +11,17 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend._counters import count
 from graph_backend._errors import GraphError, TraceError, summary
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
-from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.reads import ReadRecorder
+from graph_backend.graphs.effects import Effects
+from graph_backend.graphs.key import ingredients, origin
+from graph_backend.graphs.key.reads import ReadRecorder, model_line
 from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.spec import GraphSpec, is_plain
+from graph_backend.graphs.spec import Call, GraphSpec, is_plain
 
 
 @dataclass(frozen=True)
@@ -30,24 +31,35 @@ class Trace:
     module: fx.GraphModule
     inputs: list[fx.Node]
     weights: list[str]
-    reads: dict[str, str]
-    written_attributes: list[str]
     output_tree: Any
     batch_size: int
     symbol: Any  # None if the graph is for `batch_size` alone
-    conditions: list[Any]
+    conditions: list[Any]  # what the graph assumes of the batch size
+    branches: list[Any]  # what the model's own Python asked of it
+    reads: dict[str, str]
+    unseen: list[str]  # what the model reached that a later start could not recheck
+    written_attributes: list[str]
+    reads_strides: bool
+    enters_autocast: bool
 
     def holds_for(self, batch_size: int) -> bool:
         if self.symbol is None:
             return batch_size == self.batch_size
         return all(condition.subs(self.symbol, batch_size) for condition in self.conditions)
 
+    def branches_alike_for(self, batch_size: int) -> bool:
+        return all(
+            branch.subs(self.symbol, batch_size) == branch.subs(self.symbol, self.batch_size)
+            for branch in self.branches
+        )
+
 
 class Traces:
     """A model's traces, each made when it is first needed."""
 
-    def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot) -> None:
-        self._spec, self._snapshot = spec, snapshot
+    def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot, device: str) -> None:
+        self.label, self.opaque_namespace = spec.label, spec.opaque_namespace
+        self._spec, self._snapshot, self._device = spec, snapshot, device
         self._by_size: dict[int, Trace] = {}
 
     def for_size(self, batch_size: int) -> Trace:
@@ -60,32 +72,59 @@ class Traces:
             return self._by_size[batch_size]
         if not self._by_size:
             self._spec.validate()
-        trace = self._by_size[batch_size] = _trace(self._spec, self._snapshot, batch_size)
+        trace = self.again(batch_size)
         if trace.written_attributes:
             warn_once(
-                f"{self._spec.label} sets {', '.join(trace.written_attributes[:5])} in its "
-                "forward pass; graphs do not repeat that"
+                f"{self.label} sets {', '.join(trace.written_attributes[:5])} in its forward "
+                "pass; graphs do not repeat that"
             )
+        if trace.unseen and not any(known.unseen for known in self._by_size.values()):
+            warn_once(
+                f"{self.label} is traced at each start, since the cache key cannot hold all that "
+                f"it depends on: {trace.unseen[0]}. It is still compiled only once"
+            )
+        self._by_size[batch_size] = trace
         return trace
 
+    def again(self, batch_size: int) -> Trace:
+        count("traces")
+        return _trace(self._spec, self._snapshot, self._device, batch_size)
 
-def _trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
-    count("traces")
+    def reads(self) -> dict[str, str]:
+        return {
+            name: value for each in self._by_size.values() for name, value in each.reads.items()
+        }
+
+
+def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int) -> Trace:
     example = spec.example(batch_size)
-    tracer, recorder = private.FakeTracer(), ReadRecorder(snapshot)
-    weights = _WeightsAsInputs(tracer, snapshot, recorder)
-
-    trees: list[Any] = [None]
+    tracer, recorder, effects = private.FakeTracer(), ReadRecorder(snapshot), Effects(device)
+    weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
+    output_trees = []
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
-        args, kwargs = example.with_tensors(tensors).arguments()
+        call = example.with_tensors(tensors)
+        args, kwargs = call.arguments()
+        modes = ingredients.modes(device)
         with weights, recorder.recording():
             result = spec.model(*args, **kwargs)
-        leaves, trees[0] = pytree.tree_flatten(result)
+        if recorder.seeded_at:
+            raise _lost_effect(spec.label, f"sets torch's random state at {recorder.seeded_at}")
+        if ingredients.modes(device) != modes:
+            raise _lost_effect(spec.label, "changes one of torch's process-wide settings")
+        if not call.is_same_as(Call.of(args, kwargs)):
+            raise _lost_effect(spec.label, "changes a list or dict that it is given")
+        leaves, tree = pytree.tree_flatten(result)
+        output_trees.append(tree)
         return [_storable(weights.replace(leaf)) for leaf in leaves]
 
     try:
-        with spec.context(batch_size), snapshot.preserved() as written, tracer.active():
+        with (
+            spec.context(batch_size),
+            devices.fork_rng(example.tensors),
+            snapshot.preserved() as written,
+            tracer.active(),
+        ):
             batch = tracer.symbol(batch_size) if spec.axes and batch_size > 1 else None
             axes = spec.axes or [()] * len(example.tensors)
             fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]
@@ -93,6 +132,8 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
     except GraphError:
         raise
     except Exception as error:
+        if devices.is_out_of_resources(error):
+            raise
         raise TraceError(_explained(spec.label, error)) from error
     finally:
         recorder.forget_memoized()
@@ -107,13 +148,33 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, batch_size: int) -> Trace:
         module=module,
         inputs=[*used.values(), *arguments],
         weights=list(used),
-        reads=recorder.reads,
-        written_attributes=sorted(written),
-        output_tree=trees[0],
+        output_tree=output_trees[0],
         batch_size=batch_size,
         symbol=None if batch is None or batch.node.expr.is_number else batch.node.expr,
         conditions=tracer.conditions(),
+        branches=recorder.branches,
+        reads=snapshot.reread(recorder.reads),
+        unseen=[*spec.unseen, *recorder.unseen, *effects.unseen_code(module.graph)],
+        written_attributes=sorted(written),
+        reads_strides=effects.reads_strides(writes_arguments=_writes_to(arguments, module.graph)),
+        enters_autocast=effects.enters_autocast,
     )
+
+
+def _lost_effect(label: str, effect: str) -> TraceError:
+    return TraceError(
+        f"cannot trace {label}: it {effect}, which a graph would not repeat; "
+        "do that before the call"
+    )
+
+
+def _writes_to(arguments: Sequence[fx.Node], graph: fx.Graph) -> bool:
+    def storages(nodes: Iterable[fx.Node]) -> set[int]:
+        values = (node.meta.get("val") for node in nodes)
+        return {private.storage_id(v) for v in values if isinstance(v, torch.Tensor)}
+
+    written = (target for node in graph.nodes for target in private.written_arguments(node))
+    return not storages(arguments).isdisjoint(storages(written))
 
 
 def _storable(result: Any) -> Any:
@@ -135,10 +196,15 @@ class _WeightsAsInputs(TorchFunctionMode):
     """Turns each real tensor that the model uses into an input of the graph, never a constant."""
 
     def __init__(
-        self, tracer: private.FakeTracer, snapshot: ModelSnapshot, recorder: ReadRecorder
+        self,
+        tracer: private.FakeTracer,
+        snapshot: ModelSnapshot,
+        recorder: ReadRecorder,
+        effects: Effects,
     ) -> None:
         self.nodes: dict[str, fx.Node] = {}
         self._tracer, self._snapshot, self._recorder = tracer, snapshot, recorder
+        self._effects = effects
         self._fakes: dict[int, torch.Tensor] = {}
         self._paths: dict[int, str] = {}
 
@@ -146,7 +212,8 @@ class _WeightsAsInputs(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with self._recorder.paused():
-            fx.traceback.set_stack_trace([_model_line(sys._getframe(1))])
+            fx.traceback.set_stack_trace([model_line(sys._getframe(1))])
+            self._effects.note(func)
             keywords = {name: self.replace(value) for name, value in (kwargs or {}).items()}
             return func(*map(self.replace, args), **keywords)
 
@@ -168,18 +235,12 @@ class _WeightsAsInputs(TorchFunctionMode):
         path = self._paths.get(id(tensor))
         if path is None:
             raise TraceError(
-                f"{_model_line(sys._getframe())} uses a tensor that the model does not hold; "
+                f"{model_line(sys._getframe())} uses a tensor that the model does not hold; "
                 "register it as a buffer, or pass it as an argument"
             )
         if not is_plain(tensor):
             raise TraceError(f"{path} is not a plain dense tensor; convert it, or run eagerly")
         return path
-
-
-def _model_line(frame: FrameType | None) -> str:
-    while frame and origin.of_file(frame.f_code.co_filename) in origin.VERSIONED:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the model"
 
 
 def _explained(label: str, error: Exception) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from graph_backend import devices
 from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
@@ -14,11 +15,13 @@ from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.rounding import first_mismatch
 from graph_backend.graphs.spec import Call, GraphSpec
 
+Forward = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # weights, arguments
+
 
 @dataclass(frozen=True)
-class _Outcome:
+class Outcome:
     outputs: list[Any]
-    written: list[torch.Tensor]
+    written: list[torch.Tensor]  # copies of the inputs that the run wrote to
     tree: Any
 
     @property
@@ -29,56 +32,77 @@ class _Outcome:
 class Verifier:
     def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot) -> None:
         self._spec, self._snapshot = spec, snapshot
+        self.axes: buckets.Axes = spec.axes or ()
 
     def warm_up(self, graph: Graph) -> None:
         """Run it once, so that a graph that raises does so now and not while serving."""
-        call = self._example(graph)
-        self._undone(graph, call, lambda given: graph.run(self._weights(graph), given.tensors))
+        self.run(graph, self.example(graph), graph.run)
 
     def compare(self, graph: Graph) -> Any:
         """Raises if the graph is wrong. Returns the structure of the model's result."""
-        call = self._example(graph)
+        call = self.example(graph)
         expected = self._eager(graph, call)
-        got = self._undone(graph, call, lambda c: graph.run(self._weights(graph), c.tensors))
+        got = self.run(graph, call, graph.run)
         if difference := self._difference(got, expected, graph, call):
-            written = ", ".join(graph.calling.written_attributes)
-            cause = f"forward changes {written}; keep such state in buffers, updated in place"
             raise CompileError(
                 f"the graph for batch size {graph.manifest.batch_size} disagrees with eager "
-                f"({difference}); " + (cause if written else "try the compiler 'fx' to see why")
+                f"({difference}); {_advice(graph)}"
             )
         return expected.tree
 
-    def padded_output_axes(self, graph: Graph, rows: int) -> list[list[int]] | None:
-        """The outputs' batch dimensions, if padding `rows` to the bucket gives eager's result."""
-        axes, bucket = self._spec.axes, graph.manifest.batch_size
-        assert axes is not None
-        full = self._example(graph)
-        pairs = zip(full.tensors, axes, strict=True)
-        call = full.with_tensors([buckets.first_rows(t, dims, rows) for t, dims in pairs])
-        padding = buckets.padding_rows(rows, bucket, full.tensors[0].device)
+    def pads_like_eager(self, graph: Graph, rows: int, output_axes: buckets.Axes) -> bool:
+        full = self.example(graph)
+        pairs = zip(full.tensors, self.axes, strict=True)
+        call = full.with_tensors([buckets.first_rows(t, axes, rows) for t, axes in pairs])
+        padding = buckets.padding_rows(rows, graph.manifest.batch_size, full.tensors[0].device)
+
+        def padded(weights: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[Any]:
+            outputs = graph.run_padded(weights, tensors, self.axes, padding, rows)
+            cuts = zip(outputs, output_axes, strict=True)
+            return [buckets.first_rows(output, axes, rows) for output, axes in cuts]
+
         try:
             expected = self._eager(graph, call)
         except InputError:
-            return None  # the model itself refuses this size
-        got = self._undone(
-            graph,
-            call,
-            lambda c: graph.run_padded(self._weights(graph), c.tensors, axes, padding, rows),
-        )
-        output_axes = [
-            [d for d, sizes in enumerate(zip(*shapes, strict=False)) if sizes == (bucket, rows)]
-            for pair in zip(got.outputs, expected.outputs, strict=False)
-            for shapes in [[getattr(value, "shape", ()) for value in pair]]
-        ]
-        for index, dims in enumerate(output_axes):
-            got.outputs[index] = buckets.first_rows(got.outputs[index], dims, rows)
-        return None if self._difference(got, expected, graph, call) else output_axes
+            return False  # the model itself refuses this size
+        return not self._difference(self.run(graph, call, padded), expected, graph, call)
 
-    def _difference(
-        self, got: _Outcome, expected: _Outcome, graph: Graph, call: Call
-    ) -> str | None:
-        if (count := len(got.outputs)) != len(expected.outputs):
+    def example(self, graph: Graph) -> Call:
+        """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
+        call = self._spec.example(graph.manifest.batch_size)
+        if not self.axes:
+            return call
+        generator = torch.Generator().manual_seed(0)
+
+        def varied(tensor: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+            if not (axes and tensor.is_floating_point()):
+                return tensor
+            noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
+            return torch.where(tensor == 0, noise, tensor.detach() * (1 - noise / 2))
+
+        return call.with_tensors(list(map(varied, call.tensors, self.axes)))
+
+    def run(self, graph: Graph, call: Call, forward: Forward) -> Outcome:
+        """Runs `forward` in the graph's place, and undoes its writes."""
+        weights = [self._snapshot.tensors[path] for path in graph.calling.weights]
+        inputs = [*weights, *call.tensors]
+        written = [self._spec.scratch(inputs[at].detach()) for at in graph.calling.written_inputs]
+        before = [tensor.clone() for tensor in written]
+        # Aliases, so that an in-place change of shape leaves the caller's tensors alone.
+        aliases = [tensor.view_as(tensor) for tensor in call.tensors]
+        context = self._spec.context(graph.manifest.batch_size)
+        with context, torch.no_grad(), devices.fork_rng(inputs):
+            try:
+                outputs, tree = pytree.tree_flatten(forward(weights, aliases))
+                kept = [v.clone() if isinstance(v, torch.Tensor) else v for v in outputs]
+                return Outcome(kept, [tensor.clone() for tensor in written], tree)
+            finally:
+                for tensor, saved in zip(written, before, strict=True):
+                    tensor.copy_(saved)
+
+    def _difference(self, got: Outcome, expected: Outcome, graph: Graph, call: Call) -> str | None:
+        count = len(got.outputs)
+        if count != len(expected.outputs):
             return f"{count} outputs in place of {len(expected.outputs)}"
         found = first_mismatch(
             got.values,
@@ -86,64 +110,35 @@ class Verifier:
             graph.calling.precision,
             lambda: self._eager(graph, call).values,
         )
-        return (
-            found and f"{'output' if found[0] < count else 'written tensor'} {found[0]} {found[1]}"
-        )
+        if found is None:
+            return None
+        index, how = found
+        return f"{'output' if index < count else 'written tensor'} {index} {how}"
 
-    def _example(self, graph: Graph) -> Call:
-        """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
-        call = self._spec.example(graph.manifest.batch_size)
-        if self._spec.axes is None:
-            return call
-        generator = torch.Generator().manual_seed(0)
-
-        def varied(tensor: torch.Tensor) -> torch.Tensor:
-            noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
-            return torch.where(tensor == 0, noise, tensor.detach() * (1 - noise / 2))
-
-        pairs = zip(call.tensors, self._spec.axes, strict=True)
-        return call.with_tensors(
-            [varied(t) if d and t.is_floating_point() else t for t, d in pairs]
-        )
-
-    def _weights(self, graph: Graph) -> list[torch.Tensor]:
-        return [self._snapshot.tensors[path] for path in graph.calling.weights]
-
-    def _eager(self, graph: Graph, call: Call) -> _Outcome:
-        def forward(given: Call) -> Any:
+    def _eager(self, graph: Graph, call: Call) -> Outcome:
+        def forward(weights: object, tensors: Sequence[torch.Tensor]) -> Any:
+            args, kwargs = call.with_tensors(tensors).arguments()
             try:
-                args, kwargs = given.arguments()
                 return self._spec.model(*args, **kwargs)
             except Exception as error:
-                label = self._spec.label
+                if devices.is_out_of_resources(error):
+                    raise
                 raise InputError(
-                    f"{label} fails on its example inputs: {summary(error)}"
+                    f"{self._spec.label} fails on its example inputs: {summary(error)}"
                 ) from error
 
         with self._snapshot.preserved():
             if graph.calling.written_attributes:
-                self._undone(graph, call, forward)  # a second call shows whether they matter
-            return self._undone(graph, call, forward)
-
-    def _undone(self, graph: Graph, call: Call, run: Callable[[Call], Any]) -> _Outcome:
-        inputs = [*self._weights(graph), *call.tensors]
-        written = [self._spec.scratch(inputs[i].detach()) for i in graph.calling.written_inputs]
-        before = [tensor.clone() for tensor in written]
-        size = graph.manifest.batch_size
-        with self._spec.context(size), torch.no_grad(), _forked_randomness(inputs):
-            try:
-                # Aliases, so that an in-place change of shape leaves the caller's tensors alone.
-                result = run(call.with_tensors([tensor.view_as(tensor) for tensor in call.tensors]))
-                outputs, tree = pytree.tree_flatten(result)
-                kept = [v.clone() if isinstance(v, torch.Tensor) else v for v in outputs]
-                return _Outcome(kept, [tensor.clone() for tensor in written], tree)
-            finally:
-                for tensor, saved in zip(written, before, strict=True):
-                    tensor.copy_(saved)
+                self.run(graph, call, forward)  # a second call shows whether they matter
+            return self.run(graph, call, forward)
 
 
-def _forked_randomness(tensors: Sequence[torch.Tensor]) -> Any:
-    devices = list({tensor.device for tensor in tensors if not tensor.is_cpu})
-    if not devices:
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng(devices, device_type=devices[0].type)
+def _advice(graph: Graph) -> str:
+    if written := ", ".join(graph.calling.written_attributes):
+        return f"forward changes {written}; keep such state in buffers, updated in place"
+    if graph.manifest.compiler == "fx":
+        return (
+            "fx only repeats what was traced, so look for what the model does otherwise when "
+            "traced, or from call to call, such as torch.compiler.is_compiling() or a counter"
+        )
+    return "the compiler 'fx' tells whether the fault is in the compiler or in the trace"

@@ -1,13 +1,15 @@
 """The cheap check that takes the place of guards: is this still the model that was captured?"""
 
+import copy
 from collections.abc import Mapping, Sequence
 from operator import getitem, is_
+from typing import Any
 
 import torch
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
-from graph_backend.cache.manifest import Manifest
+from graph_backend.cache.manifest import CallingConvention
 from graph_backend.compilers.base import TensorSpec
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import is_plain
@@ -20,41 +22,52 @@ class ModelWatch:
     """
 
     def __init__(
-        self, snapshot: ModelSnapshot, manifests: Mapping[int, Manifest], *, weights_only: bool
+        self,
+        snapshot: ModelSnapshot,
+        conventions: Mapping[int, CallingConvention],
+        reads: Mapping[str, str],
+        *,
+        weights_only: bool,
     ) -> None:
-        self._paths = {size: manifest.calling.weights for size, manifest in manifests.items()}
+        self._paths = {size: calling.weights for size, calling in conventions.items()}
         self._weights_only = weights_only
         self._facts = snapshot.facts
-        self._volatile = {p for m in manifests.values() for p in m.calling.written_attributes}
-        self._globals = {
-            name: value
-            for manifest in manifests.values()
-            for name, value in manifest.reads.items()
-            if name.startswith("global:") and not weights_only
-            if not any(_is_under(path, name) for path in self._volatile)
-        }
+        self._volatile = {path for each in conventions.values() for path in each.written_attributes}
+        # In their order, since one may lead to the next.
+        self._reads = {name: value for name, value in reads.items() if snapshot.has_values(name)}
         self._bind(snapshot)
 
     def _bind(self, snapshot: ModelSnapshot) -> None:
-        self._snapshot = snapshot
+        self.model, self._exemptions = snapshot.model, snapshot.exemptions
         self._weights = {
-            n: [snapshot.tensors[p] for p in paths] for n, paths in self._paths.items()
+            size: [snapshot.tensors[path] for path in paths] for size, paths in self._paths.items()
         }
         used = {id(tensor): tensor for tensors in self._weights.values() for tensor in tensors}
         self._tensors = tuple(used.values())
         self._specs = list(map(TensorSpec.of, self._tensors))
         self._layouts_hold = private.layout_check(self._tensors)
-        slots = [
-            slot
-            for slot in snapshot.slots
-            if id(slot.value) in used or not (self._weights_only or self._is_volatile(slot.path))
-        ]
+
+        readings = [snapshot.reading(name) for name in self._reads]
+        described = [(each.description, each.is_watched) for each in readings if each.description]
+        slots = []
+        self._collections: list[Any] = []
+        for description, is_watched in [(snapshot.root, True), *described]:
+            is_watched = is_watched and not self._weights_only
+            for slot in description.slots:
+                if id(slot.value) in used or (is_watched and not self._is_volatile(slot.path)):
+                    slots.append(slot)
+            for path, container, _ in description.containers if is_watched else ():
+                if not self._is_volatile(path):
+                    self._collections.append(container)
         self._containers = [slot.container for slot in slots]
         self._keys = [slot.key for slot in slots]
         self._values = [slot.value for slot in slots]
-        held = [] if self._weights_only else snapshot.containers
-        self._collections = [found for path, found, _ in held if not self._is_volatile(path)]
         self._lengths = list(map(len, self._collections))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelWatch":
+        twin = copy.copy(self)
+        twin._rebind(copy.deepcopy(self.model, memo))
+        return twin
 
     def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
         try:
@@ -62,24 +75,27 @@ class ModelWatch:
         except LookupError:
             is_same = False
         if not (is_same and list(map(len, self._collections)) == self._lengths):
-            self._rebind()
+            self._rebind(self.model)
         elif not self._layouts_hold(*self._tensors):
             # That check also fails on entering or leaving inference mode, which changes nothing.
             if list(map(TensorSpec.of, self._tensors)) != self._specs:
-                self._rebind()
+                self._rebind(self.model)
             self._layouts_hold = private.layout_check(self._tensors)
         return self._weights[batch_size]
 
-    def _rebind(self) -> None:
-        snapshot = ModelSnapshot(self._snapshot.model, self._snapshot.is_ignored)
+    def _rebind(self, model: object) -> None:
+        snapshot = ModelSnapshot(model, self._exemptions)
         used = {path for paths in self._paths.values() for path in paths}
-        changed = [
-            f"{path} was {self._facts.get(path, 'absent')} "
-            f"and is {snapshot.facts.get(path, 'absent')}"
-            for path in (used if self._weights_only else self._facts | snapshot.facts)
-            if self._facts.get(path) != snapshot.facts.get(path) and not self._is_volatile(path)
-        ]
-        changed += [name.removeprefix("global:") for name in snapshot.differences(self._globals)]
+        changed = []
+        for path in used if self._weights_only else self._facts | snapshot.facts:
+            then, now = self._facts.get(path, "absent"), snapshot.facts.get(path, "absent")
+            if then != now and not self._is_volatile(path):
+                changed.append(f"{path} was {then} and is {now}")
+        for name in snapshot.differences(self._reads):
+            path = name.removeprefix("value:")
+            is_volatile = any(_is_under(written, path) for written in self._volatile)
+            if snapshot.reading(name).is_watched and not (self._weights_only or is_volatile):
+                changed.append(path.removeprefix("global:"))
         for path in used:
             if path not in snapshot.tensors or not is_plain(snapshot.tensors[path]):
                 changed.append(f"{path} is no plain tensor")

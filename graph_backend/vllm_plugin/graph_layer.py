@@ -130,7 +130,7 @@ class GraphLayer:
             model=_Step(self._model),
             label=self._label,
             batch_sizes=self._sizes,
-            is_ignored=identity.is_ignored,
+            exemptions=identity.EXEMPTIONS,
             example=example,
             axes=[[0], [0]],
             ingredients=identity.ingredients(self._vllm_config, self._rank) | sizes,

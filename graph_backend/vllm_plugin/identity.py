@@ -1,20 +1,24 @@
 """What a graph of a vLLM model depends on, and what in such a model it does not."""
 
-import dataclasses
 import json
 import os
 from typing import Any
 
-import torch.distributed
 import vllm
-from vllm.distributed import GroupCoordinator
 from vllm.utils import torch_utils
 
 from graph_backend import _versions
 from graph_backend.compilers import source
+from graph_backend.graphs.key.exemptions import ALL, Exemption
 
-# Attention lies outside the graphs, with its cache; and `forward` is where they are put.
-_OUTSIDE = frozenset({"impl", "kv_cache", "forward", "weight_loader", "_weight_loader"})
+_ATTENTION = "vllm.model_executor.layers.attention_layer_base.AttentionLayerBase"
+EXEMPTIONS = (
+    Exemption("vllm.config.*", ALL, "Holds paths and ports; `ingredients` names what else counts"),
+    Exemption(_ATTENTION, "impl kv_cache", "Attention lies outside the graphs", even_if_named=True),
+    Exemption("torch.Tensor", "weight_loader _weight_loader", "Used only to load the weights"),
+    Exemption("vllm.*.WeightsMapper", ALL, "Used only to load the weights"),
+    Exemption("vllm.distributed.parallel_state.GroupCoordinator", ALL, "Holds sockets"),
+)
 # Those of vllm-ascend's variables that change its graph, wherever it reads them.
 _VARIABLES = (
     *("USE_OPTIMIZED_MODEL", "VLLM_VERSION", "VLLM_ASCEND_ENABLE_DBO", "MOE_ALL2ALL_BUFFER"),
@@ -26,13 +30,6 @@ if hasattr(torch_utils, "LayerName"):
     source.CONSTANT_WRITERS[torch_utils.LayerName] = lambda name: (
         f"__import__({torch_utils.__name__!r}, fromlist=['_']).LayerName({name.value!r})"
     )
-
-
-def is_ignored(name: str, value: object) -> bool:
-    """vLLM's configuration holds paths and ports. `ingredients` names the parts that count."""
-    is_config = dataclasses.is_dataclass(value) and type(value).__module__.startswith("vllm.config")
-    is_group = isinstance(value, GroupCoordinator | torch.distributed.ProcessGroup)
-    return name in _OUTSIDE or is_config or is_group
 
 
 def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:

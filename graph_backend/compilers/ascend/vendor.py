@@ -49,7 +49,7 @@ class VendorCompiler(Compiler):
         npu = ascend.torch_npu().npu
         usable = KERNELS.values() if from_variable("use_vendor_kernels") else ()
         return {
-            **ascend.identity(),
+            **ascend.identity(),  # pieces are found by this alone
             **{f"option.{name}": str(value) for name, value in self.options.items()},
             "vendor_kernels": " ".join(sorted(k.name for k in usable if not absence(k))),
             "hf32": f"matmul {npu.matmul.allow_hf32}, conv {npu.conv.allow_hf32}",

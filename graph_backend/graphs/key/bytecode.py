@@ -2,16 +2,23 @@
 
 import dis
 import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from types import CodeType
 
 from graph_backend.cache.key import digest
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 @functools.lru_cache(maxsize=8192)
 def code_digest(code: CodeType) -> str:
     """Of the code that runs, which is not the file's if that was edited after the import."""
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return digest(f"{code.co_code.hex()} {code.co_names} {arguments} {_constant(code.co_consts)}")
+    names = code.co_names, code.co_varnames, code.co_freevars
+    counts = code.co_argcount, code.co_kwonlyargcount
+    steps = code.co_code.hex(), code.co_exceptiontable.hex()
+    return digest(f"{steps} {names} {counts} {_constant(code.co_consts)}")
 
 
 def _constant(value: object) -> str:
@@ -22,23 +29,77 @@ def _constant(value: object) -> str:
     return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
 
-def references(code: CodeType) -> tuple[set[str], set[str]]:
-    """The globals that the code loads, as dotted names, and the modules that it may import."""
-    chains: list[list[str]] = []
-    imports: set[str] = set()
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and comprehensions that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
+
+
+@dataclass
+class Line:
+    """What one line refers to. A dotted name is a list, so that attributes can be added to it."""
+
+    globals: list[list[str]] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)  # modules; a relative one starts with dots
+    imported: list[tuple[str, list[str]]] = field(default_factory=list)  # a module, a name in it
+    words: set[str] = field(default_factory=set)  # attributes, and strings that may name one
+
+
+def lines(code: CodeType) -> Mapping[int, Line]:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    in_chain, module = False, ""
+    bindings = _import_bindings(steps)
+    found: dict[int, Line] = defaultdict(Line)
+    number = code.co_firstlineno
+    open_names: list[list[str]] = []  # the dotted names that an attribute would continue
     for index, step in enumerate(steps):
-        if step.opname == "LOAD_GLOBAL":
-            chains.append([step.argval])
-            in_chain = True
-        elif in_chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chains[-1].append(step.argval)
-        else:
-            in_chain = False
+        number = (step.positions and step.positions.lineno) or number
+        line = found[number]
+        if step.opname in _ATTRIBUTE_LOADS:
+            line.words.add(step.argval)
+            for name in open_names:
+                name.append(step.argval)
+            continue
+        open_names = []
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            open_names = [[step.argval]]
+            line.globals += open_names
+        elif step.opname == "LOAD_CONST":
+            constants = step.argval if isinstance(step.argval, tuple) else [step.argval]
+            line.words.update(each for each in constants if isinstance(each, str))
+        elif step.opname == "IMPORT_NAME":
+            line.imports.append(_module(steps, index))
+        elif "LOAD_FAST" in step.opname or step.opname in ("LOAD_DEREF", "LOAD_CLOSURE"):
+            for variable in _variables(step):
+                uses = [(module, list(name)) for module, name in bindings.get(variable, ())]
+                line.imported += uses
+                open_names = [name for _, name in uses]
+    return found
+
+
+def _import_bindings(steps: list[dis.Instruction]) -> dict[str, list[tuple[str, list[str]]]]:
+    """For each local variable that an import sets: the module, and the dotted name in it."""
+    bindings = defaultdict(list)
+    module, name, is_from, is_on_stack = "", list[str](), False, False
+    for index, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
-            module = "." * steps[index - 2].argval + step.argval
-            imports.add(module)
+            is_from = steps[index - 1].argval is not None
+            module = _module(steps, index) if is_from else step.argval.partition(".")[0]
+            name, is_on_stack = [], True
         elif step.opname == "IMPORT_FROM":
-            imports.add(f"{module}{'' if module.endswith('.') else '.'}{step.argval}")
-    return {".".join(chain) for chain in chains}, imports
+            name, is_on_stack = [step.argval] if is_from else [*name, step.argval], True
+        elif is_on_stack and step.opname.startswith("STORE_"):
+            bindings[_variables(step)[0]].append((module, name))
+            is_on_stack = False
+    return bindings
+
+
+def _module(steps: list[dis.Instruction], index: int) -> str:
+    level = steps[index - 2].argval
+    return str("." * level + steps[index].argval)
+
+
+def _variables(step: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13, one instruction may name two."""
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)

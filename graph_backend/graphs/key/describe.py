@@ -1,44 +1,32 @@
 """Walks the objects that a forward pass can reach, and states each as a fact under its path.
 
-Facts hold no weight values, addresses or file paths, so they are equal in another process.
+Facts hold no weight values or addresses, so they are equal in another process. Nothing is left out
+in silence: a value becomes a fact, or is deferred until a trace needs it, or is noted as unknown.
 """
 
 import collections
-import enum
-import functools
-import logging
-import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, Literal, NamedTuple
 
-import numpy
 import torch
 
 from graph_backend import _torch_private as private
 from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
-from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.bytecode import code_digest, references
+from graph_backend.graphs.key import exemptions, native_types, origin
+from graph_backend.graphs.key.bytecode import code_digest
+from graph_backend.graphs.key.exemptions import Exemption
 from graph_backend.graphs.key.origin import Origin
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
-_BY_REPR = (
-    *(_PLAIN - {type(None)}),
-    *(enum.Enum, range, slice, numpy.generic, numpy.dtype),
-    *(torch.dtype, torch.layout, torch.memory_format),
-)
-_BY_TYPE = (logging.Logger, logging.LoggerAdapter, PurePath, type(os.environ))
-# Where a checkpoint came from, and settings of transformers that no forward pass reads.
-_EXEMPT = private.MODULE_INTERNALS | {
-    *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "architectures"),
-    *("generation_config", "bos_token_id", "eos_token_id", "transformers.js_config"),
-    *("_is_hf_initialized", "_weight_conversions"),
-}
-_MAX_DEPTH = 100
-Ignored = Callable[[str, object], bool]  # from an attribute's name and value
+PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
+MAX_DEPTH = 100
+MAX_VALUES = 500_000
+_MODULES_WITH_STATE = ("sys", "os", "builtins")
 
 
 class Slot(NamedTuple):
@@ -50,31 +38,107 @@ class Slot(NamedTuple):
     value: Any
 
 
+class Held(NamedTuple):
+    """A container, and its items when it was described."""
+
+    path: str
+    container: Any
+    copy: Any
+
+    @classmethod
+    def of(cls, path: str, container: Any) -> "Held":
+        is_mapping = hasattr(container, "items")
+        return cls(path, container, dict(container.items()) if is_mapping else list(container))
+
+
+class Deferred(NamedTuple):
+    """What is described only where a trace needs it.
+
+    That is: a class's members, always; an exempt attribute, if the code names it; what a function
+    has bound, if it runs; and whether a `functools.cache` was empty, if it is called.
+    """
+
+    kind: Literal["class", "attribute", "function", "cache"]
+    path: str
+    owner: Any  # the class, the attributes' container, the function or the cache
+    detail: Any = None  # the attribute's name, or whether the cache was empty
+
+
+class Attributes:
+    """An object's `__slots__`, a cell or a class, indexed as a dict is."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(self._owner, type):
+            return vars(self._owner)[name]
+        try:
+            return object.__getattribute__(self._owner, name)
+        except (AttributeError, ValueError):  # ValueError is from an empty cell
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+
+class ClassInfo(NamedTuple):
+    name: str
+    exempt: Mapping[str, Exemption]
+    layout: tuple[type, list[Any]] | None
+
+
+@dataclass
+class Shared:
+    """What the descriptions of one model have in common."""
+
+    exemptions: Sequence[Exemption]
+    classes: dict[type, ClassInfo] = field(default_factory=dict)
+    paths: Mapping[int, tuple[str, object]] = field(default_factory=dict)  # the model's own objects
+
+    def class_info(self, kind: type) -> ClassInfo:
+        if kind not in self.classes:
+            name = qualified_name(kind)
+            while any(name == known.name for known in self.classes.values()):
+                name += "'"
+            exempt = exemptions.for_class(kind, self.exemptions)
+            self.classes[kind] = ClassInfo(name, exempt, native_types.layout(kind))
+        return self.classes[kind]
+
+
 class Description:
     """`slots` and `containers` say where the facts came from, to see cheaply if they still hold."""
 
-    def __init__(self, is_ignored: Ignored | None = None) -> None:
-        self._is_ignored = is_ignored
+    def __init__(self, shared: Shared) -> None:
         self.facts: dict[str, str] = {}
+        self.unknown: list[str] = []  # a sentence for each value that cannot be described
+        self.deferred: dict[str, Deferred] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.slots: list[Slot] = []
-        self.containers: list[tuple[str, Any, Any]] = []  # path, container, copy
-        self.namespaces: dict[str, dict[str, Any]] = {}
-        self._paths: dict[int, tuple[str, object]] = {}
-        self._classes: dict[type, str] = {}
+        self.containers: list[Held] = []
+        self.paths: dict[int, tuple[str, object]] = {}  # each object is held, to keep its id
+        self._shared = shared
         self._depth = 0
 
     def add(self, path: str, value: Any) -> None:
-        if type(value) in _PLAIN:
-            self.facts[path] = repr(value)
-        elif self._depth < _MAX_DEPTH and not (self._is_ignored and self._is_ignored("", value)):
-            self._depth += 1
-            self.facts[path] = self._fact(path, value)
+        while path in self.facts:  # a dict's key and an attribute, say, of one name
+            path += "'"
+        self.facts[path] = ""
+        self._depth += 1
+        try:
+            self.facts[path] = repr(value) if type(value) in PLAIN else self._fact(path, value)
+        except Exception as error:
+            self.facts[path] = self._unknown(path, f"raised {type(error).__name__} when read")
+        finally:
             self._depth -= 1
 
     def add_slot(self, path: str, container: Any, key: Any) -> None:
-        self.slots.append(Slot(path, container, key, container[key]))
-        self.add(path, container[key])
+        try:
+            value = container[key]
+        except KeyError:
+            return  # not assigned yet
+        self.slots.append(Slot(path, container, key, value))
+        self.add(path, value)
 
     def add_hooks(self, path: str, hooks: dict[int, Any]) -> None:
         # By position: their keys count the hooks of the whole process.
@@ -82,146 +146,230 @@ class Description:
         for index, key in enumerate(hooks):
             self.add_slot(f"{path}.{index}", hooks, key)
 
+    def add_members(self, path: str, kind: type) -> None:
+        """A class's bases, methods and data."""
+        self.add(f"{path}.<bases>", (type(kind), *kind.__bases__))
+        owner, exempt = _owner(kind), self._shared.class_info(kind).exempt
+        for name, value in list(vars(kind).items()):
+            if name in exempt and exempt[name].even_if_named:
+                continue
+            member, is_method = f"{path}.{name}", _is_method(value)
+            # Python and torch keep counters and caches on classes.
+            is_private = name in exempt or name.startswith("__") or owner is Origin.FRAMEWORK
+            if is_method or not is_private:
+                self.add(member, value)
+            if not is_method and (is_private or owner is Origin.USER):
+                self._defer("attribute", member, Attributes(kind), name)
+
+    def add_bound(self, path: str, function: FunctionType) -> None:
+        """A function's defaults and closure."""
+        self.add(f"{path}.<defaults>", (function.__defaults__, function.__kwdefaults__))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents")
+
     def _fact(self, path: str, value: Any) -> str:
-        if isinstance(value, _BY_REPR):
-            return repr(value)
-        if isinstance(value, torch.device):
-            return value.type
-        if isinstance(value, tuple):
-            for index, item in enumerate(value):
-                self.add(f"{path}.{index}", item)
-            return f"{type(value).__name__} of {len(value)}"
+        if self._depth > MAX_DEPTH or len(self.facts) > MAX_VALUES:
+            return self._unknown(path, "lies in a structure that is too large")
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, private.OPERATOR_TYPES):
             return str(value)
-        if isinstance(value, ModuleType | BuiltinFunctionType):
-            return str(value.__name__)
-        if isinstance(value, _BY_TYPE):
-            return type(value).__name__
-        if id(value) in self._paths:
-            return f"same as {self._paths[id(value)][0]}"
-        self._paths[id(value)] = (path, value)  # held, so that its id is not reused
-        return self._first_sight(path, value)
-
-    def _first_sight(self, path: str, value: Any) -> str:
+        if isinstance(value, ModuleType):
+            return self._module(path, value)
+        if isinstance(value, BuiltinFunctionType):
+            if not isinstance(value.__self__, ModuleType | None):
+                self.add(f"{path}.__self__", value.__self__)
+            return f"{value.__module__}.{value.__name__}"
+        # Whether two equal constants are one object is chance.
+        if type(value) not in (tuple, torch.dtype, torch.device, torch.Size):
+            if seen := self.paths.get(id(value)) or self._shared.paths.get(id(value)):
+                return f"same as {seen[0]}"
+            self.paths[id(value)] = (path, value)
         if isinstance(value, torch.Tensor):
-            self.tensors[path] = value
-            return str(TensorSpec.of(value) if value.layout == torch.strided else value.layout)
-        if isinstance(value, numpy.ndarray):
-            return f"{value.dtype}{list(value.shape)} {digest(value.tobytes())}"
+            return self._tensor(path, value)
         if isinstance(value, FunctionType):
             return self._function(path, value)
-        if isinstance(value, set | frozenset):
-            return repr(sorted(repr(i) if type(i) in _PLAIN else _name(i) for i in value))
-        if isinstance(value, dict | list):
-            self._hold(path, value)
-            for key in list(value if isinstance(value, dict) else range(len(value))):
-                self.add_slot(f"{path}.{key if type(key) in _PLAIN else _name(key)}", value, key)
-            order = [key for key in value if type(key) in _PLAIN] if isinstance(value, dict) else ""
-            return f"{type(value).__name__} of {len(value)} {order}"
-        for name, part in _parts(value):
-            self.add(f"{path}.{name}", part)
-        if isinstance(attributes := getattr(value, "__dict__", None), dict):
-            self._attributes(path, attributes)
-            for name in private.MODULE_MEMBERS if isinstance(value, torch.nn.Module) else ():
-                self._attributes(path, attributes[name], exempt=())
-            for name in private.MODULE_HOOKS if isinstance(value, torch.nn.Module) else ():
-                self.add_hooks(f"{path}.{name}", attributes[name])
-            if isinstance(value, torch.nn.Module) and len(attributes["_modules"]) > 1:
-                self.facts[f"{path}.<order>"] = digest(" ".join(attributes["_modules"]))
-        return self._class(type(value))
+        return self._instance(path, value)
 
-    def _attributes(self, path: str, held: dict[str, Any], exempt: Iterable[str] = _EXEMPT) -> None:
-        self._hold(path, held)
-        for name in list(held):
-            if name not in exempt and not (self._is_ignored and self._is_ignored(name, None)):
-                self.add_slot(f"{path}.{name}", held, name)
-
-    def _hold(self, path: str, container: Any) -> None:
-        copy = list(container) if isinstance(container, list) else dict(container)
-        self.containers.append((path, container, copy))
+    def _tensor(self, path: str, tensor: torch.Tensor) -> str:
+        self.tensors[path] = tensor
+        fact = str(TensorSpec.of(tensor) if tensor.layout == torch.strided else tensor.layout)
+        if attributes := vars(tensor):
+            self._attributes(path, attributes, self._shared.class_info(type(tensor)).exempt)
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            return fact
+        return f"{fact} as {self._class(type(tensor))}"
 
     def _function(self, path: str, function: FunctionType) -> str:
-        code, namespace = function.__code__, function.__globals__
-        owner = origin.of_file(code.co_filename)
-        if owner in origin.VERSIONED:
-            if wrapped := getattr(function, "__wrapped__", None):  # by torch.no_grad(), say
-                self.add(f"{path}.<wrapped>", wrapped)
-            return _name(function)
-        bound = {"<defaults>": function.__defaults__, "<keywords>": function.__kwdefaults__}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                bound[name] = cell.cell_contents
-            except ValueError:
-                continue  # not assigned yet
-        if "__name__" in namespace:
-            self.namespaces.setdefault(namespace["__name__"], namespace)
-        else:  # generated code, whose globals a later process could not find by name
-            used = {chain.partition(".")[0] for chain in references(code)[0]}
-            bound |= {name: namespace[name] for name in sorted(used & namespace.keys())}
-        for name, value in bound.items():
-            if value is not None and is_watched(value, owner):
-                self.add(f"{path}.{name}", value)
-        return f"{function.__name__} {code_digest(code)[:16]}"
+        fact = f"{function.__name__} {code_digest(function.__code__)[:16]}"
+        if _is_versioned(function):
+            return fact
+        if original := private.compiled_original(function):
+            self.add(f"{path}.<compiled>", original)
+            return "torch.compile"
+        self._defer("function", f"{path}()", function)
+        self._attributes(path, vars(function), {})
+        return f"{fact} in {function.__globals__.get('__name__')}"
+
+    def _instance(self, path: str, value: Any) -> str:
+        info = self._shared.class_info(type(value))
+        if info.layout is None:
+            if hasattr(type(value), "__members__"):  # an enum of pybind11's
+                return repr(value)
+            return self._unknown(path, f"is a {info.name}")
+        base, slots = info.layout
+        fact = self._class(type(value))
+        if base in native_types.PARTS:
+            for name, part in native_types.PARTS[base](value).items():
+                self.add(f"{path}.{name}", part)
+            fact += self._items(path, value)
+        else:
+            text = base.__repr__(value)  # type: ignore[call-arg]
+            fact = text if type(value) is base else f"{fact} {text}"
+        if isinstance(value, PurePath) and _owner(type(value)) is Origin.STANDARD:
+            # It fills its private attributes as it is used.
+            return f"{fact} {str(value)!r}"
+        if base is native_types.MEMOIZED:
+            self._defer("cache", f"{path}.<cache>", value, value.cache_info().currsize == 0)
+        self._attributes(path, Attributes(value), info.exempt, [each.__name__ for each in slots])
+        if type(value).__dictoffset__ or base is threading.local:
+            attributes = value.__dict__
+            if isinstance(value, torch.nn.Module):
+                self._torch_module(path, attributes, info.exempt)
+            elif exemptions.ALL in info.exempt:
+                self._attributes(path, attributes, info.exempt)
+            else:
+                self._hold(path, attributes)
+                self._attributes(path, attributes, info.exempt)
+        return fact
+
+    def _items(self, path: str, value: Any) -> str:
+        if not isinstance(value, tuple | list | dict | set | frozenset | collections.deque):
+            return ""
+        if len(value) > MAX_VALUES:
+            return self._unknown(path, f"holds {len(value)} values")
+        if not isinstance(value, tuple | frozenset):
+            self._hold(path, value)
+        if isinstance(value, dict):
+            return self._dict_items(path, value)
+        if isinstance(value, list | collections.deque):
+            for index in range(len(value)):
+                self.add_slot(f"{path}.{index}", value, index)
+        else:
+            # Items that sort by address only cause a miss.
+            ordered = value if isinstance(value, tuple) else sorted(value, key=repr)
+            for index, item in enumerate(ordered):
+                self.add(f"{path}.{index}", item)
+        return f" of {len(value)}"
+
+    def _dict_items(self, path: str, items: dict[Any, Any]) -> str:
+        names = []
+        for index, (key, value) in enumerate(list(dict.items(items))):
+            name = key if type(key) is str and key.isidentifier() else f"<{index}>"
+            if name is not key:
+                self.add(f"{path}.<key {index}>", key)
+            self.slots.append(Slot(f"{path}.{name}", items, key, value))
+            self.add(f"{path}.{name}", value)
+            names.append(name)
+        if isinstance(items, collections.OrderedDict):  # it keeps an order of its own
+            names += [repr(key) for key in items if type(key) in PLAIN]
+        return f" of {len(items)} {digest(' '.join(names))[:8]}"
+
+    def _torch_module(
+        self, path: str, attributes: dict[str, Any], exempt: Mapping[str, Exemption]
+    ) -> None:
+        self._hold(path, attributes)
+        own = [name for name in attributes if name not in private.MODULE_INTERNALS]
+        self._attributes(path, attributes, exempt, own)
+        for group in private.MODULE_MEMBERS:
+            members = attributes[group]
+            self._hold(path, members)
+            for name in list(members.keys()):
+                self.add_slot(f"{path}.{name}", members, name)
+            if len(members) > 1:
+                self.facts[f"{path}.<order of {group}>"] = digest(" ".join(members.keys()))
+        for group in private.MODULE_HOOKS:
+            self.add_hooks(f"{path}.{group}", attributes[group])
+
+    def _attributes(
+        self,
+        path: str,
+        container: Any,
+        exempt: Mapping[str, Exemption],
+        names: Iterable[str] | None = None,
+    ) -> None:
+        for name in list(container) if names is None else names:
+            exemption = exempt.get(name) or exempt.get(exemptions.ALL)
+            if exemption and exemption.even_if_named:
+                continue
+            if exemption or (name in _METADATA and not _is_method(container[name])):
+                self._defer("attribute", f"{path}.{name}", container, name)
+            else:
+                self.add_slot(f"{path}.{name}", container, name)
 
     def _class(self, kind: type) -> str:
-        """Its name. Its members become facts of their own, once."""
-        if kind not in self._classes:
-            name = _name(kind)
-            while name in self._classes.values():
-                name += "'"
-            self._classes[kind] = name
-            for base in kind.__mro__[1:-1]:
-                self._class(base)
-            owner = origin.of_module(sys.modules.get(kind.__module__))
-            for member, value in list(vars(kind).items()):
-                if _is_watched_member(member, value, owner):
-                    self.add(f"<{name}>.{member}", value)
-        return self._classes[kind]
+        name = self._shared.class_info(kind).name
+        if f"<{name}>" not in self.deferred and _has_members_to_describe(kind):
+            self._defer("class", f"<{name}>", kind)
+        return name.removeprefix("builtins.")
+
+    def _module(self, path: str, module: ModuleType) -> str:
+        """Handed around as a value. Which of its names are then read cannot be told."""
+        name = module.__name__
+        if origin.of_module(module) in origin.VERSIONED and name not in _MODULES_WITH_STATE:
+            return name
+        return self._unknown(path, f"is the module {name}")
+
+    def _unknown(self, path: str, predicate: str) -> str:
+        self.unknown.append(f"{path} {predicate}")
+        return f"unknown: {predicate}"
+
+    def _defer(self, kind: Any, path: str, owner: Any, detail: Any = None) -> None:
+        self.deferred[path] = Deferred(kind, path, owner, detail)
+
+    def _hold(self, path: str, container: Any) -> None:
+        self.containers.append(Held.of(path, container))
 
 
-def is_watched(value: object, owner: Origin) -> bool:
-    """A library's registries and caches fill as a process runs, and would cause needless misses."""
-    return owner is Origin.USER or isinstance(value, _BY_REPR) or _is_code(value)
+# What `functools.wraps` and its like leave on a wrapper.
+_METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
 
 
-def _is_code(value: object) -> bool:
-    wrappers = (staticmethod, classmethod, property, functools.partial)
-    return isinstance(value, (FunctionType, BuiltinFunctionType, type, *wrappers)) or (
-        "__wrapped__" in getattr(value, "__dict__", ())
+def qualified_name(named: type | Callable[..., Any]) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _owner(kind: type) -> Origin:
+    return origin.of_module(sys.modules.get(kind.__module__))
+
+
+def _has_members_to_describe(kind: type) -> bool:
+    is_immutable = kind.__flags__ & (1 << 8)  # as the types of C code are
+    if is_immutable or _owner(kind) is Origin.STANDARD:
+        # `types.new_class` and `make_dataclass` put their own module's name on a user's class.
+        return not is_immutable and _found_by_name(kind) is not kind
+    return True
+
+
+def _is_method(value: object) -> bool:
+    return isinstance(value, FunctionType | staticmethod | classmethod | property) or (
+        callable(value) and not isinstance(value, type)
     )
 
 
-def _is_watched_member(name: str, value: object, owner: Origin) -> bool:
-    if owner in origin.VERSIONED:
-        return name == "forward"  # in case it was patched
-    if owner is Origin.INSTALLED:
-        return name in ("forward", "__call__") or not (name[0] == "_" or _is_code(value))
-    return _is_code(value) or not name.startswith(("__", "_abc_"))
+def _is_versioned(function: FunctionType) -> bool:
+    """One of Python's or torch's own, and no wrapper that they have made of another's code."""
+    if origin.of_namespace(function.__globals__) not in origin.VERSIONED:
+        return False
+    if not function.__closure__:
+        return True
+    owner = origin.of_module(sys.modules.get(function.__module__))
+    return owner in origin.VERSIONED and _found_by_name(function) is function
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
-    """What an object holds outside its `__dict__`."""
-    names: Iterable[str] = ()
-    if isinstance(value, MethodType):
-        names = ("__func__", "__self__")
-    elif isinstance(value, staticmethod | classmethod):
-        names = ("__func__",)
-    elif isinstance(value, property):
-        names = ("fget",)
-    elif isinstance(value, functools.partial):
-        names = ("func", "args", "keywords")
-    elif isinstance(value, collections.deque):
-        return [("items", tuple(value))]
-    elif isinstance(value, Mapping) and not hasattr(value, "__dict__"):
-        return [("items", dict(value))]
-    elif not isinstance(value, torch.nn.Module):
-        slots = (vars(base).get("__slots__", ()) for base in type(value).__mro__)
-        names = [name for listed in slots for name in listed if not name.startswith("__")]
-    return [(name, getattr(value, name, None)) for name in names]
-
-
-def _name(value: Any) -> str:
-    named = value if isinstance(value, type | FunctionType) else type(value)
-    return f"{named.__module__}.{named.__qualname__}"
+def _found_by_name(named: Any) -> object:
+    found = sys.modules.get(named.__module__)
+    for name in named.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found

@@ -15,19 +15,23 @@ import graph_backend
 from graph_backend.cache.document import FORMAT_VERSION
 from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.compilers.base import Compiler
+from graph_backend.devices import npu
 from graph_backend.graphs import buckets
+from graph_backend.graphs.effects import autocast_dtype
 from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.describe import Description
+from graph_backend.graphs.key.describe import Description, Shared
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import GraphSpec
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
 _SHOWN_LENGTH = 80
+_MOST_NAMED = 2000
 
 
 class Keys:
     def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot, device: str) -> None:
         self._toolchain = toolchain()
+        self._device = npu.identity() if device == "npu" else {}
         self._modes = modes(device)
         self._model = model(snapshot.facts)
         self._inputs = {size: _inputs(spec, size) for size in spec.batch_sizes}
@@ -38,10 +42,11 @@ class Keys:
         return GraphKey(
             {
                 **self._toolchain,  # the versions of the format, Python, torch and this package
+                **self._device,  # torch-npu, CANN, the driver and the chip
                 **self._modes,  # process-wide switches, such as autocast
                 **self._model,  # all that the model holds
                 **self._spec.ingredients,  # the KV size, vLLM's settings and rank, or `extra_key`
-                **self._identity(compiler),  # CPU features; or torch-npu, CANN, driver and chip
+                **self._identity(compiler),  # CPU features, or the vendor's options and operators
                 "compiler": compiler.name,
                 "batch_size": str(batch_size),
                 "inputs": self._inputs[batch_size],  # shapes, dtypes and scalars
@@ -69,7 +74,9 @@ def modes(device: str) -> dict[str, str]:
     """Process-wide switches that change what an operator computes."""
     return {
         "default_dtype": str(torch.get_default_dtype()),
+        "default_device": torch.get_default_device().type,
         "autocast": autocast(device),
+        "autocast_dtype": str(autocast_dtype(device)),  # for a model that turns autocast on itself
         "deterministic": str(torch.are_deterministic_algorithms_enabled()),
     }
 
@@ -83,21 +90,23 @@ def model(facts: Mapping[str, str]) -> dict[str, str]:
     """One digest of all facts, and the facts themselves for `explain`, repeated layers merged."""
     groups: dict[str, list[str]] = {}
     for path, fact in facts.items():
-        name = path.partition(">")[0] + ">" if path[0] == "<" else _INDEX.sub(".*", path)
-        groups.setdefault(name, []).append(fact)
-    named = {name: _shown(values) for name, values in groups.items()}
-    return named | {"structure": digest_json(facts)}
+        if path.startswith("model"):
+            groups.setdefault(_INDEX.sub(".*", path), []).append(fact)
+    outermost = sorted(groups, key=lambda name: name.count("."))[:_MOST_NAMED]
+    return {name: _shown(groups[name]) for name in outermost} | {"structure": digest_json(facts)}
 
 
-def extra(value: object) -> dict[str, str]:
-    """A caller's own key. Unlike a model's, its tensors count by value."""
-    description = Description()
+def extra(value: object) -> tuple[dict[str, str], list[str]]:
+    """A caller's own key, and what in it cannot be described. Its tensors count by value."""
+    description = Description(Shared(exemptions=()))
     description.add("extra_key", value)
-    facts = description.facts
+    facts, unknown = description.facts, description.unknown
     for path, tensor in description.tensors.items():
         facts[path] += repr(tensor.tolist())
-    facts |= {"extra_key.<text>": str(value)} if hasattr(value, "__fspath__") else {}
-    return {"extra_key": facts["extra_key"] if len(facts) == 1 else digest_json(facts)}
+    for deferred in description.deferred.values():
+        if deferred.kind == "function" and deferred.owner.__closure__:
+            unknown.append(f"{deferred.path} is a closure")
+    return {"extra_key": facts["extra_key"] if len(facts) == 1 else digest_json(facts)}, unknown
 
 
 def _inputs(spec: GraphSpec, batch_size: int) -> str:

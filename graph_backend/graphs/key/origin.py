@@ -4,41 +4,47 @@ import enum
 import functools
 import os
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
-PACKAGE = Path(__file__).parent.parent
+PACKAGE = Path(__file__).parents[2]
 _FRAMEWORKS = (f"{Path(torch.__file__).parent}{os.sep}", f"{PACKAGE}{os.sep}")
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib"), "<frozen ")
 
 
 class Origin(enum.Enum):
     STANDARD = "Python's library: its version is in the key"
-    FRAMEWORK = "torch or this package: their versions are in the key"
-    INSTALLED = "another package: its code is watched, but not its registries and caches"
-    USER = "anything else: all that it refers to is watched"
+    FRAMEWORK = "torch, torch-npu or this package: their versions are in the key"
+    INSTALLED = "another package"
+    USER = "anything else"
+
+
+VERSIONED = (Origin.STANDARD, Origin.FRAMEWORK)
 
 
 @functools.cache
 def of_file(filename: str) -> Origin:
-    if filename.startswith(_FRAMEWORKS):
-        return Origin.FRAMEWORK
     parts = Path(filename).parts
+    if filename.startswith(_FRAMEWORKS) or "torch_npu" in parts:
+        return Origin.FRAMEWORK
     if "site-packages" in parts or "dist-packages" in parts:
         return Origin.INSTALLED
     return Origin.STANDARD if filename.startswith(_STANDARD) else Origin.USER
 
 
-def of_module(module: object) -> Origin:
-    """A module that is gone, or was typed in, is the user's."""
-    namespace = getattr(module, "__dict__", {})
-    if isinstance(filename := namespace.get("__file__"), str):
+def of_namespace(namespace: Mapping[str, Any]) -> Origin:
+    """From a module's globals. Code that was typed in, or made by `exec`, is the user's."""
+    name, filename = str(namespace.get("__name__")), namespace.get("__file__")
+    if name.startswith("torch."):  # some of its modules have no file, or a made-up one
+        return Origin.FRAMEWORK
+    if isinstance(filename, str):
         return of_file(filename)
-    if getattr(namespace.get("__spec__"), "origin", None) in ("built-in", "frozen"):
-        return Origin.STANDARD
-    is_torch = namespace.get("__name__", "").startswith("torch.")
-    return Origin.FRAMEWORK if is_torch else Origin.USER
+    is_built_in = getattr(namespace.get("__spec__"), "origin", None) in ("built-in", "frozen")
+    return Origin.STANDARD if is_built_in or name.startswith("namedtuple_") else Origin.USER
 
 
-VERSIONED = (Origin.STANDARD, Origin.FRAMEWORK)
+def of_module(module: object) -> Origin:
+    return of_namespace(getattr(module, "__dict__", {}))

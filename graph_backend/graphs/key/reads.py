@@ -1,105 +1,233 @@
-"""Records what model code reads as it runs: source files, globals and environment variables."""
+"""Records what a model's Python reads as it is traced, so that a later start can recheck it.
+
+Each line that runs is looked at for the globals, imports and attributes that it names. Whatever
+cannot be rechecked is noted as unseen, and the graph is then found by tracing again.
+"""
 
 import contextlib
+import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
-from graph_backend import _torch_private as private
-from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.bytecode import references
-from graph_backend.graphs.key.origin import Origin
-from graph_backend.graphs.key.snapshot import ModelSnapshot
+import torch
 
-_ENVIRON_LOOKUP = type(os.environ).__getitem__.__code__
-_ALGEBRA = ("sympy", "mpmath")
+from graph_backend import _torch_private as private
+from graph_backend.graphs.key import bytecode, calls, origin
+from graph_backend.graphs.key.describe import Deferred, Description, qualified_name
+from graph_backend.graphs.key.exemptions import STABLE_CACHES
+from graph_backend.graphs.key.origin import Origin
+from graph_backend.graphs.key.snapshot import ModelSnapshot, import_or_none, is_module_namespace
+
+_ENVIRON = type(os.environ)
+_ENVIRON_LOOKUP = _ENVIRON.__getitem__.__code__
+_UNSEEN_CODE = {
+    _ENVIRON.__iter__.__code__: "goes through all environment variables",
+    _ENVIRON.__len__.__code__: "counts the environment variables",
+    importlib.import_module.__code__: "imports a module by its name",
+}
+# What these do for the model gives it no value.
+_SIDE_EFFECTS = (
+    *("logging", "warnings", "importlib._bootstrap", "_frozen_importlib"),
+    *("transformers.utils.logging", "vllm.logger"),
+)
+# torch works out symbolic sizes with sympy, whose state changes as it is used.
+_TORCHS_HELPERS = ("sympy", "mpmath", "typing_extensions")
+_SEEDING = ("manual_seed", "seed", "set_state")
 
 
 class ReadRecorder:
     def __init__(self, snapshot: ModelSnapshot) -> None:
-        self.reads: dict[str, str] = {}
+        self.reads: dict[str, None] = {}  # names, in their order
+        self.unseen: list[str] = []  # each says what cannot be rechecked
+        self.seeded_at: str | None = None  # where the model set torch's random state
+        self.branches: list[Any] = []  # what its Python asked of the batch size
         self._snapshot = snapshot
-        self._seen: set[tuple[str, CodeType]] = set()
-        self._imports: set[str] = set()
-        self._memoized: dict[Any, int] = {}
+        self._ran: dict[CodeType, str] = {}  # with where it is
+        self._lines: dict[tuple[int, CodeType], dict[int, bytecode.Line]] = {}  # not yet reached
+        self._words: set[str] = set()
+        # Deferred values, by the code or the word that would make them count.
+        self._waiting: dict[CodeType | str, list[Deferred]] = defaultdict(list)
+        self._known_code: set[CodeType] = set()
+        self._caches: list[tuple[Deferred, Any]] = []  # with `cache_info` before the trace
+        self._skipping: FrameType | None = None
+        self._take(snapshot.root)
+        self._note("source:torch.nn.functional")
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _calls_reported_to(self._on_call):
+        with _listening(self._on_call, self._on_native_call):
             yield
-        for module in sorted(self._imports & sys.modules.keys()):
-            if origin.of_module(sys.modules[module]) not in origin.VERSIONED:
-                self._note(f"source:{module}")
+            if sys.gettrace() != self._on_call:
+                self.unseen.append("a debugger or the model has turned off Python's tracing")
+        self._note_caches()
+        reached = {nested for code in self._ran for nested in list(bytecode.with_nested(code))[1:]}
+        for code, where in self._ran.items():
+            if code not in self._known_code and code not in reached:
+                self.unseen.append(f"it runs {code.co_qualname} at {where}, by a way unknown to us")
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For torch's own work, which is most of a trace's calls."""
-        return _calls_reported_to(None)
+        return _listening(None, None)
 
     def forget_memoized(self) -> None:
         """Empty each `functools.cache` that the run filled: a trace leaves fake tensors there."""
-        for function, size in self._memoized.items():
-            if function.cache_info().currsize != size:
-                function.cache_clear()
+        for deferred, before in self._caches:
+            if deferred.owner.cache_info().currsize != before.currsize:
+                deferred.owner.cache_clear()
 
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if self._skipping:
+            return None
+        code, owner = frame.f_code, origin.of_namespace(frame.f_globals)
+        module = str(frame.f_globals.get("__name__"))
+        if _is_no_part_of_the_model(frame, module):
+            self._skipping, frame.f_trace_lines = frame, False
+            return self._on_skipped
+        if code in self._waiting:
+            self._note_waiting(code)
+        if owner in origin.VERSIONED:
+            self._on_library_call(frame, owner)
+            return None
+        if code not in self._ran:
+            self._ran[code] = f"{code.co_filename}:{code.co_firstlineno}"
+        if (id(frame.f_globals), code) not in self._lines:
+            self._lines[id(frame.f_globals), code] = dict(bytecode.lines(code))
+            if is_module_namespace(frame.f_globals):
+                self._note(f"source:{module}")
+        return self._on_line
+
+    def _on_library_call(self, frame: FrameType, owner: Origin) -> None:
         code = frame.f_code
         if code is _ENVIRON_LOOKUP:
-            if _called_by_model(frame):
+            if _model_caller(frame):
                 self._note(f"env:{os.fsdecode(frame.f_locals['key'])}")
-        elif origin.of_file(code.co_filename) not in origin.VERSIONED:
-            module = frame.f_globals.get("__name__", "")
-            is_new = (module, code) not in self._seen and code.co_name != "<module>"
-            if is_new and not _is_size_arithmetic(frame):
-                self._seen.add((module, code))
-                if module and self._snapshot.namespace(module) is frame.f_globals:
-                    self._note_function(module, code, frame.f_globals)
+        elif (condition := private.branch_condition(frame)) is not None:
+            self.branches.append(condition)
+        elif code in _UNSEEN_CODE:
+            self._note_unseen(frame, _UNSEEN_CODE[code])
+        elif owner is Origin.FRAMEWORK and calls.asks_torch_for_state(code.co_qualname):
+            self._note_unseen(frame.f_back, f"calls {code.co_name}")
 
-    def _note_function(self, module: str, code: CodeType, namespace: dict[str, Any]) -> None:
-        self._note(f"source:{module}")
-        chains, imports = references(code)
-        for chain in sorted(chains):
-            if (name := chain.partition(".")[0]) in namespace:
-                self._note(f"global:{module}:{chain}")
-                if hasattr(type(namespace[name]), "cache_info"):
-                    function = namespace[name]
-                    self._memoized.setdefault(function, function.cache_info().currsize)
-        for imported in imports:
-            with contextlib.suppress(ImportError):
-                self._imports.add(importlib.util.resolve_name(imported, namespace["__package__"]))
+    def _on_skipped(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "return":
+            self._skipping = None
+        return self._on_skipped
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        waiting = self._lines[id(frame.f_globals), frame.f_code]
+        if event == "line" and (line := waiting.pop(frame.f_lineno, None)):
+            self._note_line(line, frame.f_globals)
+        return self._on_line
+
+    def _on_native_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event != "c_call" or self._skipping:
+            return
+        if function.__name__ in _SEEDING and type(function.__self__) is torch.Generator:
+            self.seeded_at = self.seeded_at or model_line(frame)
+        is_torchs = origin.of_namespace(frame.f_globals) is Origin.FRAMEWORK
+        if not (is_torchs or calls.is_pure(function)):
+            self._note_unseen(frame, f"calls {function.__qualname__}")
+
+    def _note_line(self, line: bytecode.Line, namespace: Mapping[str, Any]) -> None:
+        def absolute(module: str) -> str:
+            try:
+                return importlib.util.resolve_name(module, namespace.get("__package__"))
+            except ImportError:
+                return module
+
+        if is_module_namespace(namespace):  # otherwise they were read with the function
+            for dotted in line.globals:
+                self._note(f"global:{namespace['__name__']}:{'.'.join(dotted)}")
+        for module in map(absolute, line.imports):
+            if origin.of_module(import_or_none(module)) not in origin.VERSIONED:
+                self._note(f"source:{module}")
+        for module, dotted in line.imported:
+            self._note(f"global:{absolute(module)}:{'.'.join(dotted)}")
+        self._words |= line.words
+        for word in sorted(line.words & self._waiting.keys()):
+            self._note_waiting(word)
 
     def _note(self, name: str) -> None:
-        with private.without_function_modes():
-            self.reads[name] = self._snapshot.read(name)
+        if name not in self.reads:
+            with private.without_function_modes():
+                reading = self._snapshot.reading(name)
+            self.reads[name] = None
+            if reading.description:
+                self._take(reading.description)
+
+    def _take(self, description: Description) -> None:
+        self.unseen += [unknown.removeprefix("global:") for unknown in description.unknown]
+        for deferred in description.deferred.values():
+            if deferred.kind == "class":
+                self._note(f"value:{deferred.path}")
+            elif deferred.kind == "cache":
+                if deferred.detail:  # it was empty, so only our own runs have filled it since
+                    deferred.owner.cache_clear()
+                self._caches.append((deferred, deferred.owner.cache_info()))
+            else:
+                trigger = deferred.detail or deferred.owner.__code__
+                self._waiting[trigger].append(deferred)
+                if deferred.kind == "function":
+                    self._known_code.add(trigger)
+                if trigger in self._ran or trigger in self._words:
+                    self._note_waiting(trigger)
+
+    def _note_waiting(self, trigger: CodeType | str) -> None:
+        for deferred in self._waiting.pop(trigger, ()):
+            self._note(f"value:{deferred.path}")
+
+    def _note_caches(self) -> None:
+        for deferred, before in self._caches:
+            cached = deferred.owner
+            if cached.cache_info() == before or cached.__module__ in STABLE_CACHES:
+                continue
+            self._note(f"value:{deferred.path}")
+            if not deferred.detail:
+                self.unseen.append(f"{qualified_name(cached)} has results in a functools cache")
+
+    def _note_unseen(self, frame: FrameType | None, predicate: str) -> None:
+        if caller := _model_caller(frame):
+            self.unseen.append(f"{caller.f_code.co_filename}:{caller.f_lineno} {predicate}")
+
+
+def model_line(frame: FrameType | None) -> str:
+    """The innermost line of the stack that is neither Python's nor torch's."""
+    while frame and origin.of_file(frame.f_code.co_filename) in origin.VERSIONED:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the model"
 
 
 @contextlib.contextmanager
-def _calls_reported_to(listener: Any) -> Iterator[None]:
-    previous = sys.gettrace()
-    sys.settrace(listener)
+def _listening(to_python: Any, to_native: Any) -> Iterator[None]:
+    previous = sys.gettrace(), sys.getprofile()
+    sys.settrace(to_python)
+    sys.setprofile(to_native)
     try:
         yield
     finally:
-        sys.settrace(previous)
+        sys.settrace(previous[0])
+        # cProfile gives itself as the profiler, and cannot be set again as a function is.
+        getattr(previous[1], "enable", lambda: sys.setprofile(previous[1]))()
 
 
-def _is_size_arithmetic(frame: FrameType) -> bool:
-    """torch works out symbolic sizes with sympy, whose state changes as it is used."""
-    return _package(frame) in _ALGEBRA and not _called_by_model(frame, through=_ALGEBRA)
+def _is_no_part_of_the_model(frame: FrameType, module: str) -> bool:
+    if module in _SIDE_EFFECTS:
+        return True
+    if frame.f_code.co_qualname == "__getattr__":
+        return True  # a module's: what it returns is read as a global
+    return module.partition(".")[0] in _TORCHS_HELPERS and not _model_caller(frame.f_back)
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _called_by_model(frame: FrameType, through: Container[str] = ()) -> bool:
-    caller = frame.f_back
-    while caller and (
-        origin.of_file(caller.f_code.co_filename) is Origin.STANDARD or _package(caller) in through
-    ):
-        caller = caller.f_back
-    if caller is None or _package(caller) == "torch":  # its dataclasses' methods have no file
-        return False
-    return origin.of_file(caller.f_code.co_filename) is not Origin.FRAMEWORK
+def _model_caller(frame: FrameType | None) -> FrameType | None:
+    """The model's frame on whose behalf this one runs. None if it is torch's."""
+    while frame:
+        owner = origin.of_namespace(frame.f_globals)
+        if owner is not Origin.STANDARD:
+            return None if owner is Origin.FRAMEWORK else frame
+        frame = frame.f_back
+    return None

@@ -1,128 +1,227 @@
 """A model as it is now: the facts for its key, and the present value of what a trace read."""
 
+import builtins
 import contextlib
 import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
 
 from graph_backend import _torch_private as private
 from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.describe import Description, Ignored, Slot, is_watched
+from graph_backend.graphs.key import bytecode, origin
+from graph_backend.graphs.key.describe import PLAIN, Deferred, Description, Held, Shared, Slot
+from graph_backend.graphs.key.exemptions import EXEMPTIONS, Exemption
 from graph_backend.graphs.key.origin import Origin
 
 # Other values are stored as digests, since they may be secrets.
 _HARMLESS = re.compile(r"[-+.\d]{1,6}|true|false|on|off|yes|no|", re.IGNORECASE)
 
 
+_GONE = object()
+
+
+class Reading(NamedTuple):
+    value: str
+    description: Description | None = None
+    is_watched: bool = False  # whether `capture` checks it at each call too
+
+
 class ModelSnapshot:
-    """A read is named `source:<module>`, `global:<module>:<dotted name>` or `env:<variable>`."""
+    """A read is named `source:<module>`, `env:<variable>`, `global:<module>:<dotted name>`, or
+    `value:<path>` for what the snapshot or an earlier read has deferred.
+    """
 
-    def __init__(self, model: object, is_ignored: Ignored | None = None) -> None:
-        self.model, self.is_ignored = model, is_ignored
-        self._root = Description(is_ignored)
-        self._root.add("model", model)
+    def __init__(self, model: object, exemptions: Sequence[Exemption] = ()) -> None:
+        self.model, self.exemptions = model, exemptions
+        self._shared = Shared((*EXEMPTIONS, *exemptions))
+        self.root = Description(self._shared)
+        self.root.add("model", model)
         for index, hooks in enumerate(private.global_module_hooks()):
-            self._root.add_hooks(f"global_hooks.{index}", hooks)
-        self.facts = self._root.facts
-        self.tensors = dict(self._root.tensors)
-        self.slots = list(self._root.slots)
-        self.containers = list(self._root.containers)
-        self._namespaces = dict(self._root.namespaces)
-        self._reads: dict[str, str] = {}
+            self.root.add_hooks(f"global_hooks.{index}", hooks)
+        self.root.add("torch.classes", (torch.Tensor, torch.nn.Module))
+        for path, replacement in _replaced_torch_functions():
+            self.root.add(path, replacement)
+        self._shared.paths = self.root.paths
+        self.facts = self.root.facts
+        self.tensors = dict(self.root.tensors)
+        self._deferred = dict(self.root.deferred)
+        self._readings: dict[str, Reading] = {}
 
-    def read(self, name: str) -> str:
-        """The value when it was first asked for, which is before a forward pass can change it."""
-        if name not in self._reads:
-            kind, _, what = name.partition(":")
-            reader = {"source": self._source, "global": self._global, "env": _variable}[kind]
-            self._reads[name] = reader(what)
-        return self._reads[name]
+    def reading(self, name: str) -> Reading:
+        """As it was when first asked for, which is before a forward pass can change it."""
+        if name in self._readings:
+            return self._readings[name]
+        kind, _, what = name.partition(":")
+        if kind == "source":
+            reading = Reading(_source(what))
+        elif kind == "env":
+            reading = Reading(_variable(what))
+        elif kind == "global":
+            reading = self._global(name, *what.split(":"))
+        elif kind == "value" and what in self._deferred:
+            reading = self._deferred_value(self._deferred[what])
+        else:
+            return Reading(ABSENT)  # not kept: a later read may lead to it
+        if reading.description:
+            self.tensors = reading.description.tensors | self.tensors
+            self._deferred = self._deferred | reading.description.deferred
+        self._readings[name] = reading
+        return reading
 
     def differences(self, reads: Mapping[str, str]) -> dict[str, str]:
         """The present value of each recorded read that has changed."""
-        return {name: now for name, then in reads.items() if (now := self.read(name)) != then}
+        now = {name: self.reading(name).value for name in reads}
+        return {name: value for name, value in now.items() if value != reads[name]}
 
-    def namespace(self, module: str) -> dict[str, Any]:
-        if module not in self._namespaces:
-            try:
-                self._namespaces[module] = vars(
-                    sys.modules.get(module) or importlib.import_module(module)
-                )
-            except Exception:
-                return {}  # whatever stops the import, the entry that names it must miss
-        return self._namespaces[module]
+    def has_values(self, name: str) -> bool:
+        """Whether a read is of objects in this process, and not of a file or a variable."""
+        return name.startswith(("global:", "value:"))
 
-    def changed_slots(self) -> list[Slot]:
-        return [slot for slot in self.slots if _held(slot) is not slot.value]
+    def descriptions(self) -> list[Description]:
+        found = (reading.description for reading in self._readings.values())
+        return [self.root, *filter(None, found)]
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[set[str]]:
         """Undo what a forward pass does to attributes. The set then holds their paths."""
         written: set[str] = set()
+        before = {description: _state(description) for description in self.descriptions()}
         try:
             yield written
         finally:
-            written.update(slot.path for slot in self.changed_slots())
-            for path, container, copy in self.containers:
-                if isinstance(container, dict):
-                    if len(container) != len(copy):
-                        written.update(f"{path}.{key}" for key in container.keys() ^ copy.keys())
-                    if written and not _same_items(container, copy):
-                        container.clear()
-                        container.update(copy)
-                elif len(container) != len(copy) or written:
-                    written.update([path] if len(container) != len(copy) else [])
-                    container[:] = copy
+            slots: dict[Any, Slot] = {}
+            containers: dict[int, Held] = {}
+            # A trace adds descriptions, and the last may be of what it has changed already.
+            for description in reversed(self.descriptions()):
+                state = before.get(description, (description.slots, description.containers))
+                slots |= {(id(slot.container), slot.key): slot for slot in state[0]}
+                containers |= {id(held.container): held for held in state[1]}
+            written |= _restore(slots.values(), containers.values())
 
-    def _source(self, module: str) -> str:
-        try:
-            return digest(Path(self.namespace(module)["__file__"]).read_bytes())
-        except (KeyError, TypeError, OSError):
-            return ABSENT
+    def reread(self, names: Iterable[str]) -> dict[str, str]:
+        """As the next start will find them. A trace comes upon some in the middle of a change."""
+        fresh = ModelSnapshot(self.model, self.exemptions)
+        return {name: fresh.reading(name).value for name in names}
 
-    def _global(self, what: str) -> str:
-        module, _, chain = what.partition(":")
-        container = self.namespace(module)
-        owner = origin.of_file(container.get("__file__") or "")
-        name, *attributes = chain.split(".")
-        if name not in container:
-            return ABSENT
-        for attribute in attributes:
-            value = container[name]
-            if isinstance(value, ModuleType):
-                owner = origin.of_module(value)
-                if owner is Origin.STANDARD:
-                    return value.__name__
-                held = vars(value)
-                if attribute not in held:  # computed on demand, as settings modules do
-                    held = {attribute: getattr(value, attribute, None)}
-            else:
-                held = getattr(value, "__dict__", {})
-                if isinstance(value, type) or attribute not in held:
-                    break
-            container, name = held, attribute
-        if not is_watched(container[name], owner):
-            return "not watched"
-        return self._describe(f"global:{what}", container, name)
-
-    def _describe(self, path: str, container: dict[str, Any], name: str) -> str:
-        description = Description(self.is_ignored)
+    def _global(self, path: str, module: str, dotted: str) -> Reading:
+        description = Description(self._shared)
+        if not dotted:  # the module itself, from an import inside a function
+            description.add(path, import_or_none(module))
+            return _summarized(description, is_watched=False)
+        namespace = getattr(import_or_none(module), "__dict__", {})
+        container, name, owner = _resolve(namespace, dotted.split("."))
         description.add_slot(path, container, name)
-        self.tensors |= description.tensors
-        self.slots += description.slots
-        self.containers += description.containers
-        self._namespaces = description.namespaces | self._namespaces
-        facts = description.facts
-        if len(facts) == 1 and _HARMLESS.fullmatch(facts[path]):
-            return facts[path]
-        return digest_json(facts)
+        # A library's registries and caches fill as a process runs, mostly with no effect.
+        value = container.get(name)
+        is_constant = type(value) in PLAIN or isinstance(value, FunctionType | type)
+        is_watched = owner is Origin.USER or (owner is Origin.INSTALLED and is_constant)
+        return _summarized(description, is_watched)
+
+    def _deferred_value(self, deferred: Deferred) -> Reading:
+        kind, path, owner, detail = deferred
+        description = Description(self._shared)
+        if kind == "cache":
+            return Reading("empty" if detail else "filled")
+        if kind == "class":
+            description.add_members(path, owner)
+            return _summarized(description, is_watched=False)
+        if kind == "attribute":
+            description.add_slot(path, owner, detail)
+            return _summarized(description, is_watched=True)
+        description.add_bound(path, owner)
+        if not is_module_namespace(owner.__globals__):
+            # Generated code, whose globals a later process could not find by name.
+            for dotted in _all_globals(owner):
+                container, name, _ = _resolve(owner.__globals__, dotted.split("."))
+                description.add_slot(f"{path}.{dotted}", container, name)
+        return _summarized(description, origin.of_namespace(owner.__globals__) is Origin.USER)
+
+
+def is_module_namespace(namespace: Mapping[str, Any]) -> bool:
+    module = sys.modules.get(str(namespace.get("__name__")))
+    return getattr(module, "__dict__", None) is namespace
+
+
+def import_or_none(module: str) -> ModuleType | None:
+    try:
+        return sys.modules.get(module) or importlib.import_module(module)
+    except Exception:
+        return None  # whatever stops the import, an entry that needs the module must miss
+
+
+def _summarized(description: Description, is_watched: bool) -> Reading:
+    facts = list(description.facts.values())
+    if not facts:
+        return Reading(ABSENT, None, is_watched)
+    is_shown = len(facts) == 1 and _HARMLESS.fullmatch(facts[0])
+    value = facts[0] if is_shown else digest_json(description.facts)
+    return Reading(value, description, is_watched)
+
+
+def _resolve(namespace: dict[str, Any], dotted: list[str]) -> tuple[dict[str, Any], str, Origin]:
+    """Follows a dotted global as far as it leads through modules and plain attributes."""
+    name, *attributes = dotted
+    container = namespace if name in namespace else vars(builtins)
+    owner = origin.of_namespace(container)
+    if name not in container and is_module_namespace(namespace):
+        container = _holding(sys.modules[namespace["__name__"]], name)
+    for attribute in attributes:
+        value = container.get(name)
+        if isinstance(value, ModuleType):
+            owner, held = origin.of_module(value), _holding(value, attribute)
+        else:
+            held = getattr(value, "__dict__", {})
+            if isinstance(value, type) or attribute not in held:
+                break
+        container, name = held, attribute
+    return container, name, owner
+
+
+def _holding(module: ModuleType, name: str) -> dict[str, Any]:
+    """A dict that has the module's attribute, if there is one."""
+    if name in vars(module):
+        return vars(module)
+    try:
+        return {name: getattr(module, name)}  # computed on demand, as in settings modules
+    except Exception:
+        submodule = import_or_none(f"{module.__name__}.{name}")
+        return {name: submodule} if submodule else {}
+
+
+def _all_globals(function: FunctionType) -> list[str]:
+    codes = bytecode.with_nested(function.__code__)
+    lines = (line for code in codes for line in bytecode.lines(code).values())
+    return sorted({".".join(dotted) for line in lines for dotted in line.globals})
+
+
+def _replaced_torch_functions() -> Iterator[tuple[str, object]]:
+    """torch's layers call these by name, in code whose reads are not recorded."""
+    for module in (torch, torch.nn.functional):
+        for name, value in list(vars(module).items()):
+            if name.startswith("_") or not callable(value) or isinstance(value, type):
+                continue
+            is_python = isinstance(value, FunctionType)
+            if is_python and origin.of_namespace(value.__globals__) not in origin.VERSIONED:
+                yield f"{module.__name__}.{name}", value
+            elif getattr(value, "__name__", None) != name:  # an alias, or another function
+                label = getattr(value, "__name__", None)
+                yield f"{module.__name__}.{name}", label or value
+
+
+def _source(module: str) -> str:
+    found = import_or_none(module)
+    try:
+        return digest(Path(vars(found)["__file__"]).read_bytes())
+    except (KeyError, TypeError, OSError):
+        return "no file" if found else ABSENT
 
 
 def _variable(name: str) -> str:
@@ -132,12 +231,33 @@ def _variable(name: str) -> str:
     return repr(value) if _HARMLESS.fullmatch(value) else digest(value)
 
 
+def _state(description: Description) -> tuple[list[Slot], list[Held]]:
+    slots = [Slot(*slot[:3], _held(slot)) for slot in description.slots]
+    return slots, [Held.of(path, container) for path, container, _ in description.containers]
+
+
+def _restore(slots: Iterable[Slot], containers: Iterable[Held]) -> set[str]:
+    """Returns the paths that had changed."""
+    changed = [slot for slot in slots if _held(slot) is not slot.value]
+    written = {slot.path for slot in changed}
+    for path, container, copy in containers:
+        if len(container) == len(copy):
+            continue
+        if isinstance(copy, dict):
+            written.update(f"{path}.{key}" for key in container.keys() ^ copy.keys())
+        else:
+            written.add(path)
+        container.clear()
+        refill = container.update if isinstance(container, dict | set) else container.extend
+        refill(copy)
+    for slot in changed:
+        if slot.value is not _GONE:
+            slot.container[slot.key] = slot.value
+    return written
+
+
 def _held(slot: Slot) -> object:
     try:
         return slot.container[slot.key]
     except LookupError:
-        return slot
-
-
-def _same_items(container: dict[Any, Any], copy: dict[Any, Any]) -> bool:
-    return container.keys() == copy.keys() and all(container[key] is copy[key] for key in copy)
+        return _GONE

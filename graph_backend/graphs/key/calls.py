@@ -1,0 +1,112 @@
+"""Which calls into Python's library, torch and other native code give what no key holds."""
+
+import re
+from types import BuiltinFunctionType, ModuleType
+
+# Their functions depend on their arguments alone. Every other module is taken to read a file, the
+# clock, a random state or the like.
+_PURE_MODULES = frozenset(
+    [
+        "builtins",
+        "math",
+        "cmath",
+        "operator",
+        "_operator",
+        "itertools",
+        "functools",
+        "_functools",
+        "collections",
+        "_collections",
+        "_abc",
+        "re",
+        "_sre",
+        "_string",
+        "_struct",
+        "array",
+        "_bisect",
+        "_heapq",
+        "_json",
+        "_hashlib",
+        "_weakref",
+        "_contextvars",
+        "_warnings",
+        "_typing",
+        "_thread",
+        "decimal",
+        "datetime",
+        "unicodedata",
+        "numpy",
+        "torch",
+        "torch_npu",
+        "pybind11_builtins",
+    ]
+)
+_IMPURE = frozenset(
+    [
+        "builtins.input",
+        "builtins.eval",
+        "builtins.exec",
+        "builtins.globals",
+        "builtins.__import__",
+        "datetime.now",
+        "datetime.utcnow",
+        "datetime.today",
+        "_thread.start_new_thread",
+        "numpy.fromfile",
+    ]
+)
+_PURE = frozenset({"posix.fspath", "sys.intern", "sys.exc_info", "sys.getrecursionlimit"})
+
+_ASKS_FOR_STATE = re.compile(r"_?(get|is|are|current|initial)_|.*(_count|_enabled)$")
+# The key holds the answer, or each trace gets the same one, or it depends on the arguments alone.
+_KNOWN_ANSWERS = frozenset(
+    [
+        "get_default_dtype",
+        "get_default_device",
+        "get_autocast_dtype",
+        "is_autocast_enabled",
+        "are_deterministic_algorithms_enabled",
+        "is_grad_enabled",
+        "is_inference_mode_enabled",
+        "is_compiling",
+        "is_dynamo_compiling",
+        "is_exporting",
+        "is_tracing",
+        "is_scripting",
+        "is_fx_tracing",
+        "is_in_onnx_export",
+        "is_current_stream_capturing",
+        "is_available",
+        "is_autocast_available",
+        "is_tensor",
+        "is_floating_point",
+        "is_complex",
+        "is_nonzero",
+        "is_same_size",
+    ]
+)
+
+
+def is_pure(function: BuiltinFunctionType) -> bool:
+    package = _package(function)
+    name = f"{package}.{function.__name__}"
+    if package == "torch" and not is_method(function):
+        return not asks_torch_for_state(function.__name__)
+    return name in _PURE or (package in _PURE_MODULES and name not in _IMPURE)
+
+
+def asks_torch_for_state(function_name: str) -> bool:
+    """Such as the rank, or the number of threads."""
+    return bool(_ASKS_FOR_STATE.match(function_name)) and function_name not in _KNOWN_ANSWERS
+
+
+def is_method(function: BuiltinFunctionType) -> bool:
+    return function.__module__ is None and not isinstance(function.__self__, ModuleType | None)
+
+
+def _package(function: BuiltinFunctionType) -> str:
+    module, owner = function.__module__, function.__self__
+    if is_method(function):
+        bases = (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
+        module = next((b.__module__ for b in bases if function.__name__ in vars(b)), "")
+    return str(module).partition(".")[0]

@@ -1,0 +1,68 @@
+"""Attributes that stay out of the key. Each exemption names a class, and gives its reason."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+ALL = "*"
+
+
+@dataclass(frozen=True)
+class Exemption:
+    """The attribute still counts where the traced code names it, unless `even_if_named`."""
+
+    owner: str  # a class or a base of it, as module.Class; * is a wildcard
+    attributes: str  # parted by spaces; or ALL
+    reason: str
+    even_if_named: bool = False
+
+
+_MODULE = "torch.nn.modules.module.Module"
+_MODEL = "transformers.modeling_utils.PreTrainedModel"
+_CONFIG = "transformers.configuration_utils.Pre[Tt]rainedConfig"
+
+EXEMPTIONS = (
+    Exemption("logging.Logger*", ALL, "A log level changes no result", even_if_named=True),
+    Exemption("os._Environ", ALL, "Each variable that is read counts", even_if_named=True),
+    Exemption("enum.Enum", "_value2member_map_", "A cache that fills as flags are combined"),
+    Exemption("*", "_abc_impl", "isinstance's own cache", even_if_named=True),
+    Exemption(
+        _MODULE,
+        "__init__ __setstate__ ___needs_generation_tag_patch _is_torch_compile",
+        "Dynamo sets them when it is first used",
+        even_if_named=True,
+    ),
+    Exemption(
+        "torch.Tensor",
+        "_dynamo_static_input_type _is_hf_initialized",
+        "Marks that Dynamo and transformers' loader leave",
+    ),
+    Exemption(_MODULE, "_is_hf_initialized", "Tells how transformers loaded the weights"),
+    Exemption(_MODEL, "name_or_path _weight_conversions", "Where the checkpoint came from"),
+    Exemption(_MODEL, "generation_config", "Differs between a model and its fine-tunes"),
+    Exemption(
+        _CONFIG,
+        "name_or_path _name_or_path _commit_hash transformers_version transformers.js_config",
+        "Where the checkpoint came from, and what saved it",
+    ),
+    Exemption(
+        _CONFIG,
+        "architectures bos_token_id eos_token_id",
+        "Differ between a model and its fine-tunes",
+    ),
+)
+
+# What a `functools.cache` holds cannot be seen. These modules' caches hold only which packages and
+# devices are installed, which their functions would find out again.
+STABLE_CACHES = ("transformers.utils.import_utils",)
+
+
+def for_class(kind: type, exemptions: Sequence[Exemption]) -> dict[str, Exemption]:
+    """By attribute."""
+    bases = [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__]
+    return {
+        attribute: exemption
+        for exemption in exemptions
+        if any(fnmatchcase(base, exemption.owner) for base in bases)
+        for attribute in exemption.attributes.split()
+    }

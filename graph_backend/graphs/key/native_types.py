@@ -1,0 +1,108 @@
+"""What instances of types written in C hold. A type that is not listed here cannot be described."""
+
+import array
+import collections
+import contextvars
+import datetime
+import decimal
+import functools
+import operator
+import re
+import struct
+import threading
+import types
+import weakref
+import zoneinfo
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from graph_backend.cache.key import digest
+
+MEMOIZED: type = type(functools.cache(len))
+_POINTER_BYTES = struct.calcsize("P")
+_MANAGED_DICT = 1 << 4  # a type flag: an instance's dict is not counted in its size
+
+# The base's own repr is exact, and holds no address.
+BY_REPR: tuple[Any, ...] = (
+    *(int, float, complex, str, bytes, bytearray, array.array, range, decimal.Decimal),
+    *(datetime.date, datetime.timedelta, datetime.timezone, zoneinfo.ZoneInfo),
+    *(types.GenericAlias, types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(torch.dtype, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+    *(numpy.ufunc, type(collections.namedtuple("_", "field").field)),  # type: ignore[attr-defined]
+)
+
+
+def _attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda value: {name: getattr(value, name) for name in names}
+
+
+def _array(value: Any) -> dict[str, Any]:
+    content = value.tolist() if value.dtype.hasobject else digest(numpy.asarray(value).tobytes())
+    return {"dtype": value.dtype, "shape": value.shape, "content": content}
+
+
+def _as_pickled(value: Any) -> dict[str, Any]:
+    return {"arguments": value.__reduce__()[:2]}
+
+
+_UNSET = "<not set>"
+# From an instance to its parts. The containers' items are left to the caller.
+PARTS: dict[Any, Callable[[Any], dict[str, Any]]] = {
+    **dict.fromkeys((object, dict, list, tuple, set, frozenset), _attributes()),
+    **dict.fromkeys((collections.OrderedDict, threading.local, MEMOIZED), _attributes()),
+    **dict.fromkeys((datetime.datetime, datetime.time, datetime.tzinfo), _as_pickled),
+    **dict.fromkeys((operator.itemgetter, operator.attrgetter, operator.methodcaller), _as_pickled),
+    **dict.fromkeys((staticmethod, classmethod), _attributes("__func__")),
+    **dict.fromkeys((numpy.ndarray, numpy.generic), _array),
+    collections.defaultdict: _attributes("default_factory"),
+    collections.deque: _attributes("maxlen"),
+    contextvars.ContextVar: lambda variable: {"value": _value_of(variable)},
+    functools.partial: _attributes("func", "args", "keywords"),
+    numpy.dtype: lambda dtype: {"repr": repr(dtype)},
+    property: _attributes("fget", "fset", "fdel"),
+    re.Pattern: _attributes("pattern", "flags"),
+    slice: _attributes("start", "stop", "step"),
+    struct.Struct: _attributes("format"),
+    torch.device: _attributes("type"),  # its index differs from pod to pod
+    torch.Size: _attributes(),
+    type(numpy.sum): _attributes("__wrapped__"),
+    type(threading.Lock()): lambda lock: {"locked": lock.locked()},
+    type(threading.RLock()): _attributes(),
+    types.MappingProxyType: lambda proxy: {"items": dict(proxy)},
+    types.MethodType: _attributes("__func__", "__self__"),
+    weakref.ref: lambda reference: {"target": reference()},
+}
+
+
+def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return _UNSET
+
+
+def layout(kind: type) -> tuple[type, list[Any]] | None:
+    """The listed type that it derives from, and the `__slots__` that it adds.
+
+    None if its instances hold anything more, which only C code could see.
+    """
+    base = next(base for base in kind.__mro__ if base in PARTS or base in BY_REPR)
+    slots = [
+        member
+        for owner in kind.__mro__
+        if owner not in base.__mro__
+        for name, member in vars(owner).items()
+        if isinstance(member, types.MemberDescriptorType) and name != "__dict__"
+    ]
+    if issubclass(kind, numpy.generic | numpy.dtype):  # each has a size of its own
+        return base, slots
+    adds_dict = bool(kind.__dictoffset__) and not base.__dictoffset__
+    adds_weak_references = kind.__weakrefoffset__ > 0 and not base.__weakrefoffset__
+    pointers = len(slots) + adds_weak_references
+    pointers += adds_dict and not kind.__flags__ & _MANAGED_DICT
+    is_larger = kind.__basicsize__ > base.__basicsize__ + pointers * _POINTER_BYTES
+    return None if is_larger else (base, slots)

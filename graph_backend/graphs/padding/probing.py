@@ -1,0 +1,211 @@
+"""Bitwise comparison of runs that differ only in their padding, for what the graph does not prove.
+
+Where it can, it changes the padding right at the operator in question, so that neither examples
+that are all alike nor a clamp further on can hide anything.
+"""
+
+import contextlib
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graph_backend import _torch_private as private
+from graph_backend._torch_private import pytree
+from graph_backend.graphs import buckets
+from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.padding import operators
+from graph_backend.graphs.padding.operators import name_of
+from graph_backend.graphs.padding.rows import RowFlow, UndecidedError
+from graph_backend.graphs.spec import Call
+from graph_backend.graphs.verify import Verifier
+
+# Far beyond ordinary activations, so that padding wins any maximum; and far within an additive
+# attention mask, so that what is masked stays so.
+_SHIFTS = (32.0, -32.0)
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
+_MASKING = ("_softmax", "_safe_softmax", "tril", "triu")  # their zeros keep padding out of a matmul
+_UNCHANGED_ARGUMENTS = ("index", "indices", "attn_mask", "attn_bias")
+
+
+def unaffected_at_each_operator(
+    flow: RowFlow, sizes: Sequence[int], graph: Graph, verifier: Verifier
+) -> list[int]:
+    """The sizes at which no unproven operator lets padding into the real rows."""
+    prober = _Prober(flow, sizes)
+    example = verifier.example(graph)
+    verifier.run(graph, example, prober.run)
+    if any(name_of(node) in _SOFTMAXES or operators.is_attention(node) for node in flow.unproven):
+        # The example's own mask, or its pad tokens, may happen to hide the last rows.
+        for filler in (1, 2):
+            with contextlib.suppress(IndexError, RuntimeError):  # no valid input for this model
+                verifier.run(graph, _filled(example, verifier.axes, filler), prober.run)
+    return prober.sizes
+
+
+def unaffected_as_a_whole(
+    flow: RowFlow, sizes: Sequence[int], graph: Graph, verifier: Verifier
+) -> list[int]:
+    """The sizes at which other padding in the arguments changes no real row of a result."""
+    example = verifier.example(graph)
+    input_axes = [*[()] * len(graph.calling.weights), *verifier.axes]
+    axes = [*flow.output_axes, *(input_axes[at] for at in graph.calling.written_inputs)]
+    expected = verifier.run(graph, example, graph.run).values
+
+    def passes(rows: int, shift: float) -> bool:
+        tensors = [
+            _changed(tensor, _padding_mask(tensor, dict.fromkeys(dims, 1), rows, size), shift)
+            for tensor, dims in zip(example.tensors, verifier.axes, strict=True)
+        ]
+        try:
+            got = verifier.run(graph, example.with_tensors(tensors), graph.run).values
+        except (IndexError, RuntimeError) as error:  # no valid input for this model
+            raise UndecidedError from error
+        return _are_identical(real_rows(got, rows), real_rows(expected, rows))
+
+    def real_rows(values: Sequence[Any], rows: int) -> list[Any]:
+        return [buckets.first_rows(*pair, rows) for pair in zip(values, axes, strict=True)]
+
+    size = flow.batch_size
+    passed = [rows for rows in sizes if all(passes(rows, shift) for shift in _SHIFTS)]
+    if passed != sizes and any(name_of(node) in operators.PERMUTATIONS for node in flow.lost):
+        raise UndecidedError  # rows that are grouped otherwise may only round otherwise
+    return passed
+
+
+class _Prober:
+    def __init__(self, flow: RowFlow, sizes: Sequence[int]) -> None:
+        self.sizes = list(sizes)  # those that have passed so far
+        self._flow = flow
+
+    def run(self, weights: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Any]:
+        nodes = list(self._flow.graph.nodes)
+        nodes = nodes[: nodes.index(self._flow.unproven[-1]) + 1]
+        last_user = {source: node for node in nodes for source in node.all_input_nodes}
+        inputs = self._flow.graph.find_nodes(op="placeholder")
+        values: dict[fx.Node, Any] = dict(zip(inputs, [*weights, *tensors], strict=True))
+        with private.without_autocast():
+            for node in nodes:
+                if node.op == "get_attr":
+                    values[node] = node.meta["constant"]
+                elif node.op == "call_function" and self.sizes:
+                    if node in self._flow.unproven:
+                        self._probe(node, values)
+                    values[node] = _call(node, values)
+                    for source in node.all_input_nodes:
+                        if last_user[source] is node:
+                            del values[source]
+        return []
+
+    def _probe(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> None:
+        expected = self._results(node, values, {})
+        sources = self._sources_to_change(node, values)
+
+        def passes(rows: int, shift: float) -> bool:
+            changed = {
+                source: _changed(values[source], self._padding(source, values[source], rows), shift)
+                for source in sources
+            }
+            try:
+                got = self._results(node, values, changed)
+            except Exception as error:  # the operator refuses what was made up
+                raise UndecidedError from error
+            return _are_identical(self._real_rows(got, rows), self._real_rows(expected, rows))
+
+        self.sizes = [rows for rows in self.sizes if all(passes(rows, each) for each in _SHIFTS)]
+
+    def _sources_to_change(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> list[fx.Node]:
+        given = private.named_arguments(node)
+        kept = pytree.tree_leaves([given.get(name) for name in _UNCHANGED_ARGUMENTS])
+        is_matmul = name_of(node).endswith("mm")
+        sources = [source for source in node.all_input_nodes if self._flow.row_dimensions[source]]
+        free = [s for s in sources if s not in kept and not (is_matmul and _is_masked(s))]
+        # Another library's operator may crash on lengths or tables that are made up.
+        floats = [source for source in free if values[source].is_floating_point()]
+        return floats or free or ([] if name_of(node) in operators.LOOKUPS else sources)
+
+    def _results(
+        self, node: fx.Node, values: Mapping[fx.Node, Any], changed: Mapping[fx.Node, Tensor]
+    ) -> dict[fx.Node, Any]:
+        """Its results and the arguments that it writes, each under the node that describes it."""
+        given = {source: values[source] for source in node.all_input_nodes} | dict(changed)
+        written = {source: given[source].clone() for source in private.written_arguments(node)}
+        state = torch.get_rng_state()
+        result = _call(node, given | written)
+        torch.set_rng_state(state)
+        if not isinstance(result, list | tuple):
+            return written | {node: result}
+        items = [user for user in node.users if user.target is operator.getitem and user.users]
+        return written | {item: result[item.args[1]] for item in items}  # type: ignore[index]
+
+    def _real_rows(self, results: Mapping[fx.Node, Any], rows: int) -> list[Any]:
+        return [
+            value.masked_fill(self._padding(node, value, rows), 0)
+            if isinstance(value, Tensor)
+            else value
+            for node, value in results.items()
+            if node not in self._flow.lost  # these are compared as a whole
+        ]
+
+    def _padding(self, node: fx.Node, value: Tensor, rows: int) -> Tensor:
+        return _padding_mask(value, self._flow.row_dimensions[node], rows, self._flow.batch_size)
+
+
+def _call(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _is_masked(node: fx.Node) -> bool:
+    while name_of(node) in operators.REARRANGEMENTS | operators.RESHAPES:
+        node = node.all_input_nodes[0]
+    return name_of(node) in _MASKING
+
+
+def _padding_mask(like: Tensor, runs: Mapping[int, int], rows: int, batch_size: int) -> Tensor:
+    """True where an element belongs to a row past the first `rows`. It broadcasts to `like`."""
+    mask = torch.zeros((), dtype=torch.bool)
+    for dimension, run in runs.items():
+        row = torch.arange(like.shape[dimension]) // run % batch_size
+        mask = mask | (row >= rows).view(-1, *[1] * (like.ndim - dimension - 1))
+    return mask.to(like.device)
+
+
+def _changed(tensor: Tensor, where: Tensor, shift: float) -> Tensor:
+    """With the same strides, since an operator may choose its kernel by them."""
+    if not where.ndim:
+        return tensor
+    if tensor.is_floating_point() or tensor.is_complex():
+        noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0))
+        other = tensor + (shift * (1 + noise)).to(tensor)
+    else:  # 0 and 1 are the values most likely to be valid as a token, an index or a mask
+        other = (tensor == 0 if shift > 0 else tensor != 1).to(tensor.dtype)
+    result = torch.where(where, other, tensor)
+    if 0 in tensor.stride():
+        return result
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(result)
+
+
+def _filled(call: Call, axes: buckets.Axes, value: int) -> Call:
+    pairs = zip(call.tensors, axes, strict=True)
+    return call.with_tensors(
+        [
+            torch.full_like(t, value) if dims and not t.is_floating_point() else t
+            for t, dims in pairs
+        ]
+    )
+
+
+def _are_identical(values: Sequence[Any], references: Sequence[Any]) -> bool:
+    def each() -> Iterator[bool]:
+        for value, reference in zip(values, references, strict=True):
+            if not isinstance(value, Tensor):
+                yield repr(value) == repr(reference)
+            elif value.shape != reference.shape:
+                yield False
+            else:
+                yield bool(((value == reference) | (value.isnan() & reference.isnan())).all())
+
+    return all(each())
