@@ -1,5 +1,9 @@
 """Every error that the package raises. Each message names the cause and the fix."""
 
+import errno
+
+_EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+
 
 class GraphError(Exception):
     """The base of every error that ascend-graph raises."""
@@ -47,6 +51,18 @@ class RemoteError(CacheError):
 
 class NewerFormatError(CacheError):
     """A stored file comes from a later release."""
+
+
+def is_out_of_resources(error: BaseException) -> bool:
+    """Memory, disk or file handles: no fault of the graph or the model that was running."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    if isinstance(error, OSError):
+        return error.errno in _EXHAUSTED
+    # The CPU's allocator, and the NPU's runtime, raise a plain RuntimeError.
+    text = str(error).lower()
+    is_allocation = "can't allocate memory" in text or "out of memory" in text
+    return isinstance(error, RuntimeError) and is_allocation
 
 
 def summary(error: BaseException) -> str:

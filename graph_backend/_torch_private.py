@@ -16,7 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "pytree"]
 
 OpOverload = torch._ops.OpOverload
-OPERATOR_TYPES = (OpOverload, torch._ops.OpOverloadPacket, torch._ops.HigherOrderOperator)
+OPERATOR_TYPES = (
+    OpOverload,
+    torch._ops.OpOverloadPacket,
+    torch._ops.HigherOrderOperator,
+    torch.library.CustomOpDef,
+)
 autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
@@ -29,6 +34,11 @@ reinterpret = _guards._reinterpret_tensor
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# Each holds the keys of the hooks that are called in another way.
+MODULE_HOOK_OPTIONS = (
+    *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
+    "_forward_hooks_always_called",
+)
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
@@ -95,8 +105,14 @@ def dynamo_frame_name() -> str:
         frame = InstructionTranslator.current_tx()
     except AttributeError:
         return "graph"  # the backend was called directly
-    local = frame.f_locals.get("self") or frame.f_locals.get("fn")
-    return type(local).__name__ if isinstance(local, torch.nn.Module) else frame.f_code.co_name
+    # A decorator's wrapper has the module among its `args`, or in its closure.
+    for name in ("self", "fn", "args"):
+        local = frame.f_locals.get(name)
+        local = local[0] if isinstance(local, tuple) and local else local
+        local = getattr(local, "__self__", local)
+        if isinstance(local, torch.nn.Module):
+            return type(local).__name__
+    return str(frame.f_code.co_name)
 
 
 def is_wrapped_number(placeholder: fx.Node) -> bool:

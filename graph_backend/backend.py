@@ -90,7 +90,7 @@ class _GraphsBySize:
     def _load(self, call: Call) -> Callable[..., Any]:
         call.require_plain()
         size = _batch_size(call)
-        spec = GraphSpec(self._function, self._label, [size], lambda size: call)
+        spec = GraphSpec(self._function, self._label, [size], lambda size: call, is_generated=True)
         loaded = load_or_build(spec, self._settings, GraphStore.of(self._settings))
         graph = loaded.graphs[size]
         tree = loaded.output_trees[graph.calling.output_form]

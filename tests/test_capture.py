@@ -1,3 +1,4 @@
+import logging
 import shutil
 
 import pytest
@@ -251,10 +252,11 @@ def test_a_change_that_no_key_sees_and_only_several_rows_show(
     copies, cache, tmp_path, monkeypatch, counts
 ):
     def model(x):
-        return x if len(x) == 1 else x * float((tmp_path / "scale").read_text())
+        return x if len(x) == 1 else x * logger.getEffectiveLevel()  # log levels are in no key
 
+    logger = logging.getLogger("capture_tests")
     for scale in (2, 3):
-        (tmp_path / "scale").write_text(str(scale))
+        logger.setLevel(scale)
         if (scale, copies) == (3, 2):  # what replaces a stale entry is just as stale
             layer = shutil.copytree(cache, tmp_path / "layer")
             monkeypatch.setenv("GRAPH_CACHE_READONLY_DIRS", str(layer))
@@ -265,7 +267,7 @@ def test_a_change_that_no_key_sees_and_only_several_rows_show(
 
 
 @pytest.mark.parametrize("uses_sympy", [False, True])
-def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache):
+def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache, caplog):
     def by_size(x):
         return x * (len(x) + 1)
 
@@ -274,4 +276,5 @@ def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache):
 
     capture(by_sympy if uses_sympy else by_size, sizes=[2])
     [manifest] = cache.glob("entries/*/*.json")
-    assert ("source:sympy" in manifest.read_text()) == uses_sympy
+    assert "sympy" not in manifest.read_text()
+    assert ("traced at each start" in caplog.text) == uses_sympy

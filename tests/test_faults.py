@@ -167,11 +167,11 @@ def test_a_root_that_anyone_can_write_to_is_not_loaded(serve, warmed):
 
 def test_a_newer_format_is_left_alone_and_reported(serve, warmed):
     path = next(warmed.glob("entries/*/*"))
-    path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(newer := json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     needed = caches.files(warmed, "objects")
-    assert "format version 2" in serve().warnings[0]
+    assert "format version 99" in serve().warnings[0]
     assert serve().statuses == ["hit"] * 2
-    assert "format version 2" in cli("list").ok().warnings[0]
+    assert "format version 99" in cli("list").ok().warnings[0]
     assert [each["id"] for each in cli("verify", "--json").json["newer"]] == [path.stem]
     cli("prune", "--all").ok()
     assert path.read_text() == newer
@@ -241,7 +241,7 @@ def test_a_changed_config_value_misses_and_is_explained(tiny, llama, tmp_path):
     edited = [*tiny[:-1], "--model", config.parent]
     assert "config.rms_norm_eps 1e-06 -> 0.5" in cli("explain", *edited).ok().out
     logged = cli("generate", *edited, "--prompt", "Hi", "--no-compile").err.splitlines()
-    assert ["rms_norm_eps 1e-06 -> 0.5" in line for line in logged] == [True, True, False]
+    assert ["rms_norm_eps 1e-06 -> 0.5" in line for line in logged] == [True, False]
     refused = cli("generate", *edited, "--prompt", "Hi", env={"GRAPH_CACHE_NO_COMPILE": "true"})
     assert "compiling is ruled out" in refused.refusal()
 
@@ -272,3 +272,59 @@ def test_the_size_limit_is_applied_after_each_publication(tiny, cache):
     built = cli("warm", *tiny, env={"GRAPH_CACHE_MAX_SIZE": "1.5MB"}).json["graphs"]
     left = {entry["id"] for entry in cli("list", "--json").json}
     assert left == {kept.id, *(graph["id"] for graph in built)}
+
+
+def failing_graphs(error):
+    return f"""
+import errno, torch
+from graph_backend.graphs.graph import Graph
+def run(*given):
+    raise {error}
+Graph.run = run
+"""
+
+
+@pytest.mark.parametrize("more", [[], ["--no-compile"]])
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("torch.OutOfMemoryError('NPU out of memory')", "NPU out of memory"),
+        ("OSError(errno.EMFILE, 'Too many open files')", "Too many open files"),
+        ("RuntimeError('the device was reset')", "error: "),
+    ],
+)
+def test_a_fault_that_is_not_the_entries_leaves_them(tiny, serve, warmed, error, message, more):
+    before = caches.files(warmed, "entries", "objects")
+    done = cli("generate", *tiny, "--prompt", "Hi", *more, prelude=failing_graphs(error))
+    assert (done.code, message in done.err.splitlines()[-1]) == (1, True)
+    assert ("is damaged" in done.err) == ("reset" in error)
+    assert caches.files(warmed, "entries", "objects") == before
+    assert serve().statuses == ["hit"] * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("read-only", "Permission denied"),
+        ("full", "No space left"),
+        ("open to all", "chmod o-w"),
+        ("below a file", "Not a directory"),
+    ],
+)
+def test_warm_fails_before_it_builds_if_it_cannot_store(tiny, cache, fault, cause):
+    root, prelude = cache, {"read-only": AS_ANOTHER_USER, "full": FULL_DISK}.get(fault, "")
+    if fault == "below a file":
+        cache.touch()
+        root = cache / "graphs"
+    else:
+        cache.mkdir()
+        make_read_only(cache) if fault == "read-only" else cache.chmod(0o755 if prelude else 0o777)
+    done = cli("warm", *tiny, "--cache-dir", root, prelude=prelude + NO_BUILDING)
+    assert (done.code, done.out) == (1, "")
+    assert done.err.splitlines()[-1].startswith("error: ")
+    assert cause in done.err.splitlines()[-1]
+
+
+def test_warm_on_a_read_only_cache_that_has_every_graph_succeeds(tiny, warmed):
+    make_read_only(warmed)
+    assert cli("warm", *tiny, prelude=AS_ANOTHER_USER).ok().statuses == ["hit"] * 2

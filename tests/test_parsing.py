@@ -15,7 +15,7 @@ from graph_backend.cache.key import digest
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Manifest
 from graph_backend.cache.shipping import bundle
-from graph_backend.settings import additional_config, load, parse_options, parsing
+from graph_backend.settings import additional_config, load, parse_options, parsing, text_file
 from graph_backend.settings.sources import OPTIONS
 
 anything = st.recursive(
@@ -149,3 +149,35 @@ def test_limits_and_ambiguous_files_are_refused(tiny, tmp_path):
         assert message in cli("generate", *tiny, *arguments).refusal(2)
     with pytest.raises(GraphError, match="limit of 16 MiB"):
         Manifest.decode(bytes(17 * 2**20))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "gb18030"])
+def test_chinese_without_a_byte_order_mark(encoding, tmp_path, caplog):
+    text = "你好世界\n请介绍一下昇腾处理器\n"
+    (tmp_path / "prompts").write_bytes(text.encode(encoding))
+    assert text_file.read("it", tmp_path / "prompts", 999) == text
+    assert f"as {encoding.replace('-', '_')};" in caplog.text
+    (tmp_path / "prompts").write_bytes("请介绍一下昇腾处理器".encode(encoding))
+    with pytest.raises(GraphError, match="not clearly UTF-16"):
+        text_file.read("it", tmp_path / "prompts", 999)
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
+def test_utf_8_is_never_taken_for_another_encoding(text):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(text.encode())
+        assert text_file.read("it", file.name, 10**6) == text
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenized(tiny, tmp_path):
+    (tmp_path / "prompts").write_text("short\n" + "word " * 12_000_000)
+    prelude = """
+        import transformers
+        real = transformers.PreTrainedTokenizerBase.__call__
+        def bounded(self, text, **more):
+            assert len(text) < 10_000
+            return real(self, text, **more)
+        transformers.PreTrainedTokenizerBase.__call__ = bounded
+        """
+    done = cli("generate", *tiny, "--prompts-file", tmp_path / "prompts", prelude=prelude)
+    assert "prompt 2 has over 256 tokens, and max_model_len is 128" in done.refusal()

@@ -111,3 +111,27 @@ def test_the_reason_of_a_miss_is_logged_on_request(asked, monkeypatch, caplog):
 def test_a_version_that_has_not_been_run_is_named():
     assert _versions.untested("torch", torch.__version__) is None
     assert "not been run with torch 2.11.0" in _versions.untested("torch", "2.11.0")
+
+
+def test_batch_sizes_as_a_key_are_as_the_flag(caplog):
+    sizes = {"graph_batch_sizes": [1, 16, 32]}
+    assert options(sizes).buckets() == options({}, batch_sizes="1,16,32").buckets() == (1, 16, 32)
+    assert not caplog.records
+    assert options(sizes, max_num_seqs=8).buckets() == (1, 8)
+    assert "[16, 32] get no graph, since max_num_seqs is 8" in caplog.text
+
+
+def test_a_config_file_keeps_the_types_of_other_plugins_keys(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text(
+        "model: no\nmax-num-seqs: 010\nadditional-config:\n  graph_cache_dir: 007\n"
+        "  other: {enabled: false, size: 4, name: '4', limit: null}\n  ratio: 0.5\n"
+    )
+    assert parse_options({"config": path}) == {
+        "model": "no",
+        "max_num_seqs": 10,
+        "additional_config": {
+            "graph_cache_dir": "007",
+            "other": {"enabled": False, "size": 4, "name": "4", "limit": None},
+            "ratio": 0.5,
+        },
+    }

@@ -1,15 +1,18 @@
 """Why a graph is not in the cache: the nearest entry, and the fields that differ."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from graph_backend._errors import CacheError
+from graph_backend.cache.key import DIGEST_PATTERN
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Manifest
 
 ABSENT = "absent"
 _SHOWN = 6
+_LONGEST_VALUE = 32
 # A digest of all of a model's facts, which is news only where no named fact differs.
 _SUMMARY = "structure"
 
@@ -19,13 +22,20 @@ class Difference:
     field: str
     old: str
     new: str
+    follows: bool = False  # from another difference, and so is shown only on request
 
     def __str__(self) -> str:
         kind, _, name = self.field.partition(":")
         if kind == "source":
             return f"source of {name.rpartition('.')[2]}.py changed ({name})"
-        what = {"env": f"variable {name}", "global": name.replace(":", ".")}.get(kind, self.field)
-        if any(len(value) == 32 and value.isalnum() for value in (self.old, self.new)):
+        what = self.field
+        if kind == "env":
+            what = f"variable {name}"
+        elif kind in ("global", "value"):
+            what = re.sub(r"global:|[<>]", "", name).replace(":", ".")
+        values = self.old, self.new
+        is_digest = any(re.fullmatch(DIGEST_PATTERN, value) for value in values)
+        if is_digest or max(map(len, values)) > _LONGEST_VALUE:
             return f"{what} changed"
         return f"{what} {self.old} -> {self.new}"
 
@@ -35,22 +45,34 @@ class Explanation:
     nearest: Manifest | None
     differences: list[Difference]
 
+    @property
+    def reason(self) -> str:
+        """It names no entry, so it is equal for batch sizes that miss for the same reason."""
+        if self.nearest is None:
+            return "the cache has no entry to compare with"
+        if not self.differences:
+            is_traced = self.nearest.traced_graph
+            return "the traced graph changed" if is_traced else "its files cannot be used"
+        causes = [str(each) for each in self.differences if not each.follows]
+        rest = [f"and {len(causes) - _SHOWN} more"] if len(causes) > _SHOWN else []
+        return "; ".join(causes[:_SHOWN] + rest)
+
     def report(self) -> dict[str, object]:
         return {
             "nearest": self.nearest and self.nearest.id,
             "differences": [vars(each) | {"text": str(each)} for each in self.differences],
+            "reason": self.reason,
             "summary": str(self),
         }
 
     def __str__(self) -> str:
         if self.nearest is None:
-            return "the cache has no entry to compare with"
-        if not self.differences:
-            return f"entry {self.nearest.id[:12]} matches, but its files cannot be used"
-        more = len(self.differences) - _SHOWN
-        listed = "; ".join(map(str, self.differences[:_SHOWN]))
-        rest = f"; and {more} more" if more > 0 else ""
-        return f"against entry {self.nearest.id[:12]} ({self.nearest.model}): {listed}{rest}"
+            return self.reason
+        return f"against entry {self.nearest.id[:12]} ({self.nearest.model}): {self.reason}"
+
+
+def batch_sizes_text(sizes: Sequence[int]) -> str:
+    return f"batch size{'s' * (len(sizes) > 1)} {', '.join(map(str, sizes))}"
 
 
 def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[Manifest]:
@@ -70,27 +92,45 @@ def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[Mani
 
 def explain(
     ingredients: Mapping[str, str],
+    settings: Mapping[str, str],
     manifests: Iterable[Manifest],
     changed_reads: Callable[[Mapping[str, str]], Mapping[str, str]],
 ) -> Explanation:
-    def differing(manifest: Manifest) -> list[Difference]:
-        old = manifest.ingredients
-        names = [name for name in {**old, **ingredients} if old.get(name) != ingredients.get(name)]
-        return [
-            Difference(name, old.get(name, ABSENT), ingredients.get(name, ABSENT))
-            for name in sorted(names, key=lambda name: (name[0] == "<", name.count("."), name))
-            if name != _SUMMARY or not any(other.startswith(("model", "<")) for other in names)
-        ]
-
     def distance(manifest: Manifest) -> tuple[int, bool]:
-        fields = [difference.field for difference in differing(manifest)]
+        fields = [each.field for each in _differences(manifest.ingredients, ingredients)]
         return len(fields), "batch_size" in fields
 
     nearest = min(manifests, key=distance, default=None)
     if nearest is None:
         return Explanation(None, [])
-    reads = [
-        Difference(name, nearest.reads[name], now)
-        for name, now in sorted(changed_reads(nearest.reads).items(), reverse=True)
+    found = _differences(nearest.ingredients, ingredients)
+    if nearest.settings and any(_follows_from_settings(each.field) for each in found):
+        changed = _differences(nearest.settings, settings)
+        if changed:
+            found = changed + [replace(d, follows=_follows_from_settings(d.field)) for d in found]
+    for name, now in sorted(changed_reads(nearest.reads).items(), key=_sources_first):
+        found.append(Difference(name, nearest.reads[name], now))
+    if len(found) > 1:  # the nearest entry merely happens to be of another size
+        found = [replace(d, follows=True) if d.field == "batch_size" else d for d in found]
+    return Explanation(nearest, found)
+
+
+def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
+    names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+    if _SUMMARY in names and any(name.startswith("model") for name in names):
+        names.remove(_SUMMARY)
+    return [
+        Difference(name, old.get(name, ABSENT), new.get(name, ABSENT))
+        for name in sorted(names, key=lambda name: (name.count("."), name))
     ]
-    return Explanation(nearest, [*differing(nearest), *reads])
+
+
+def _follows_from_settings(field: str) -> bool:
+    """Shapes and dtypes do. The checkpoint's own configuration does not."""
+    if field.startswith("model"):
+        return ".config." not in field or field.endswith(".dtype")
+    return field.startswith(("inputs", "kv_cache_", "vllm.dtype"))
+
+
+def _sources_first(read: tuple[str, str]) -> tuple[bool, str]:
+    return not read[0].startswith("source:"), read[0]

@@ -53,6 +53,9 @@ class Layout:
     def damaged(self, entry_id: str) -> Path:
         return self.root / f"damaged/{entry_id}.json"
 
+    def temporary(self) -> Path:
+        return self.root / f"tmp/{uuid.uuid4().hex}.tmp"
+
     def build_lock(self, name: str) -> Path:
         return self.root / f"locks/{name}.lock"
 
@@ -119,7 +122,7 @@ class Layout:
 
     def write(self, path: Path, content: bytes) -> None:
         """Readers see the whole file or none. No fsync: checksums catch what a crash tears."""
-        temporary = self.root / f"tmp/{uuid.uuid4().hex}.tmp"
+        temporary = self.temporary()
         self.make_folder(temporary.parent)
         try:
             descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o664)

@@ -21,6 +21,7 @@ class GraphStore:
     """A writable root, over read-only layers, over a remote.
 
     `enabled=False` gives a store that holds nothing; `writable=False` one that only looks.
+    With `must_store`, a root that takes nothing is an error.
     """
 
     def __init__(
@@ -32,11 +33,13 @@ class GraphStore:
         *,
         enabled: bool = True,
         writable: bool = True,
+        must_store: bool = False,
     ) -> None:
         self.layout = Layout(root)
         self.layouts = list(filter(_is_trusted, map(Layout, (root, *layers)))) if enabled else []
         self._writable = writable and self.layout in self.layouts
         self._remote, self._max_size = remote if enabled else None, max_size
+        self._must_store = must_store
         self._rejected: set[Path] = set()
         self._homes: dict[str, Layout] = {}  # of the entries that were handed out, by id
         self._fetched: set[str] = set()
@@ -53,7 +56,10 @@ class GraphStore:
         for layer in layers:
             if not os.path.isdir(layer):
                 warn_once(f"GRAPH_CACHE_READONLY_DIRS names {layer}, which is no folder")
-        return cls(root, layers, remote, from_variable("max_cache_size"), writable=writable)
+        max_size = from_variable("max_cache_size")
+        return cls(
+            root, layers, remote, max_size, writable=writable, must_store=settings.must_store
+        )
 
     @property
     def has_remote(self) -> bool:
@@ -80,6 +86,8 @@ class GraphStore:
         if not entry:
             return None
         self._fetched.add(entry.manifest.id)
+        if self._must_store:
+            self._require_writable()
         return self.publish(entry)
 
     def piece(self, key: str) -> Files | None:
@@ -96,6 +104,8 @@ class GraphStore:
 
     def building(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Lets one process build while the others wait, and then hit."""
+        if self._must_store:
+            self._require_writable()  # now, and not after minutes of compiling
         if not self._writable:
             return contextlib.nullcontext()
         waiting = "waiting for another process that is building these graphs"
@@ -175,6 +185,13 @@ class GraphStore:
                 warn_once(f"ignoring a KV-cache plan in {layout.root}: {error}")
         return [plan for plan in found if plan.scope == scope]
 
+    def _require_writable(self) -> None:
+        if reason := self.layout.distrust():
+            raise CacheError(f"cannot store graphs: {reason}")
+        with self._writing():
+            self.layout.write(probe := self.layout.temporary(), b"probe")
+            probe.unlink()
+
     def _path(self, manifest: Manifest) -> Path:
         return self.layout.manifest(manifest.key, manifest.id)
 
@@ -211,6 +228,11 @@ class GraphStore:
             with locks.for_writing(self.layout):
                 yield
         except OSError as error:
+            if self._must_store:
+                raise CacheError(
+                    f"cannot write to the graph cache {self.layout.root} ({error.strerror}); "
+                    "make room or choose another folder"
+                ) from error
             self._writable = False
             warn_once(
                 f"cannot write to the graph cache {self.layout.root} ({error.strerror}); serving "

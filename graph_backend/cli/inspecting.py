@@ -10,6 +10,8 @@ from graph_backend.cache import inventory, usage
 from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json, Model
 
+_HEADINGS = {"settings": "Setting", "ingredients": "In the key", "reads": "Rechecked at each start"}
+
 
 def list_entries(model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
     """List the cache's entries."""
@@ -19,7 +21,9 @@ def list_entries(model: Model = None, cache_dir: CacheDir = None, json: Json = F
         logger.warning("%s", reason)
     label = options.model_label(model)
     entries = [entry for entry in found.entries if label in (None, entry.manifest.model)]
-    entries.sort(key=lambda entry: (entry.manifest.model, entry.manifest.batch_size))
+    entries.sort(
+        key=lambda entry: (entry.manifest.model, entry.manifest.batch_size, entry.manifest.inputs)
+    )
     if json:
         output.as_json([summary(entry) for entry in entries])
     elif entries:
@@ -29,11 +33,11 @@ def list_entries(model: Model = None, cache_dir: CacheDir = None, json: Json = F
 
 
 def show(
-    entry_id: Annotated[str, typer.Argument(metavar="ID", help="An entry's id, or its start.")],
+    entry_id: Annotated[str, typer.Argument(metavar="ID", hidden=True)],
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """Show what an entry was built from, and its graph."""
+    """Show what an entry was built from, and its graph. ID is from `list`, or its start."""
     layout = options.layout(cache_dir)
     entry = inventory.find(layout, entry_id)
     manifest = entry.manifest
@@ -43,14 +47,25 @@ def show(
         for piece in manifest.pieces
         if "graph.py" in piece.files
     ]
-    details = {"ingredients": manifest.ingredients, "reads": manifest.reads}
+    details = {
+        "settings": manifest.settings,
+        "ingredients": manifest.ingredients,
+        "reads": manifest.reads,
+    }
     if json:
-        output.as_json(summary(entry) | details | {"program": program, "pieces": pieces})
+        output.as_json(
+            summary(entry)
+            | details
+            | {"traced_graph": manifest.traced_graph, "program": program, "pieces": pieces}
+        )
         return
     entry_table([entry])
+    if manifest.traced_graph:
+        output.say("\nEach start traces the model, and finds this entry by the traced graph.")
     for title, fields in details.items():
-        output.say()
-        output.table((title.capitalize(), "Value"), sorted(fields.items()))
+        if fields:
+            output.say()
+            output.table((_HEADINGS[title], "Value"), sorted(fields.items()))
     output.say(f"\n# program\n{program}")
     for index, piece in enumerate(pieces):
         output.say(f"# piece_{index}\n{piece}")
@@ -115,7 +130,7 @@ def stats(cache_dir: CacheDir = None, json: Json = False) -> None:
 
 
 def summary(entry: inventory.Listed) -> dict[str, Any]:
-    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds")
+    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds", "inputs")
     listed = {"bytes": entry.bytes, "last_used": entry.last_used}
     return {name: getattr(entry.manifest, name) for name in fields} | listed
 
@@ -129,7 +144,8 @@ def entry_table(entries: list[inventory.Listed]) -> None:
             entry.manifest.compiler,
             output.size(entry.bytes),
             output.moment(entry.last_used),
+            entry.manifest.inputs,
         )
         for entry in entries
     ]
-    output.table(("Entry", "Model", "Batch size", "Compiler", "Size", "Last used"), rows)
+    output.table(("Entry", "Model", "Batch size", "Compiler", "Size", "Last used", "Inputs"), rows)

@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 import graph_backend
-from graph_backend._errors import GraphError, SettingError
+from graph_backend._errors import GraphError, SettingError, is_out_of_resources, summary
 from graph_backend.cli import doctor, inspecting, output, pruning, serving, shipping
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
+    rich_markup_mode=None,  # the rich form shows Python's types, such as <bool> on a switch
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -52,3 +53,8 @@ def main() -> None:
     except (GraphError, OSError) as error:
         output.tell(f"error: {error}")
         sys.exit(2 if isinstance(error, SettingError) else 1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_resources(error):
+            raise
+        output.tell(f"error: {summary(error)}; free some memory, or ask for a smaller KV cache")
+        sys.exit(1)

@@ -9,11 +9,13 @@ import typer
 from rich import progress
 
 from graph_backend import _versions
-from graph_backend._errors import GraphError, SettingError, summary
+from graph_backend._errors import GraphError, ModelError, SettingError, summary
+from graph_backend.cache.explain import batch_sizes_text, candidates
+from graph_backend.cache.layout import Layout
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.runner.request import Sampling
-from graph_backend.settings import Settings, load, parse_options
+from graph_backend.settings import Settings, load, parse_options, text_file
 from graph_backend.settings import parsing as parse
 
 if TYPE_CHECKING:
@@ -21,9 +23,12 @@ if TYPE_CHECKING:
     from graph_backend.runner.engine import Engine
 
 MAX_PROMPTS_BYTES = 64 * 2**20
-EngineName = Annotated[str, text("--engine", "NAME", "Whose graphs: runner or vllm.")]
+EngineName = Annotated[
+    str,
+    text("--engine", "NAME", "Whose graphs: runner or vllm. Arguments of `vllm serve` follow --."),
+]
 VllmArguments = Annotated[
-    list[str] | None, typer.Argument(metavar="[-- VLLM_ARGUMENTS]", help="As for `vllm serve`.")
+    list[str] | None, typer.Argument(metavar="-- VLLM_ARGUMENTS", hidden=True)
 ]
 
 
@@ -46,8 +51,8 @@ def warm(
         rows = [(g["batch_size"], g["status"], (g["id"] or "-")[:12]) for g in report["graphs"]]
         output.table(("Batch size", "Status", "Entry"), rows)
         output.say(_summary(report))
-        for miss in report["misses"]:
-            output.tell(f"miss at batch size {miss['batch_size']}: {miss['summary']}")
+        for where, miss in _distinct_misses(report):
+            output.tell(f"miss at {where}: {miss['summary']}")
     if any(graph["status"] == "miss" for graph in report["graphs"]):
         raise typer.Exit(1)
 
@@ -57,20 +62,25 @@ def explain(
     given: dict[str, Any],
     engine: EngineName = "runner",
     vllm_arguments: VllmArguments = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Also list what follows from a changed setting.")
+    ] = False,
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """For each graph that would miss: the nearest entry, and the fields that differ."""
+    """Say why graphs are not in the cache."""
     report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, look_only=True)
     if json:
         output.as_json(report)
         return
-    for miss in report["misses"]:
-        rank = f" of rank {miss['rank']}" if "rank" in miss else ""
-        against = f"differs from entry {miss['nearest'][:12]}" if miss["differences"] else ""
-        output.say(f"Batch size {miss['batch_size']}{rank}: {against or miss['summary']}")
-        for difference in miss["differences"]:
+    for where, miss in _distinct_misses(report):
+        shown = [each for each in miss["differences"] if verbose or not each["follows"]]
+        against = f"differs from entry {miss['nearest'][:12]}" if shown else miss["summary"]
+        output.say(f"{where.capitalize()}: {against}")
+        for difference in shown:
             output.say(f"  {difference['text']}")
+        if hidden := len(miss["differences"]) - len(shown):
+            output.say(f"  and {hidden} more as a result, which --verbose lists")
     output.say(_summary(report))
 
 
@@ -125,7 +135,7 @@ def _start(
         return warming.start(values, vllm_arguments or (), look_only=look_only)
     if vllm_arguments:
         raise SettingError(f"{vllm_arguments[0]!r} is no option of ours; it needs --engine vllm")
-    settings = load(parse_options(given | {"no_compile": False}))
+    settings = load(parse_options(given) | {"no_compile": False, "must_store": not look_only})
     if not (settings.graph_mode and settings.use_cache):
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
     engine = open_engine(settings)
@@ -155,11 +165,36 @@ def open_engine(settings: Settings) -> "Engine":
 
     if not output.errors.is_terminal:
         transformers.logging.disable_progress_bar()
-    return Engine(settings)
+    try:
+        return Engine(settings)
+    except ModelError:
+        _refuse_entry_name(settings)
+        raise
+
+
+def _refuse_entry_name(settings: Settings) -> None:
+    """`list` shows the names of models that were never loaded from a checkpoint, too."""
+    for manifest in candidates([Layout(settings.cache_dir)]):
+        if manifest.model == settings.model and manifest.kv_plan is None:
+            raise ModelError(
+                f"{settings.model} is not a checkpoint, but the name of entries from capture or "
+                "torch.compile; to see why those miss, run their program with "
+                "VLLM_ASCEND_TRACE_RECOMPILES=1"
+            )
+
+
+def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """One miss for each rank and reason, with the batch sizes that it stands for."""
+    groups: dict[Any, list[dict[str, Any]]] = {}
+    for miss in report["misses"]:
+        groups.setdefault((miss.get("rank"), miss["reason"]), []).append(miss)
+    for (rank, _), misses in groups.items():
+        sizes = batch_sizes_text([miss["batch_size"] for miss in misses])
+        yield sizes + ("" if rank is None else f" of rank {rank}"), misses[0]
 
 
 def _read_prompts(path: str) -> list[str]:
-    lines = parse.text_file("the prompts file", path, MAX_PROMPTS_BYTES).split("\n")
+    lines = text_file.read("the prompts file", path, MAX_PROMPTS_BYTES).split("\n")
     return [line.lstrip("\ufeff") for line in lines if line.strip("\ufeff").strip()]
 
 

@@ -18,12 +18,12 @@ from graph_backend.settings import from_variable
 from graph_backend.settings import parsing as parse
 
 _TIMEOUT_SECONDS = 300
-File = Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")]
-Url = Annotated[str, typer.Argument(metavar="URL", help="A folder, s3://... or any fsspec URL.")]
+File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
+Url = Annotated[str, typer.Argument(metavar="URL", hidden=True)]
 
 
 def export(file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
-    """Write entries and their KV plans to a bundle."""
+    """Write entries and their KV-cache sizes to a zip file."""
     given = from_variable("signing_key"), options.model_label(model)
     _print(
         "Exported", bundle.export(_trusted(cache_dir), parse.path("the bundle", file), *given), json
@@ -33,7 +33,7 @@ def export(file: File, model: Model = None, cache_dir: CacheDir = None, json: Js
 def import_(
     file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False
 ) -> None:
-    """Add a bundle's entries to the cache."""
+    """Add the entries of an exported file to the cache."""
     layout, given = _trusted(cache_dir), (from_variable("signing_key"), options.model_label(model))
     _print(
         "Imported",
@@ -43,14 +43,14 @@ def import_(
 
 
 def push(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
-    """Send the entries that a remote lacks."""
+    """Send the entries that a remote lacks. URL is a folder, s3://... or any fsspec URL."""
     given = from_variable("signing_key"), options.model_label(model)
     remote = _remote(url)
     _print("Pushed", transfer.send(_trusted(cache_dir), remote, *given), json)
 
 
 def pull(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
-    """Fetch the entries that the cache lacks."""
+    """Fetch the entries that the cache lacks. URL is as for `push`."""
     layout, given = _trusted(cache_dir), (from_variable("signing_key"), options.model_label(model))
     remote = _remote(url)
     _print("Pulled", _received(layout, transfer.receive(layout, remote, *given)), json)
@@ -85,7 +85,7 @@ def _print(done: str, moved: transfer.Moved, json: bool) -> None:
         present = f"; {moved.present} were there already" if moved.present else ""
         output.say(
             f"{done} {output.counted(moved.entries, 'entry', 'entries')} and "
-            f"{output.counted(moved.plans, 'KV plan')} ({output.size(moved.bytes)}){present}."
+            f"{output.counted(moved.plans, 'KV-cache size')} ({output.size(moved.bytes)}){present}."
         )
     if moved.refused:
         raise typer.Exit(1)

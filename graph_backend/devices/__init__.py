@@ -1,6 +1,5 @@
 """All that differs by device: identity, memory, defaults and limits."""
 
-import errno
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,8 +9,6 @@ import torch
 from graph_backend.devices import npu
 from graph_backend.devices.base import Device
 from graph_backend.devices.cpu import Cpu
-
-_EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
 
 def choose(wanted: str) -> Device:
@@ -27,15 +24,3 @@ def fork_rng(tensors: Sequence[torch.Tensor]) -> AbstractContextManager[Any]:
     if not devices:
         return torch.random.fork_rng(devices=[])  # type: ignore[no-any-return]
     return torch.random.fork_rng(devices, device_type=devices[0].type)  # type: ignore[no-any-return]
-
-
-def is_out_of_resources(error: BaseException) -> bool:
-    """Memory, disk or file handles: no fault of the graph or the model that was running."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    if isinstance(error, OSError):
-        return error.errno in _EXHAUSTED
-    # The CPU's allocator, and the NPU's runtime, raise a plain RuntimeError.
-    text = str(error).lower()
-    is_allocation = "can't allocate memory" in text or "out of memory" in text
-    return isinstance(error, RuntimeError) and is_allocation

@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from torch import fx
 
-from graph_backend import devices
-from graph_backend._errors import CompileError, GraphError, TraceError, summary
+from graph_backend._errors import CompileError, GraphError, TraceError, is_out_of_resources, summary
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.cache.manifest import (
     Blob,
@@ -190,7 +189,7 @@ class Builder:
         try:
             yield
         except Exception as error:
-            if isinstance(error, GraphError) or devices.is_out_of_resources(error):
+            if isinstance(error, GraphError) or is_out_of_resources(error):
                 raise
             raise CompileError(
                 f"the compiler {self._compiler.name!r} failed on {self._spec.label}: "

@@ -93,7 +93,11 @@ class GraphSet:
             weights = self._unwatched[route.bucket]
         else:
             weights = self._watch.weights(route.bucket)
-        if calling.reads_strides and self._is_users and not all(map(_is_laid_out_as_traced, tensors)):
+        if (
+            calling.reads_strides
+            and self._is_users
+            and not all(map(_is_laid_out_as_traced, tensors))
+        ):
             return self._run_eagerly(call, _BY_LAYOUT)
         if route.graph.written_arguments:
             _require_no_lost_alias(route, tensors)

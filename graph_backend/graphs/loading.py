@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graph_backend import devices
 from graph_backend._counters import count
-from graph_backend._errors import InputError, summary
+from graph_backend._errors import InputError, is_out_of_resources, summary
 from graph_backend._log import warn_once
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.usage import Usage
@@ -129,7 +128,7 @@ class Loader:
         try:
             yield
         except Exception as error:
-            if isinstance(error, InputError) or devices.is_out_of_resources(error):
+            if isinstance(error, InputError) or is_out_of_resources(error):
                 raise
             self._store.reject(manifest, summary(error))
             failed.append(manifest.batch_size)

@@ -1,6 +1,7 @@
 """Finding a model's entries in the cache, and saying why one is not there."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +11,7 @@ import torch
 from graph_backend import _versions
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
-from graph_backend.cache.explain import Explanation, candidates, explain
+from graph_backend.cache.explain import Explanation, batch_sizes_text, candidates, explain
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
@@ -80,8 +81,13 @@ class Lookup:
         count("misses", len(sizes))
         is_asked_for = from_variable("log_misses") or self._settings.no_compile
         if is_asked_for or logger.isEnabledFor(logging.INFO):
-            for size, why in self._explain(sizes, _COMPARED_AT_A_MISS).items():
-                tell(f"miss for {self.spec.label} at batch size {size}: {why}")
+            explained = self._explain(sizes, _COMPARED_AT_A_MISS)
+            by_reason = defaultdict(list)
+            for size, why in explained.items():
+                by_reason[why.reason].append(size)
+            for alike in by_reason.values():
+                where = batch_sizes_text(alike)
+                tell(f"miss for {self.spec.label} at {where}: {explained[alike[0]]}")
 
     def _holds_by_reads(self, manifest: Manifest) -> bool:
         return not manifest.traced_graph and not self.snapshot.differences(manifest.reads)
@@ -99,6 +105,8 @@ class Lookup:
         """`limit` bounds the number of entries that are compared."""
         manifests = candidates(self.store.layouts, limit)
         return {
-            size: explain(self.key(size).ingredients, manifests, self.snapshot.differences)
+            size: explain(
+                self.key(size).ingredients, self.spec.settings, manifests, self.snapshot.differences
+            )
             for size in sizes
         }

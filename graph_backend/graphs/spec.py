@@ -76,6 +76,7 @@ class GraphSpec:
     `opaque_namespace` holds an engine's operators, at which every graph is split.
     `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
     `exemptions` are attributes of an engine's classes that stay out of the key.
+    `is_generated` is for Dynamo's graph as the model, whose attributes mean nothing to a user.
     `unseen` says what `ingredients` should hold and cannot; each start then traces.
     `settings` are those that shape the model, as the user knows them, to explain a miss.
     """
@@ -93,5 +94,6 @@ class GraphSpec:
     opaque_namespace: str | None = None
     kernels: Sequence[Any] = ()
     exemptions: Sequence[Exemption] = ()
+    is_generated: bool = False
     unseen: Sequence[str] = ()
     settings: Mapping[str, str] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from graph_backend import _torch_private as private
 from graph_backend import devices
 from graph_backend._counters import count
-from graph_backend._errors import GraphError, TraceError, summary
+from graph_backend._errors import GraphError, TraceError, is_out_of_resources, summary
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
@@ -132,7 +132,7 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
     except GraphError:
         raise
     except Exception as error:
-        if devices.is_out_of_resources(error):
+        if is_out_of_resources(error):
             raise
         raise TraceError(_explained(spec.label, error)) from error
     finally:

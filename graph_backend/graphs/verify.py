@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graph_backend import devices
-from graph_backend._errors import CompileError, InputError, summary
+from graph_backend._errors import CompileError, InputError, is_out_of_resources, summary
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
@@ -121,7 +121,7 @@ class Verifier:
             try:
                 return self._spec.model(*args, **kwargs)
             except Exception as error:
-                if devices.is_out_of_resources(error):
+                if is_out_of_resources(error):
                     raise
                 raise InputError(
                     f"{self._spec.label} fails on its example inputs: {summary(error)}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from graph_backend._errors import ModelError, SettingError, summary
+from graph_backend._errors import ModelError, SettingError, is_out_of_resources, summary
 from graph_backend.runner import attention, experts
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
@@ -117,6 +117,8 @@ def refusing(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_out_of_resources(error):
+            raise
         raise ModelError(
             f"the runner cannot serve {name}: {summary(error)}; choose another architecture"
         ) from error

@@ -13,6 +13,7 @@ from graph_backend._errors import InputError, ModelError, summary
 from graph_backend._log import logger
 
 Prompt = str | Sequence[int]
+_CHARACTERS_A_TOKEN = 16  # more than most text has
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
@@ -25,7 +26,10 @@ class Checkpoint:
         self.name = os.path.abspath(folder) if is_local else name
         if (is_local and not (folder / "config.json").exists()) or os.path.isfile(folder):
             raise ModelError(f"{name} is no folder with a config.json; give a checkpoint's folder")
-        with self._loading("configuration", "check the name or the folder, and the network"):
+        if not is_local and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise ModelError(f"there is no folder {name}; give a checkpoint's folder or hub name")
+        fix = "check its config.json" if is_local else "it is no folder here, so check its hub name"
+        with self._loading("configuration", fix):
             self.config = transformers.AutoConfig.from_pretrained(
                 self.name, trust_remote_code=False
             )
@@ -73,6 +77,17 @@ class Checkpoint:
             )
         encoded = self.tokenizer(prompt, add_special_tokens=not chat, verbose=False)
         return self._checked_ids(encoded["input_ids"])
+
+    def is_far_over(self, prompt: Prompt, max_tokens: int) -> bool:
+        """Tokenizing takes some 200 bytes a character, so a long text is tried by its start."""
+        if not isinstance(prompt, str) or self.tokenizer is None:
+            return False
+        length = _CHARACTERS_A_TOKEN * max_tokens
+        while length < len(prompt):
+            if len(self.encode(prompt[:length], chat=False)) > 2 * max_tokens:
+                return True
+            length *= 2
+        return False
 
     def decode(self, token_ids: Sequence[int]) -> str:
         if self.tokenizer is None:

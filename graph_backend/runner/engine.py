@@ -49,16 +49,23 @@ class Engine:
         self._observing = from_variable("log_step_times")
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
-        encoded = [self.checkpoint.encode(prompt, chat=chat) for prompt in prompts]
-        for number, tokens in enumerate(encoded, 1):
+        encoded = []
+        for number, prompt in enumerate(prompts, 1):
+            if self.checkpoint.is_far_over(prompt, self.max_model_len):
+                raise self._too_long(number, f"over {2 * self.max_model_len}")
+            tokens = self.checkpoint.encode(prompt, chat=chat)
             if not tokens:
                 raise InputError(f"prompt {number} is empty; give it at least one token")
             if len(tokens) >= self.max_model_len:
-                raise InputError(
-                    f"prompt {number} has {len(tokens)} tokens, and max_model_len is "
-                    f"{self.max_model_len} with the reply; shorten it or raise max_model_len"
-                )
+                raise self._too_long(number, len(tokens))
+            encoded.append(tokens)
         return encoded
+
+    def _too_long(self, number: int, tokens: object) -> InputError:
+        return InputError(
+            f"prompt {number} has {tokens} tokens, and max_model_len is {self.max_model_len} "
+            "with the reply; shorten it or raise max_model_len"
+        )
 
     @torch.inference_mode(False)
     def load(self, *, writable: bool = True) -> None:
@@ -113,6 +120,13 @@ class Engine:
             example=lambda size: Call(dummy_runs.decode_inputs(size)),
             axes=[[0]] * 5,
             ingredients={"kv_cache_bytes": str(plan.bytes)},
+            settings={
+                "max_model_len": str(self.max_model_len),
+                "dtype": str(self.steps.model.dtype).removeprefix("torch."),
+                "block_size": str(self.steps.block_size),
+                "max_num_seqs": str(self.max_rows),
+                "kv_cache_memory_bytes": str(self.settings.kv_cache_memory_bytes or "auto"),
+            },
             kv_plan=plan.id,
             scratch=dummy_runs.scratch,
             validate=dummy_runs.require_stock_result,

@@ -1,7 +1,6 @@
 """Values as people type them. `name` is the setting, as the error should spell it."""
 
 import ast
-import codecs
 import difflib
 import json
 import math
@@ -39,13 +38,6 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float16", "half", "fp16"), "float16"),
 }
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def _refuse(name: str, value: object, wanted: str) -> SettingError:
@@ -192,29 +184,3 @@ def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> N
             near = nearest(word, known)
             fix = f"did you mean {near!r}?" if near else f"use one of {', '.join(known)}"
             raise SettingError(f"unknown {what} {word!r}; {fix}")
-
-
-def text_file(name: str, given: object, limit: int) -> str:
-    """A file's text with plain line ends, from UTF-8, UTF-16 or UTF-32."""
-    where = path(name, given)
-    try:
-        with where.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise SettingError(f"cannot read {name} {where}: {error.strerror}") from error
-    if len(data) > limit:
-        raise SettingError(f"{name} {where} is over the limit of {limit >> 20} MiB; split it")
-    encoding = next((to for mark, to in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data:
-        # UTF-16 without a mark: spaces and line ends have their zero byte on one side.
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SettingError(
-            f"line {line} of {name} {where} is not UTF-8 or UTF-16; save the file as UTF-8"
-        ) from error
-    if "\0" in text:
-        raise SettingError(f"{name} {where} is not text; save it as UTF-8")
-    return re.sub(r"\r+\n|\r", "\n", text)

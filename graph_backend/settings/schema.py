@@ -164,6 +164,7 @@ class Settings(Schema):
     use_cache: Annotated[
         bool, Source(parse.switch, keys=("use_cached_npu_graph", f"{GROUP}.use_cached_graph"))
     ] = True
+    must_store: bool = False  # set by `warm`, whose only result is what it stores
     no_compile: Annotated[
         bool,
         Source(
@@ -194,8 +195,8 @@ class Settings(Schema):
 
     def buckets(self, world_size: int = 1) -> tuple[int, ...]:
         """The batch sizes that get a graph. The last is the most sequences in one step."""
-        largest = self.max_num_seqs or _DEFAULT_MAX_NUM_SEQS
         sizes = self.batch_sizes
+        largest = self.max_num_seqs or (sizes[-1] if sizes else _DEFAULT_MAX_NUM_SEQS)
         if not sizes:
             first = max(4, world_size) if self.double_batch_sizes else 1
             sizes = tuple(first << power for power in range(largest.bit_length()))

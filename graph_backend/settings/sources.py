@@ -8,6 +8,7 @@ from typing import Any
 import platformdirs
 
 from graph_backend._errors import SettingError
+from graph_backend._log import warn_once
 from graph_backend.settings import additional_config, config_file
 from graph_backend.settings import parsing as parse
 from graph_backend.settings.schema import ProcessSettings, Settings
@@ -22,16 +23,20 @@ def load(given: Mapping[str, Any]) -> Settings:
     """`given` holds settings by name, and perhaps `additional_config`. A None is not given."""
     options = {name: value for name, value in given.items() if value is not None}
     ours, _ = additional_config.split(options.pop("additional_config", None))
-    if "batch_sizes" in options:
-        sizes = options["batch_sizes"] = parse.batch_sizes("batch_sizes", options["batch_sizes"])
-        options.setdefault("max_num_seqs", sizes[-1])
     values = additional_config.values(ours) | options
     values["cache_dir"] = cache_root(values.get("cache_dir"))
     spellings = {}
     for name, source in Settings.sources().items():
         if name not in values and source.variable and (text := _variable(source.variable)):
             values[name], spellings[name] = text, source.variable
-    return Settings.create(values, spellings)
+    settings = Settings.create(values, spellings)
+    largest = settings.buckets()[-1]
+    if dropped := [size for size in settings.batch_sizes or () if size > largest]:
+        warn_once(
+            f"the batch sizes {dropped} get no graph, since max_num_seqs is {largest}; "
+            "raise it, or leave them out"
+        )
+    return settings
 
 
 def parse_options(given: Mapping[str, Any]) -> dict[str, Any]:

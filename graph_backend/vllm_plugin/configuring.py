@@ -34,6 +34,7 @@ def settings_of(vllm_config: Any, device: str) -> Settings:
             "max_num_seqs": vllm_config.scheduler_config.max_num_seqs,
             "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes or None,
             "kv_budget": ours.get("kv_budget"),
+            "must_store": ours.get("look_only") is False,
             "captured_by_engine": device == "npu",
         }
     )

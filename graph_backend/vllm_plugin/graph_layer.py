@@ -134,6 +134,12 @@ class GraphLayer:
             example=example,
             axes=[[0], [0]],
             ingredients=identity.ingredients(self._vllm_config, self._rank) | sizes,
+            settings={
+                "max_model_len": str(model.max_model_len),
+                "dtype": str(model.dtype).removeprefix("torch."),
+                "max_num_seqs": str(self._sizes[-1]),
+                "kv_cache_memory_bytes": str(self._settings.kv_cache_memory_bytes or "auto"),
+            },
             kv_plan=self._kv.plan.id,
             context=functools.partial(dummy_run.step, self._vllm_config),
             opaque_namespace="vllm",

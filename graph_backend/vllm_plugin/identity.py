@@ -14,6 +14,7 @@ from graph_backend.graphs.key.exemptions import ALL, Exemption
 _ATTENTION = "vllm.model_executor.layers.attention_layer_base.AttentionLayerBase"
 EXEMPTIONS = (
     Exemption("vllm.config.*", ALL, "Holds paths and ports; `ingredients` names what else counts"),
+    Exemption("vllm.config.model.ModelConfig", "model", "Its location", even_if_named=True),
     Exemption(_ATTENTION, "impl kv_cache", "Attention lies outside the graphs", even_if_named=True),
     Exemption("torch.Tensor", "weight_loader _weight_loader", "Used only to load the weights"),
     Exemption("vllm.*.WeightsMapper", ALL, "Used only to load the weights"),

@@ -73,7 +73,7 @@ def _engine_args(values: Mapping[str, Any], arguments: Sequence[str]) -> Any:
         values = {"max_num_seqs": sizes[-1], **values}
     flags = [f"--{name.replace('_', '-')}={values[name]}" for name in _AS_IN_VLLM if name in values]
     if "additional_config" in values:
-        flags.append(f"--additional-config={json.dumps(values['additional_config'])}")
+        flags.append(f"--additional-config={json.dumps(values['additional_config'], default=str)}")
     parser = make_arg_parser(FlexibleArgumentParser(prog="graph-cache warm --engine vllm ... --"))
     engine_args = AsyncEngineArgs.from_cli_args(parser.parse_args([*flags, *arguments]))
     ours, others = additional_config.split(engine_args.additional_config)

@@ -55,7 +55,16 @@ _IMPURE = frozenset(
         "numpy.fromfile",
     ]
 )
-_PURE = frozenset({"posix.fspath", "sys.intern", "sys.exc_info", "sys.getrecursionlimit"})
+_PURE = frozenset(
+    {
+        "posix.fspath",
+        "io.text_encoding",
+        "_io.text_encoding",
+        "sys.intern",
+        "sys.exc_info",
+        "sys.getrecursionlimit",
+    }
+)
 
 _ASKS_FOR_STATE = re.compile(r"_?(get|is|are|current|initial)_|.*(_count|_enabled)$")
 # The key holds the answer, or each trace gets the same one, or it depends on the arguments alone.

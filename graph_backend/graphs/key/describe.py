@@ -291,6 +291,9 @@ class Description:
                 self.facts[f"{path}.<order of {group}>"] = digest(" ".join(members.keys()))
         for group in private.MODULE_HOOKS:
             self.add_hooks(f"{path}.{group}", attributes[group])
+            for index, key in enumerate(attributes[group]):
+                options = [name for name in private.MODULE_HOOK_OPTIONS if key in attributes[name]]
+                self.facts[f"{path}.{group}.{index}.<options>"] = " ".join(options)
 
     def _attributes(
         self,

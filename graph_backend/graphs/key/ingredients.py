@@ -33,7 +33,9 @@ class Keys:
         self._toolchain = toolchain()
         self._device = npu.identity() if device == "npu" else {}
         self._modes = modes(device)
-        self._model = model(snapshot.facts)
+        self._model = {"structure": digest_json(snapshot.facts)}
+        if not spec.is_generated:
+            self._model |= _named(snapshot.facts)
         self._inputs = {size: _inputs(spec, size) for size in spec.batch_sizes}
         self._identity = functools.cache(lambda compiler: compiler.identity())
         self._spec = spec
@@ -86,14 +88,14 @@ def autocast(device: str) -> str:
     return str(torch.get_autocast_dtype(device)) if is_on else "off"
 
 
-def model(facts: Mapping[str, str]) -> dict[str, str]:
-    """One digest of all facts, and the facts themselves for `explain`, repeated layers merged."""
+def _named(facts: Mapping[str, str]) -> dict[str, str]:
+    """The model's facts for `explain` and `show`, with repeated layers merged."""
     groups: dict[str, list[str]] = {}
     for path, fact in facts.items():
         if path.startswith("model"):
             groups.setdefault(_INDEX.sub(".*", path), []).append(fact)
     outermost = sorted(groups, key=lambda name: name.count("."))[:_MOST_NAMED]
-    return {name: _shown(groups[name]) for name in outermost} | {"structure": digest_json(facts)}
+    return {name: _shown(groups[name]) for name in outermost}
 
 
 def extra(value: object) -> tuple[dict[str, str], list[str]]:

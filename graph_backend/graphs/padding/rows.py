@@ -134,9 +134,12 @@ class _Follower:
             return None  # a later operator may put the rows back
         if name in ("select", "slice") and (given.get("index") or given.get("start") or 0) < 0:
             raise RowsMixError  # counted from the end
-        indices = pytree.tree_leaves([given.get("index"), given.get("indices")])
+        indices = [given.get("index") or given.get("indices")]
+        if name == "index":
+            varying = self._varying(given["self"])
+            indices = [each for at, each in enumerate(given["indices"]) if at in varying]
         is_lookup = name in operators.LOOKUPS
-        if is_lookup and not self._from_data.isdisjoint(indices):
+        if is_lookup and not self._from_data.isdisjoint(pytree.tree_leaves(indices)):
             raise UndecidedError  # an index may be negative, and so count from the end
         self.flow.unproven.append(node)
         if not is_lookup and self._has_rows(node) and "." not in name:

@@ -1,0 +1,396 @@
+"""The key fails closed. The model is `x.clamp(max=limit)`, and its examples never reach the limit.
+
+So only the key can tell that the limit has changed: no comparison with eager would.
+"""
+
+import builtins
+import datetime
+import importlib
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.models import TINY
+from support.processes import NO_BUILDING, script, write
+
+import graph_backend
+from graph_backend import GraphError
+
+# How to make a value of a limit, and how to get the limit back.
+VALUES = {
+    "int": ("{}", "{}"),
+    "str": ("str({})", "int({})"),
+    "bytearray": ("bytearray([{}])", "{}[0]"),
+    "array": ("array.array('i', [{}])", "{}[0]"),
+    "numpy": ("numpy.full(2, {})", "int({}[1])"),
+    "numpy objects": ("numpy.array([[{}], None], dtype=object)", "{}[0][0]"),
+    "numpy scalar": ("numpy.float32({})", "float({})"),
+    "decimal": ("decimal.Decimal({})", "int({})"),
+    "fraction": ("fractions.Fraction({})", "int({})"),
+    "date": ("datetime.date(2020, 1, {})", "{}.day"),
+    "datetime": ("datetime.datetime(2020, 1, 1, {})", "{}.hour"),
+    "path": ("pathlib.Path(str({}))", "int({}.name)"),
+    "pattern": ("re.compile('a' * {})", "len({}.pattern)"),
+    "range": ("range({})", "len({})"),
+    "slice": ("slice({})", "{}.stop"),
+    "set of tuples": ("set([({},)])", "min({})[0]"),
+    "enum": ("enum.Enum('Limit', [('IT', {})]).IT", "{}.value"),
+    "class": ("type('Limit', (), dict(_it={}))", "{}._it"),
+    "int subclass": ("Tagged({})", "{}.tag"),
+    "exception": ("ValueError({})", "{}.args[0]"),
+    "itemgetter": ("operator.itemgetter({})", "{}(range(20))"),
+    "iterator": ("itertools.repeat({})", "next({})"),
+    "generator": ("(n for n in [{}] * 999)", "next({})"),
+    "buffer": ("io.StringIO(str({}))", "int({}.getvalue())"),
+    "memoryview": ("memoryview(bytes([{}]))", "{}[0]"),
+    "ctypes": ("ctypes.c_int({})", "{}.value"),
+    "file": ("saved({})", "int(open({}).read())"),
+    "variable": ("exported({})", "int(os.environ[{}])"),
+    "all variables": ("exported({})", "int(dict(os.environ)[{}])"),
+    "module": ("as_module({})", "{}.limit"),
+}
+HOLDERS = {
+    "list": ("[0, {}]", "{}[1]"),
+    "tuple keys": ("dict([((0, 0), {}), ((0, 1), 1)])", "{}[0, 0]"),
+    "keys that look alike": ("dict([(1, {}), ('1', 0)])", "{}[1]"),
+    "deque": ("collections.deque([{}])", "{}[0]"),
+    "default factory": ("collections.defaultdict(constant({}))", "{}.default_factory()"),
+    "mapping proxy": ("types.MappingProxyType(dict(it={}))", "{}['it']"),
+    "namespace": ("types.SimpleNamespace(it={})", "{}.it"),
+    "named tuple": ("Pair(0, {})", "{}.second"),
+    "slots": ("Slotted({})", "{}.get()"),
+    "closure": ("constant({})", "{}()"),
+    "bound method": ("[{}].__getitem__", "{}(0)"),
+    "partial": ("functools.partial(identity, {})", "{}()"),
+    "weak reference": ("weakly({})", "{}().get()"),
+    "context variable": ("contextvars.ContextVar('it', default={})", "{}.get()"),
+    "thread local": ("local({})", "{}.it"),
+    "cache": ("cached({})", "{}()"),
+}
+# A statement that puts `value` there, and an expression of `forward` that finds it.
+PLACES = {
+    "attribute": ("model.it = value", "self.it"),
+    "an exempt name": ("model.eos_token_id = value", "self.eos_token_id"),
+    "an exempt attribute": (
+        "model.it = transformers.PreTrainedConfig(); vars(model.it)['_name_or_path'] = value",
+        "self.it._name_or_path",
+    ),
+    "submodule": ("model.inner.it = value", "self.inner.it"),
+    "weight": ("model.inner.weight.it = value", "self.inner.weight.it"),
+    "class": ("Model._it = staticmethod(constant(value))", "self._it()"),
+    "installed class": ("library.Base._it = [value]", "self._it[0]"),
+    "installed method": ("library.Base.helper = lambda self: value", "self.helper()"),
+    "installed table": ("library.TABLE['it'] = value", "library.look_up()"),
+    "global": ("globals()['IT'] = value", "IT"),
+    "computed global": ("globals()['IT'] = value", "globals()['I' + 'T']"),
+    "late import": ("library.IT = value", "import_late()"),
+    "sys.modules": ("library.IT = value", "sys.modules['library'].IT"),
+    "import_module": ("library.IT = value", "importlib.import_module('library').IT"),
+    "builtin": ("builtins.IT = value", "IT"),
+    "default argument": ("with_default.__defaults__ = (value,)", "with_default()"),
+    "function attribute": ("identity.it = value", "identity.it"),
+    "decorated": ("model.it = torch.no_grad()(constant(value))", "self.it()"),
+}
+LIBRARY = """
+    import torch
+    TABLE = {}
+    class Base(torch.nn.Module):
+        def helper(self): ...
+    def look_up():
+        return TABLE["it"]
+    """
+PROGRAM = """
+    import array, builtins, collections, contextvars, ctypes, datetime, decimal, enum, fractions
+    import functools, importlib, io, itertools, operator, os, pathlib, re, sys, threading, types
+    import weakref, numpy, torch, transformers, library
+
+    Pair, KEPT = collections.namedtuple("Pair", "first second"), []
+    class Tagged(int):
+        def __new__(cls, tag):
+            self = super().__new__(cls)
+            self.tag = tag
+            return self
+    class Slotted:
+        __slots__ = ("__it", "__weakref__")
+        def __init__(self, it): self.__it = it
+        def get(self): return self.__it
+    def identity(it): return it
+    def constant(it): return lambda: it
+    def with_default(it=None): return it
+    def import_late():
+        from library import IT
+        return IT
+    def saved(limit):
+        pathlib.Path(__file__).with_name("limit").write_text(str(limit))
+        return str(pathlib.Path(__file__).with_name("limit"))
+    def exported(limit):
+        os.environ["LIMIT"] = str(limit)
+        return "LIMIT"
+    def as_module(limit):
+        module = types.ModuleType("made")
+        module.limit = limit
+        return module
+    def weakly(it):
+        KEPT.append(Slotted(it))
+        return weakref.ref(KEPT[-1])
+    def local(it):
+        held = threading.local()
+        held.it = it
+        return held
+    def cached(it):
+        once = [it]
+        function = functools.cache(lambda: once.pop())
+        function()
+        return function
+
+    class Model(library.Base):
+        def __init__(self):
+            super().__init__()
+            self.inner = torch.nn.Linear(1, 1)
+        def forward(self, x):
+            return x.clamp(max={limit})
+    def build(limit):
+        model, value = Model(), {value}
+        {store}
+        return model
+    """
+
+
+def capture(model, **more):
+    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [2], compiler="fx", **more)
+
+
+def limit_of(graphs):
+    return graphs(torch.full((2, 2), 99.0))[0, 0].item()
+
+
+def assert_follows_the_limit(value, holders, place):
+    store, found = PLACES[place]
+    made = VALUES[value][0].format("limit")
+    for holder in holders:
+        made = HOLDERS[holder][0].format(made)
+    for holder in reversed(holders):
+        found = HOLDERS[holder][1].format(found)
+    source = PROGRAM.format(value=made, store=store, limit=VALUES[value][1].format(found))
+    with tempfile.TemporaryDirectory() as name:
+        (site := Path(name, "site-packages")).mkdir()
+        write(site / "library.py", LIBRARY)
+        write(Path(name, "program.py"), source)
+        before = graph_backend.stats()
+        for limit in (6, 8, 6):
+            with (
+                patch.object(sys, "path", [name, str(site), *sys.path]),
+                patch.dict("os.environ"),
+                patch.object(builtins, "IT", None, create=True),
+            ):
+                model = importlib.import_module("program").build(limit)
+                try:
+                    assert limit_of(capture(model, cache_dir=Path(name, "cache"))) == limit
+                finally:
+                    del sys.modules["program"], sys.modules["library"]
+    counted = {name: count - before[name] for name, count in graph_backend.stats().items()}
+    assert (counted["compiles"], counted["hits"], counted["damaged"]) == (2, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("value", "holders", "place"),
+    [
+        *((value, [], "attribute") for value in VALUES),
+        *(("int", [holder], "attribute") for holder in HOLDERS),
+        *(("int", [], place) for place in PLACES),
+    ],
+    ids=str,
+)
+def test_each_kind_of_value_and_place(value, holders, place):
+    assert_follows_the_limit(value, holders, place)
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from(list(VALUES)),
+    st.lists(st.sampled_from(list(HOLDERS)), max_size=3),
+    st.sampled_from(list(PLACES)),
+)
+def test_any_value_anywhere(value, holders, place):
+    assert_follows_the_limit(value, holders, place)
+
+
+STARTS = """
+    import datetime, functools, json, os, pathlib, sys, torch, graph_backend, library
+    limit, extra_key = int(sys.argv[1]), None
+    class Model(library.Base):
+        def forward(self, x):
+            return x.clamp(max={limit})
+    model = Model()
+    {setup}
+    graphs = graph_backend.capture(
+        model, lambda n: torch.rand(n, 2), [2], compiler="fx", extra_key=extra_key
+    )
+    print(json.dumps([graphs(torch.full((2, 2), 99.0))[0, 0].item(), graph_backend.stats()]))
+    """
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Runs a program as a process, with `library` installed."""
+    (site := tmp_path / "site-packages").mkdir()
+    write(site / "library.py", LIBRARY)
+
+    def run(limit, found, setup="", **how):
+        program = write(tmp_path / "program.py", STARTS.format(limit=found, setup=setup))
+        return script(program, limit, env={"PYTHONPATH": site}, cwd=tmp_path, **how)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("found", "setup"),
+    [
+        ("self.eos_token_id", "model.eos_token_id = limit"),
+        ("self.table[0, 0]", "model.table = {(0, 0): limit, (0, 1): 0}"),
+        ("self.helper()", "library.Base.helper = lambda self, limit=limit: limit"),
+        (
+            "torch.nn.GELU()(x).size(0) + 4",
+            "torch.nn.functional.gelu = eval(f'lambda x, **_: x.new_ones({limit - 4})')",
+        ),
+    ],
+)
+def test_what_can_be_described_needs_no_trace(start, found, setup):
+    assert [start(limit, found, setup).json[0] for limit in (6, 8)] == [6, 8]
+    assert start(8, found, setup, prelude=NO_BUILDING).json[0] == 8
+
+
+@pytest.mark.parametrize(
+    ("found", "setup", "reason"),
+    [
+        (
+            "get()",
+            "given = [limit]; get = functools.cache(lambda: given.pop()); get()",
+            "has results in a functools cache",
+        ),
+        (
+            "int(pathlib.Path('limit').read_text())",
+            "pathlib.Path('limit').write_text(str(limit)); extra_key = datetime.datetime.min",
+            "program.py:6 calls open",
+        ),
+        ("torch.get_num_threads()", "torch.set_num_threads(limit)", "calls get_num_threads"),
+        (
+            "self.it[0]",
+            "model.it = memoryview(bytes([limit]))",
+            "model.it is a builtins.memoryview",
+        ),
+    ],
+)
+def test_what_cannot_is_traced_but_not_compiled_again(start, found, setup, reason):
+    assert [start(limit, found, setup).json[0] for limit in (6, 8)] == [6, 8]
+    again = start(8, found, setup)
+    limit, stats = again.json
+    assert (limit, stats["hits"], stats["traces"], stats["pieces_compiled"]) == (8, 1, 1, 0)
+    assert again.err.count("is traced at each start") == again.err.count(reason) == 1
+
+
+@pytest.mark.parametrize(
+    ("edited", "source"),
+    [
+        ("library.py", "def limit():\n    return {}"),
+        ("constants.py", "TABLE = dict(limit={})"),
+    ],
+)
+def test_an_edit_to_an_installed_library(start, tmp_path, edited, source):
+    library = "import constants\ndef limit():\n    return constants.TABLE['limit']\n"
+    for limit in (6, 8):
+        write(tmp_path / "site-packages/constants.py", "")
+        write(tmp_path / "site-packages/library.py", textwrap.dedent(LIBRARY) + library)
+        with (tmp_path / "site-packages" / edited).open("a") as file:
+            file.write(source.format(limit))
+        got, stats = start(0, "library.limit()").json
+        assert (got, stats["traces"], stats["damaged"]) == (limit, 1, 0)
+
+
+def test_an_extra_key_of_any_kind_counts(counts, caplog):
+    for day in (1, 2, 1):
+        capture(torch.sin, extra_key=datetime.datetime(2020, 1, day))
+    assert (counts("compiles"), counts("traces")) == (2, 2)
+    capture(torch.sin, extra_key=iter([]))
+    assert "extra_key is a builtins.list_iterator" in caplog.text
+
+
+def test_an_operator_that_is_traced_through():
+    limits = [6]
+    with torch.library._scoped_library("key_tests", "DEF") as library:
+        library.define("limited(Tensor x) -> Tensor")
+        library.impl("limited", lambda x: x.clamp(max=limits[0]), "CompositeImplicitAutograd")
+        for limits[0] in (6, 8):
+            assert limit_of(capture(lambda x: torch.ops.key_tests.limited(x))) == limits[0]
+
+
+def test_a_counter_that_a_graph_would_freeze_is_refused():
+    counter = iter(range(6, 99))
+    with pytest.raises(GraphError, match="computes otherwise at each call"):
+        capture(lambda x: x.clamp(max=next(counter)))
+
+
+def test_padding_is_decided_again_for_an_entry_that_was_found_by_its_trace(tmp_path, counts):
+    def model(x):
+        return x * (x.shape[0] if (tmp_path / "mixes").exists() else 2)
+
+    assert capture(model)(torch.ones(1, 2)).tolist() == [[2, 2]]
+    (tmp_path / "mixes").touch()
+    with pytest.raises(GraphError, match="cannot be padded"):
+        capture(model)(torch.ones(1, 2))
+    assert counts("hits") == 1
+
+
+@pytest.mark.parametrize("family", ["bert", "llama", "vit", "resnet"])
+def test_stock_models_need_no_trace(family, tmp_path):
+    sizes = {"vit": TINY | {"image_size": 32}, "resnet": {"hidden_sizes": [8], "depths": [1]}}
+    config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes.get(family, TINY))
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
+    program = write(
+        tmp_path / "program.py",
+        """
+        import json, torch, transformers, graph_backend
+        model = transformers.AutoModel.from_pretrained("model")
+        def inputs(n):
+            if model.main_input_name == "pixel_values":
+                return torch.rand(n, 3, 32, 32)
+            return torch.randint(100, (n, 5)), torch.ones(n, 5, dtype=torch.long)
+        # The second capture comes after a trace in one start, and after none in the other.
+        for sizes in ([2], [3]):
+            graph_backend.capture(model, inputs, sizes, compiler="fx")
+        print(json.dumps(graph_backend.stats()))
+        """,
+    )
+    assert "traced at each start" not in script(program, cwd=tmp_path).ok().err
+    assert script(program, cwd=tmp_path, prelude=NO_BUILDING).json["hits"] == 2
+
+
+def test_changes_after_capture_to_a_class_a_closure_or_a_set_are_refused():
+    shift = 0
+
+    class Model(torch.nn.Module):
+        limit, made = 6, 0
+
+        def forward(self, x):
+            return x.clamp(max=self.limit + shift + len(self.extras))
+
+    def shifted():
+        nonlocal shift
+        shift = 1
+
+    model = Model()
+    model.extras = set()
+    for change in (lambda: setattr(Model, "limit", 8), shifted, lambda: model.extras.add(1)):
+        graphs = capture(model)
+        Model.made += 1  # no forward pass reads it
+        assert limit_of(graphs) == Model.limit + shift
+        change()
+        with pytest.raises(GraphError, match="changed after capture"):
+            limit_of(graphs)

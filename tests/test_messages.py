@@ -1,0 +1,60 @@
+"""What the command line says to someone who is new to it."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from support.models import TINY
+from support.processes import cli
+
+from graph_backend.cli.main import app
+
+
+def test_explain_names_the_setting_and_its_effects_only_on_request(tiny):
+    cli("warm", *tiny, "--max-model-len", 128).ok()
+    changed = [*tiny[:-1], "--max-model-len", 64]
+    heading, setting, hidden, _ = cli("explain", *changed).ok().out.splitlines()
+    assert heading.startswith("Batch sizes 1, 2: differs from entry")
+    assert (setting, "--verbose" in hidden) == ("  max_model_len 128 -> 64", True)
+    verbose = cli("explain", *changed, "--verbose").ok().out.splitlines()
+    assert (verbose[1], "  model.table_width 8 -> 4" in verbose) == (setting, True)
+    assert max(map(len, verbose)) <= 100
+    [logged] = [line for line in cli("warm", *changed).ok().err.splitlines() if "miss" in line]
+    assert logged.endswith("): max_model_len 128 -> 64")
+
+
+def test_a_cold_start_gives_its_reason_once(tiny):
+    logged = cli("warm", *tiny, "--batch-sizes", "1,2,4,8").ok().err
+    assert logged.count("miss for") == logged.count("at batch sizes 1, 2, 4, 8: ") == 1
+
+
+@torch.no_grad()
+def test_entries_of_torch_compile_have_the_models_name_and_their_shapes():
+    torch.compiler.reset()
+    model = transformers.BertModel(transformers.BertConfig(**TINY)).eval()
+    fast = torch.compile(model, backend="ascend_graph", dynamic=False, options={"compiler": "fx"})
+    for length in (3, 5):
+        fast(torch.ones(2, length, dtype=torch.long))
+    _, *rows = cli("list").ok().out.splitlines()
+    assert [(row.split()[1], row.partition("int64")[2]) for row in rows] == [
+        ("BertModel", "[2, 3]"),
+        ("BertModel", "[2, 5]"),
+    ]
+    shown = cli("show", rows[0].split()[0]).ok().out.partition("# program")[0]
+    assert not re.search(r"builtins\.method|training|Value\n\n", shown)
+    refused = cli("explain", "--model", "BertModel", env={"HF_HUB_OFFLINE": 1}).refusal()
+    assert "BertModel is not a checkpoint" in refused
+
+
+def test_a_folder_that_is_not_there():
+    assert "there is no folder ./nope" in cli("warm", "--model", "./nope").refusal()
+
+
+@pytest.mark.parametrize(
+    "command", ["", *(each.name or each.callback.__name__ for each in app.registered_commands)]
+)
+def test_help_has_no_word_that_only_we_know(command):
+    shown = cli(*command.split(), "--help").ok().out
+    assert "Usage:" in shown
+    assert not re.search(r"<(bool|list|str|path)|KV plan|leftover|\bmend", shown)
