@@ -40,6 +40,8 @@ def measure(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         "dtype": given.dtype,
         "cold_seconds": {name: spread(each["start"] for each in cold[name]) for name in cold},
         "warm_seconds": {name: spread(each["start"] for each in warm[name]) for name in homes},
+        "cold_process_seconds": {n: spread(each["process"] for each in cold[n]) for n in cold},
+        "warm_process_seconds": {n: spread(each["process"] for each in warm[n]) for n in warm},
         "step_ms": {
             name: {size: spread(s["steps"][size] for s in starts) for size in starts[0]["steps"]}
             for name, starts in stepped.items()

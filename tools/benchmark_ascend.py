@@ -1,7 +1,8 @@
 """The host's share of a start on the Ascend path, beside torchair's own `cache_compile`.
 
 Both run the vendor's Python over the tests' stand-in for the native code, so this is host time
-only: tracing, converting, storing and loading. Time in the stand-in device is left out.
+only: tracing, converting, storing and loading. Running GE's graphs is left out on both
+sides. Our comparisons with eager are counted, although their operators run on the CPU here.
 """
 
 import functools
@@ -46,7 +47,6 @@ def start(name: str, folder: str, model: str) -> float:
     import torchair.ops._npu_fused_infer_attention_score
 
     from graph_backend.compilers.ascend import ge
-    from graph_backend.graphs.verify import Verifier
     from graph_backend.runner import attention, steps
     from graph_backend.runner.engine import Engine
     from graph_backend.settings import load, parse_options
@@ -57,8 +57,6 @@ def start(name: str, folder: str, model: str) -> float:
     clock = HostClock()
     clock.leave_out(torch_npu.graph_engine.TorchNpuGraphBase, "run")
     if name == "ours":
-        clock.leave_out(Verifier, "_eager")
-        clock.leave_out(steps.DummyRuns, "require_stock_result")
         engine.prepare()
         return clock.seconds()
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measuring import Target, arguments_or_start, report, run, spread
+from measuring import Target, arguments_or_start, process_seconds, report, run, spread
 
 NEW_TOKENS = 48
 MODES = {
@@ -26,18 +26,21 @@ LOCAL = {
 def start(mode: str, model: str) -> dict[str, Any]:
     import vllm
     from vllm.v1.executor import Executor
+    from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-    # Every route makes its graphs ready in this one call to the workers.
-    call, seconds = Executor.compile_or_warm_up_model, []
+    # The profiling run is no part of compiling, and only vLLM's own route would make one.
+    StandaloneCPUModelRunner.profile_run = lambda self: None
+    warm_up, began = Executor.compile_or_warm_up_model, []
 
     def timed(self: Any) -> Any:
-        started = time.perf_counter()
-        result = call(self)
-        seconds.append(time.perf_counter() - started)
-        return result
+        began.append(time.perf_counter())
+        return warm_up(self)
 
     Executor.compile_or_warm_up_model = timed
     llm = vllm.LLM(model, dtype="float32", max_num_seqs=8, max_model_len=2048, **MODES[mode])
+    first = vllm.SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+    llm.generate([{"prompt_token_ids": [5, 6, 7, 8]}], first, use_tqdm=False)
+    starts = {"ready": time.perf_counter() - began[0], "process": process_seconds()}
 
     def taken(requests: int, tokens: int) -> float:
         prompts = [{"prompt_token_ids": list(range(9 + n, 109 + n))} for n in range(requests)]
@@ -50,7 +53,7 @@ def start(mode: str, model: str) -> dict[str, Any]:
         taken(requests, 2)  # the prompts are then in the prefix cache, for both runs
         return (taken(requests, 1 + NEW_TOKENS) - taken(requests, 1)) / NEW_TOKENS * 1000
 
-    return {"ready": seconds[0], "1": step_ms(1), "8": step_ms(8)}
+    return starts | {"1": step_ms(1), "8": step_ms(8)}
 
 
 def main() -> None:
@@ -65,7 +68,7 @@ def main() -> None:
         cold = {mode: round(one(mode)["ready"], 1) for mode in ("ours", "vllm_compile")}
         rounds = [{mode: one(mode) for mode in MODES} for _ in range(given.rounds)]
     warm = {
-        mode: {name: spread(each[mode][name] for each in rounds) for name in ("ready", "1", "8")}
+        mode: {name: spread(each[mode][name] for each in rounds) for name in rounds[0][mode]}
         for mode in MODES
     }
 
@@ -73,7 +76,7 @@ def main() -> None:
         return warm[peer][name]["median"] / warm["ours"][name]["median"]
 
     targets = [
-        Target("graphs ready on a warm start, against vLLM's", gain("vllm_compile", "ready"), 10),
+        Target("first reply on a warm start, against vLLM's", gain("vllm_compile", "ready"), 10),
         Target("step of 1 request, against enforce_eager", gain("eager", "1"), 1),
         Target("step of 8 requests, against enforce_eager", gain("eager", "8"), 1),
     ]

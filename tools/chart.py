@@ -19,8 +19,8 @@ NAMES = {
 def draw(figures: dict[str, Any], path: Path) -> None:
     steps = figures["step_ms"]
     panels = {
-        "Cold start, s": figures["cold_seconds"],
-        "Warm start, s": figures["warm_seconds"],
+        "Cold start, whole process, s": figures["cold_process_seconds"],
+        "Warm start, whole process, s": figures["warm_process_seconds"],
         **{
             f"Step at batch size {size}, ms": {name: steps[name][size] for name in steps}
             for size in ("1", "8")

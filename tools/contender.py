@@ -6,15 +6,16 @@ import resource
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from measuring import SMOL, in_turns
+from measuring import SMOL, in_turns, process_seconds
 
 import graph_backend
-from graph_backend.runner.engine import Engine
-from graph_backend.settings import load, parse_options
+
+if TYPE_CHECKING:
+    from graph_backend.runner.engine import Engine
 
 SIZES = (1, 2, 4, 8)
 CONTEXT = 100
@@ -30,14 +31,17 @@ def median_ms(step: Callable[[int], object]) -> float:
     return in_turns({"step": step}, STEPS)["step"]["median"]
 
 
-def open_engine(**options: Any) -> Engine:
+def open_engine(**options: Any) -> "Engine":
+    from graph_backend.runner.engine import Engine  # the peers must not pay for these imports
+    from graph_backend.settings import load, parse_options
+
     engine = Engine(load(parse_options({"model": SMOL} | options)))
     engine.load()
     engine.prepare()
     return engine
 
 
-def stepper(engine: Engine, size: int) -> Callable[[int], object]:
+def stepper(engine: "Engine", size: int) -> Callable[[int], object]:
     """Prefills `size` sequences, and returns their n-th decode step."""
     width = -(-(CONTEXT + STEPS) // engine.steps.block_size)
     tables = [list(range(row * width, (row + 1) * width)) for row in range(size)]
@@ -63,6 +67,7 @@ def ours(given: argparse.Namespace) -> dict[str, Any]:
     )
     figures = {
         "start": engine.seconds["graphs"],
+        "process": process_seconds(),
         "statuses": [graph.status for graph in engine.graphs],
         "pieces_compiled": graph_backend.stats()["pieces_compiled"],
     }
@@ -113,16 +118,16 @@ def peer(given: argparse.Namespace) -> dict[str, Any]:
         )
         functions[size] = ready(size)
         functions[size](*inputs(size, 0))
-    start = time.perf_counter() - started
+    figures = {"start": time.perf_counter() - started, "process": process_seconds()}
     if given.no_steps:
-        return {"start": start}
+        return figures
 
     def step_ms(size: int) -> float:
         caches[size].reset()
         model(input_ids=prompts(size), past_key_values=caches[size], logits_to_keep=1)
         return median_ms(lambda index: functions[size](*inputs(size, CONTEXT + index)))
 
-    return {"start": start, "steps": {size: step_ms(size) for size in SIZES}}
+    return figures | {"steps": {size: step_ms(size) for size in SIZES}}
 
 
 def main() -> None:

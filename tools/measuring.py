@@ -43,11 +43,17 @@ def run(tool: str, *given: object, env: Mapping[str, object] | None = None) -> A
     """Run a tool in a new process, and return the JSON on the last line that it prints."""
     command = [sys.executable, str(TOOLS / tool), *map(str, given)]
     variables = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    variables["BENCHMARK_STARTED"] = str(time.monotonic())
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     print(tool, *given[:1], done.stdout.splitlines()[-1], file=sys.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def process_seconds() -> float:
+    """Since `run` started this process, so with Python, the imports and the weights."""
+    return time.monotonic() - float(os.environ["BENCHMARK_STARTED"])
 
 
 def spread(values: Iterable[float]) -> dict[str, float]:
