@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._library.custom_ops import CustomOpDef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,7 +21,7 @@ OPERATOR_TYPES = (
     OpOverload,
     torch._ops.OpOverloadPacket,
     torch._ops.HigherOrderOperator,
-    torch.library.CustomOpDef,
+    CustomOpDef,
 )
 autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast

@@ -276,5 +276,5 @@ def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache, caplo
 
     capture(by_sympy if uses_sympy else by_size, sizes=[2])
     [manifest] = cache.glob("entries/*/*.json")
-    assert "sympy" not in manifest.read_text()
+    assert "source:sympy" not in manifest.read_text()
     assert ("traced at each start" in caplog.text) == uses_sympy

@@ -54,6 +54,7 @@ RIGHT = {
     "own element": lambda x: x + x[torch.arange(x.shape[0]), x.argmax(1)][:, None],
     "causal attention": lambda x: attend(x, is_causal=True),
     "a causal mask": lambda x: causal(x, float("-inf")),
+    "filled by a mask": lambda x: x.index_put([x > 1], torch.ones((), dtype=x.dtype)),
     "opaque": lambda x: opaque(x, 1),
 }
 WRONG = {

@@ -216,7 +216,7 @@ def link(name):
         ({"change": lambda name, content: None if content == b"b" else content}, "is missing"),
         ({"change": lambda name, content: None if b"# b" in content else content}, "is missing"),
         ({"change": lambda name, content: None if "entries" in name else content}, "not those"),
-        ({"change": lambda n, content: content.replace(b'n":1,', b'n":7,')}, "format version 7"),
+        ({"change": lambda n, content: content.replace(b'n":2,', b'n":7,')}, "format version 7"),
     ],
 )
 def test_a_bad_bundle_is_refused_before_anything_is_written(bundle, tmp_path, cache, how, message):

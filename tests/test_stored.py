@@ -46,6 +46,8 @@ def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_pa
     cli("export", tmp_path / "bundle").ok()
     cli("import", tmp_path / "bundle", "--cache-dir", tmp_path / "again").ok()
     assert_whole(tmp_path / "again")
+    stored = caches.files(STORED / f"v{version}/cache", "entries", "objects", "plans")
+    assert caches.files(tmp_path / "again", "entries", "objects", "plans") == stored
     cli("prune", "--all").ok()
     assert list(caches.files(cache)) == ["locks/store.lock"]
 

@@ -70,6 +70,11 @@ class Piece:
         graph.output(tuple(copies[node] for node in outputs))
         return cls(graph), inputs, outputs
 
+    @staticmethod
+    def is_operator(files: Files) -> bool:
+        """From the `source` that a compiled piece keeps."""
+        return b"def forward(" not in files["graph.py"]
+
     @cached_property
     def inputs(self) -> list[TensorSpec]:
         return [node.meta["spec"] for node in self.graph.find_nodes(op="placeholder")]

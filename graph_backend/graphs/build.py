@@ -127,10 +127,9 @@ class Builder:
             output_tree = self._verifier.compare(graph)
             padding = self._padding.decide(program.trace, graph)
             program.calling = program.calling.model_copy(update=padding)
-            pieces = [
-                (key, {**files, **self._compiler.files_after_run(function)})
-                for (key, files), function in zip(pieces, graph.pieces, strict=True)
-            ]
+            for index, function in graph.pieces.items():
+                key, files = pieces[index]
+                pieces[index] = key, {**files, **self._compiler.files_after_run(function)}
         entry = self._entry(program, pieces, *self._conditions(program))
         self._clock = time.monotonic()
         return entry, output_tree

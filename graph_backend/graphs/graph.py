@@ -7,7 +7,7 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend.cache.manifest import CallingConvention, Entry
-from graph_backend.compilers.base import Compiler
+from graph_backend.compilers.base import Compiler, Function, Piece
 from graph_backend.compilers.source import execute
 from graph_backend.graphs import buckets
 
@@ -18,10 +18,16 @@ class Graph:
     def __init__(self, entry: Entry, compiler: Compiler) -> None:
         self.manifest = entry.manifest
         self.calling: CallingConvention = entry.manifest.calling
-        self.pieces = [compiler.load(entry.files(piece)) for piece in entry.manifest.pieces]
-        self.kernels = {p.operator: p for p in self.pieces if hasattr(p, "operator")}
-        names = {f"piece_{index}": piece for index, piece in enumerate(self.pieces)}
-        self._forward = execute(entry.program, "program", names)["forward"]
+        program = entry.program
+        self.pieces: dict[int, Function] = {}
+        for index, piece in enumerate(entry.manifest.pieces):
+            files = entry.files(piece)
+            # One that has been linked into another is kept only for other entries to reuse.
+            if f"piece_{index}(" in program or Piece.is_operator(files):
+                self.pieces[index] = compiler.load(files)
+        self.kernels = {p.operator: p for p in self.pieces.values() if hasattr(p, "operator")}
+        names = {f"piece_{index}": piece for index, piece in self.pieces.items()}
+        self._forward = execute(program, "program", names)["forward"]
         first = len(self.calling.weights)
         self.written_arguments = [i - first for i in self.calling.written_inputs if i >= first]
 

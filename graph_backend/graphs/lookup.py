@@ -48,7 +48,7 @@ class Lookup:
         self.spec, self.store, self._settings = spec, store, settings
         self.snapshot = ModelSnapshot(spec.model, spec.exemptions)
         tensors = [*spec.example(spec.batch_sizes[0]).tensors, *self.snapshot.tensors.values()]
-        self.device = next((t.device.type for t in tensors if not t.is_cpu), "cpu")
+        self.device = next((t.device.type for t in tensors if not (t.is_cpu or t.is_meta)), "cpu")
         self.traces = Traces(spec, self.snapshot, self.device)
         self.compilers = choice.candidates(settings, self.device)
         self.keys = Keys(spec, self.snapshot, self.device)

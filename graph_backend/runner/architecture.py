@@ -61,11 +61,28 @@ def adapt(model: Any, name: str) -> attention.Probe:
         _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
         probe = attention.Probe()
         positions = torch.arange(attention.PROBE_TOKENS, device=model.device)[None]
-        with torch.no_grad():
+        with torch.no_grad(), _stopping_at(model.get_output_embeddings()):
             last_logits(model, any_token(config.vocab_size, positions), positions, probe)
         if not probe.shapes:
             raise ModelError("it has no attention layer")
         return probe
+
+
+class _ReachedError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _stopping_at(layer: torch.nn.Module | None) -> Iterator[None]:
+    """The output head can be a fifth of a small model, and no attention follows it."""
+
+    def stop(*call: object) -> None:
+        raise _ReachedError
+
+    with contextlib.ExitStack() as stack, contextlib.suppress(_ReachedError):
+        if layer is not None:
+            stack.enter_context(layer.register_forward_pre_hook(stop))
+        yield
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ EXEMPTIONS = (
     Exemption("vllm.config.model.ModelConfig", "model", "Its location", even_if_named=True),
     Exemption(_ATTENTION, "impl kv_cache", "Attention lies outside the graphs", even_if_named=True),
     Exemption("torch.Tensor", "weight_loader _weight_loader", "Used only to load the weights"),
+    Exemption("vllm.ir.op.IrOp*", "_registration_stack", "A traceback, kept for debugging"),
     Exemption("vllm.*.WeightsMapper", ALL, "Used only to load the weights"),
     Exemption("vllm.distributed.parallel_state.GroupCoordinator", ALL, "Holds sockets"),
 )

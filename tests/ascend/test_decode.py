@@ -1,6 +1,7 @@
 """The runner on the stand-in device, through the vendor's real compilers."""
 
 import collections
+import operator
 import shutil
 import signal
 
@@ -241,3 +242,18 @@ def test_the_doctor_on_a_device():
     found = {check["name"]: check["status"] for check in done.json["checks"]}
     assert [name for name, status in found.items() if status != "ok"] == ["npu_swiglu"]
     assert {"chip", "self-test of torchair", "self-test of npugraph_ex"} < found.keys()
+
+
+@pytest.mark.parametrize("name", ["npugraph_ex", "torchair"])
+def test_the_vendor_still_has_each_option_that_we_set_where_it_exists(name):
+    from graph_backend.compilers.ascend import acl, vendor
+
+    paths = [*acl._SETTINGS[name], acl._FROZEN[name]]
+    paths += acl._INSIDE_A_CAPTURE if name == "npugraph_ex" else ()
+    settings, lacking = vendor.package(name).CompilerConfig(), []
+    for path in paths:
+        try:
+            operator.attrgetter(path)(settings)
+        except AttributeError:
+            lacking.append(path)
+    assert not lacking or torch.__version__ < "2.13"

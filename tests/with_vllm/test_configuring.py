@@ -93,3 +93,17 @@ def test_an_allowlist_that_drops_plugins(with_vllm_ascend, llama):
     assert "VLLM_PLUGINS=ascend,ascend_graph,ascend_model" in done.out
     refused = cli("warm", "--engine", "vllm", "--model", llama, env={"VLLM_PLUGINS": "ascend"})
     assert "VLLM_PLUGINS=ascend,ascend_graph" in refused.refusal(2)
+
+
+def test_names_of_vllms_whose_loss_would_raise_nothing():
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.platforms.interface import Platform
+    from vllm.utils.torch_utils import LayerName
+
+    from graph_backend.compilers.source import literal
+    from graph_backend.graphs.key.exemptions import for_class
+    from graph_backend.vllm_plugin.identity import EXEMPTIONS
+
+    assert hasattr(Platform, "apply_config_platform_defaults")
+    assert eval(literal(LayerName("layer"))).value == "layer"
+    assert "kv_cache" in for_class(Attention, EXEMPTIONS)

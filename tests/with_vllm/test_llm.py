@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 from support.models import save_tiny, stock_tokens, token_prompts
@@ -13,6 +14,7 @@ def generate(model, rounds, env=IN_PROCESS, prelude="", **options):
     done = script(Path(__file__).with_name("generate.py"), *given, env=env, prelude=prelude).ok()
     result = json.loads(done.out.partition("RESULT")[2].splitlines()[0])
     assert result["tokens"] == stock_tokens(model, [p for each in rounds for p in each], 24)
+    assert "traced at each start" not in done.out + done.err
     return result | {"log": done.out + done.err}
 
 
@@ -20,7 +22,7 @@ def statuses(rank):
     return [graph["status"] for graph in rank["graphs"]]
 
 
-def test_cold_and_warm_under_preemption_chunks_and_a_shared_prefix(llama):
+def test_cold_and_warm_under_preemption_chunks_and_a_shared_prefix(llama, tmp_path):
     options = {
         "additional_config": {"enable_graph_mode": True, "graph_batch_sizes": [2]},
         "block_size": 16,
@@ -32,8 +34,9 @@ def test_cold_and_warm_under_preemption_chunks_and_a_shared_prefix(llama):
     # vLLM starts helpers of its own, and reads a transformers model's structure with an FX tracer.
     own = ("subprocess.Popen", "torch.fx.Tracer")
     no_building = "\n".join(line for line in NO_BUILDING.splitlines() if not line.startswith(own))
-    for status, prelude in (("compiled", ""), ("hit", no_building)):
-        result = generate(llama, rounds, prelude=prelude, **options)
+    moved = shutil.copytree(llama, tmp_path / "moved")
+    for model, status, prelude in ((llama, "compiled", ""), (moved, "hit", no_building)):
+        result = generate(model, rounds, prelude=prelude, **options)
         [rank] = result["ranks"]
         assert statuses(rank) == [status] * 2
         assert result["preemptions"] > 0

@@ -9,14 +9,15 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
-from graph_backend.compilers.cpu import codegen, linking, tape, toolchain
+from graph_backend.compilers.cpu import tape, toolchain
 from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
-from graph_backend.compilers.cpu.projections import fuse_projections
 from graph_backend.devices import cpu
 from graph_backend.kernels.cpu import CPU_KERNELS
 
 
 class InductorCompiler(Compiler):
+    """What only building needs is imported then, so that a warm start does not pay for it."""
+
     own_kernels = CPU_KERNELS
 
     def __init__(self, name: str = "inductor", options: Mapping[str, Any] | None = None) -> None:
@@ -31,6 +32,8 @@ class InductorCompiler(Compiler):
         return toolchain.why_unavailable()
 
     def rewrite(self, graph: fx.Graph) -> None:
+        from graph_backend.compilers.cpu.projections import fuse_projections
+
         fuse_projections(graph)
 
     def has_kernel_for(self, node: fx.Node) -> bool:
@@ -43,6 +46,8 @@ class InductorCompiler(Compiler):
         return self._takes[call]
 
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
+        from graph_backend.compilers.cpu import codegen
+
         generated = {
             index: codegen.generate(piece)
             for index, piece in enumerate(pieces)
@@ -71,6 +76,8 @@ class InductorCompiler(Compiler):
         return build
 
     def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
+        from graph_backend.compilers.cpu import linking
+
         return linking.link(program, compiled)
 
     def load(self, files: Files) -> Function:

@@ -1,7 +1,6 @@
 """What a function's code is and refers to, wherever its file lies."""
 
 import dis
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,24 +8,22 @@ from types import CodeType
 
 from graph_backend.cache.key import digest
 
+_NESTED = (CodeType, frozenset)  # constants whose repr differs between processes
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-@functools.lru_cache(maxsize=8192)
 def code_digest(code: CodeType) -> str:
     """Of the code that runs, which is not the file's if that was edited after the import."""
-    names = code.co_names, code.co_varnames, code.co_freevars
-    counts = code.co_argcount, code.co_kwonlyargcount
-    steps = code.co_code.hex(), code.co_exceptiontable.hex()
-    return digest(f"{steps} {names} {counts} {_constant(code.co_consts)}")
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_argcount
+    constants = [_constant(each) if type(each) in _NESTED else each for each in code.co_consts]
+    text = repr((names, code.co_kwonlyargcount, constants))
+    return digest(code.co_code + code.co_exceptiontable + text.encode(errors="backslashreplace"))
 
 
-def _constant(value: object) -> str:
+def _constant(value: CodeType | frozenset[object]) -> tuple[str, object]:
     if isinstance(value, CodeType):
-        return code_digest(value)
-    if isinstance(value, tuple):
-        return f"({','.join(map(_constant, value))})"
-    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+        return "code", code_digest(value)
+    return "set", sorted(map(repr, value))
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:

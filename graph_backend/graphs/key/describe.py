@@ -26,6 +26,8 @@ from graph_backend.graphs.key.origin import Origin
 PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
 MAX_DEPTH = 100
 MAX_VALUES = 500_000
+_NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
+_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 _MODULES_WITH_STATE = ("sys", "os", "builtins")
 
 
@@ -47,8 +49,8 @@ class Held(NamedTuple):
 
     @classmethod
     def of(cls, path: str, container: Any) -> "Held":
-        is_mapping = hasattr(container, "items")
-        return cls(path, container, dict(container.items()) if is_mapping else list(container))
+        is_mapping = hasattr(container, "keys")
+        return cls(path, container, dict(container) if is_mapping else list(container))
 
 
 class Deferred(NamedTuple):
@@ -94,13 +96,15 @@ class Shared:
 
     exemptions: Sequence[Exemption]
     classes: dict[type, ClassInfo] = field(default_factory=dict)
+    class_names: set[str] = field(default_factory=set)
     paths: Mapping[int, tuple[str, object]] = field(default_factory=dict)  # the model's own objects
 
     def class_info(self, kind: type) -> ClassInfo:
         if kind not in self.classes:
             name = qualified_name(kind)
-            while any(name == known.name for known in self.classes.values()):
+            while name in self.class_names:
                 name += "'"
+            self.class_names.add(name)
             exempt = exemptions.for_class(kind, self.exemptions)
             self.classes[kind] = ClassInfo(name, exempt, native_types.layout(kind))
         return self.classes[kind]
@@ -118,6 +122,7 @@ class Description:
         self.containers: list[Held] = []
         self.paths: dict[int, tuple[str, object]] = {}  # each object is held, to keep its id
         self._shared = shared
+        self._classes: set[type] = set()
         self._depth = 0
 
     def add(self, path: str, value: Any) -> None:
@@ -171,26 +176,29 @@ class Description:
     def _fact(self, path: str, value: Any) -> str:
         if self._depth > MAX_DEPTH or len(self.facts) > MAX_VALUES:
             return self._unknown(path, "lies in a structure that is too large")
+        if issubclass(type(value), _NAMED):
+            return self._named(path, value)
+        # Whether two equal constants are one object is chance.
+        if type(value) not in (tuple, torch.dtype, torch.device, torch.Size):
+            if seen := self.paths.get(id(value)) or self._shared.paths.get(id(value)):
+                return f"same as {seen[0]}"
+            self.paths[id(value)] = (path, value)
+        if type(value) is FunctionType:
+            return self._function(path, value)
+        if issubclass(type(value), torch.Tensor):
+            return self._tensor(path, value)
+        return self._instance(path, value)
+
+    def _named(self, path: str, value: Any) -> str:
         if isinstance(value, type):
             return self._class(value)
-        if isinstance(value, private.OPERATOR_TYPES):
-            return str(value)
         if isinstance(value, ModuleType):
             return self._module(path, value)
         if isinstance(value, BuiltinFunctionType):
             if not isinstance(value.__self__, ModuleType | None):
                 self.add(f"{path}.__self__", value.__self__)
             return f"{value.__module__}.{value.__name__}"
-        # Whether two equal constants are one object is chance.
-        if type(value) not in (tuple, torch.dtype, torch.device, torch.Size):
-            if seen := self.paths.get(id(value)) or self._shared.paths.get(id(value)):
-                return f"same as {seen[0]}"
-            self.paths[id(value)] = (path, value)
-        if isinstance(value, torch.Tensor):
-            return self._tensor(path, value)
-        if isinstance(value, FunctionType):
-            return self._function(path, value)
-        return self._instance(path, value)
+        return str(value)  # an operator, whose kernel runs in the graph as it is then
 
     def _tensor(self, path: str, tensor: torch.Tensor) -> str:
         self.tensors[path] = tensor
@@ -202,15 +210,15 @@ class Description:
         return f"{fact} as {self._class(type(tensor))}"
 
     def _function(self, path: str, function: FunctionType) -> str:
-        fact = f"{function.__name__} {code_digest(function.__code__)[:16]}"
         if _is_versioned(function):
-            return fact
+            return qualified_name(function)
         if original := private.compiled_original(function):
             self.add(f"{path}.<compiled>", original)
             return "torch.compile"
         self._defer("function", f"{path}()", function)
         self._attributes(path, vars(function), {})
-        return f"{fact} in {function.__globals__.get('__name__')}"
+        code, module = code_digest(function.__code__)[:16], function.__globals__.get("__name__")
+        return f"{function.__name__} {code} in {module}"
 
     def _instance(self, path: str, value: Any) -> str:
         info = self._shared.class_info(type(value))
@@ -245,7 +253,7 @@ class Description:
         return fact
 
     def _items(self, path: str, value: Any) -> str:
-        if not isinstance(value, tuple | list | dict | set | frozenset | collections.deque):
+        if not isinstance(value, _CONTAINERS):
             return ""
         if len(value) > MAX_VALUES:
             return self._unknown(path, f"holds {len(value)} values")
@@ -313,8 +321,10 @@ class Description:
 
     def _class(self, kind: type) -> str:
         name = self._shared.class_info(kind).name
-        if f"<{name}>" not in self.deferred and _has_members_to_describe(kind):
-            self._defer("class", f"<{name}>", kind)
+        if kind not in self._classes:
+            self._classes.add(kind)
+            if _has_members_to_describe(kind):
+                self._defer("class", f"<{name}>", kind)
         return name.removeprefix("builtins.")
 
     def _module(self, path: str, module: ModuleType) -> str:

@@ -1,5 +1,6 @@
 """Attributes that stay out of the key. Each exemption names a class, and gives its reason."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -19,13 +20,14 @@ class Exemption:
 
 _MODULE = "torch.nn.modules.module.Module"
 _MODEL = "transformers.modeling_utils.PreTrainedModel"
-_CONFIG = "transformers.configuration_utils.Pre[Tt]rainedConfig"
+_CONFIG = "transformers.configuration_utils.PreTrainedConfig"
 
 EXEMPTIONS = (
-    Exemption("logging.Logger*", ALL, "A log level changes no result", even_if_named=True),
+    Exemption("logging.Logger", ALL, "A log level changes no result", even_if_named=True),
+    Exemption("logging.LoggerAdapter", ALL, "As for a logger", even_if_named=True),
     Exemption("os._Environ", ALL, "Each variable that is read counts", even_if_named=True),
     Exemption("enum.Enum", "_value2member_map_", "A cache that fills as flags are combined"),
-    Exemption("*", "_abc_impl", "isinstance's own cache", even_if_named=True),
+    Exemption("builtins.object", "_abc_impl", "isinstance's own cache", even_if_named=True),
     Exemption(
         _MODULE,
         "__init__ __setstate__ ___needs_generation_tag_patch _is_torch_compile",
@@ -59,10 +61,16 @@ STABLE_CACHES = ("transformers.utils.import_utils",)
 
 def for_class(kind: type, exemptions: Sequence[Exemption]) -> dict[str, Exemption]:
     """By attribute."""
-    bases = [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__]
-    return {
-        attribute: exemption
-        for exemption in exemptions
-        if any(fnmatchcase(base, exemption.owner) for base in bases)
-        for attribute in exemption.attributes.split()
-    }
+    owners = tuple(exemption.owner for exemption in exemptions)
+    bases = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
+    matching = [exemptions[index] for base in bases for index in _matching(base, owners)]
+    return {name: exemption for exemption in matching for name in exemption.attributes.split()}
+
+
+@functools.cache
+def _matching(class_name: str, owners: tuple[str, ...]) -> list[int]:
+    return [
+        index
+        for index, owner in enumerate(owners)
+        if class_name == owner or ("*" in owner and fnmatchcase(class_name, owner))
+    ]

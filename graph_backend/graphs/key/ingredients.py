@@ -5,6 +5,7 @@ device's index, which differ from pod to pod; and the C++ compiler, which a serv
 """
 
 import functools
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -130,11 +131,11 @@ def _shown(values: list[str]) -> str:
 @functools.cache
 def _own_source() -> str:
     """The version alone would miss edits between releases. Two folders shape no graph."""
-    files = sorted(
-        path for path in origin.PACKAGE.rglob("*") if path.suffix in (".py", ".cpp", ".h")
-    )
-    return digest(
-        b"".join(
-            path.read_bytes() for path in files if path.parent.name not in ("cli", "diagnosis")
-        )
-    )[:12]
+    contents = []
+    for folder, subfolders, names in os.walk(origin.PACKAGE):
+        subfolders[:] = sorted(set(subfolders) - {"cli", "diagnosis", "__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".cpp", ".h")):
+                with open(os.path.join(folder, name), "rb") as file:
+                    contents.append(file.read())
+    return digest(b"".join(contents))[:12]

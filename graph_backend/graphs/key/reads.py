@@ -5,6 +5,7 @@ cannot be rechecked is noted as unseen, and the graph is then found by tracing a
 """
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import os
@@ -60,7 +61,7 @@ class ReadRecorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _listening(self._on_call, self._on_native_call):
+        with _without_garbage_collection(), _listening(self._on_call, self._on_native_call):
             yield
             if sys.gettrace() != self._on_call:
                 self.unseen.append("a debugger or the model has turned off Python's tracing")
@@ -91,6 +92,8 @@ class ReadRecorder:
         if code in self._waiting:
             self._note_waiting(code)
         if owner in origin.VERSIONED:
+            if module.startswith("torch.nn.modules."):  # people do edit its layers in place
+                self._note(f"source:{module}")
             self._on_library_call(frame, owner)
             return None
         if code not in self._ran:
@@ -213,6 +216,18 @@ def _listening(to_python: Any, to_native: Any) -> Iterator[None]:
         sys.settrace(previous[0])
         # cProfile gives itself as the profiler, and cannot be set again as a function is.
         getattr(previous[1], "enable", lambda: sys.setprofile(previous[1]))()
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Finalizers and callbacks of any library would run in the model's midst, and pass for it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_no_part_of_the_model(frame: FrameType, module: str) -> bool:

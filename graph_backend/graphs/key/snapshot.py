@@ -71,8 +71,8 @@ class ModelSnapshot:
         else:
             return Reading(ABSENT)  # not kept: a later read may lead to it
         if reading.description:
-            self.tensors = reading.description.tensors | self.tensors
-            self._deferred = self._deferred | reading.description.deferred
+            self.tensors |= reading.description.tensors
+            self._deferred |= reading.description.deferred
         self._readings[name] = reading
         return reading
 
@@ -93,7 +93,8 @@ class ModelSnapshot:
     def preserved(self) -> Iterator[set[str]]:
         """Undo what a forward pass does to attributes. The set then holds their paths."""
         written: set[str] = set()
-        before = {description: _state(description) for description in self.descriptions()}
+        # Globals may have been read in another state, such as inside an engine's step.
+        before = {description: _state(description) for description in self.descriptions()[1:]}
         try:
             yield written
         finally:

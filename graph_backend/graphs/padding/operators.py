@@ -61,6 +61,14 @@ def is_attention(node: fx.Node) -> bool:
     return name_of(node).startswith("_scaled_dot_product")
 
 
+def _fills_by_mask(given: dict[str, Any]) -> bool:
+    """As in `x[mask] = 0`."""
+    specs = [each and each.meta["spec"] for each in (*given["indices"], given["values"])]
+    if len(specs) != 2 or None in specs:
+        return False
+    return specs[0].dtype == torch.bool and not specs[1].shape
+
+
 def mixed_dimensions(node: fx.Node, source: fx.Node) -> Collection[int]:
     """Those of one input. For an operator that is not listed, all of them."""
     every = range(len(source.meta["spec"].shape))
@@ -84,6 +92,8 @@ def mixed_dimensions(node: fx.Node, source: fx.Node) -> Collection[int]:
         return [every[-1]] * (left is source) + [every[-2]] * (right is source)
     if name == "embedding":
         return [0] if is_argument("weight") else ()
+    if name == "index_put" and _fills_by_mask(given):
+        return ()
     if name in ("index", "index_put") and not given.get("accumulate"):
         if is_argument("self"):
             return [at for at, index in enumerate(given["indices"]) if index is not None]

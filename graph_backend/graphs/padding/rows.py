@@ -135,14 +135,13 @@ class _Follower:
         if name in ("select", "slice") and (given.get("index") or given.get("start") or 0) < 0:
             raise RowsMixError  # counted from the end
         indices = [given.get("index") or given.get("indices")]
-        if name == "index":
+        if name in ("index", "index_put"):
             varying = self._varying(given["self"])
             indices = [each for at, each in enumerate(given["indices"]) if at in varying]
-        is_lookup = name in operators.LOOKUPS
-        if is_lookup and not self._from_data.isdisjoint(pytree.tree_leaves(indices)):
+        if "." not in name and not self._from_data.isdisjoint(pytree.tree_leaves(indices)):
             raise UndecidedError  # an index may be negative, and so count from the end
         self.flow.unproven.append(node)
-        if not is_lookup and self._has_rows(node) and "." not in name:
+        if name not in operators.LOOKUPS and self._has_rows(node) and "." not in name:
             self._by_position.update(node.meta["storages"])
         return runs
 
