@@ -337,6 +337,18 @@ def test_a_counter_that_a_graph_would_freeze_is_refused():
         capture(lambda x: x.clamp(max=next(counter)))
 
 
+def test_so_is_one_in_an_array():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            self.calls[0] += 1
+            return x.clamp(max=int(self.calls[0]) + 5)
+
+    model = Model()
+    model.calls = bytearray(1)
+    with pytest.raises(GraphError, match=r"changes model\.calls in place"):
+        capture(model)
+
+
 def test_padding_is_decided_again_for_an_entry_that_was_found_by_its_trace(tmp_path, counts):
     def model(x):
         return x * (x.shape[0] if (tmp_path / "mixes").exists() else 2)

@@ -24,6 +24,20 @@ def opaque(x: torch.Tensor, dim: int) -> torch.Tensor:
 opaque.register_fake(lambda x, dim: torch.empty_like(x))
 
 
+@torch.library.custom_op("padding_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    return x * len(x)
+
+
+counted.register_fake(torch.empty_like)
+
+
+def last_row_changed(x):
+    y = x.clone()
+    y[-1].clamp_(max=9)
+    return y
+
+
 def causal(x, fill):
     n = x.shape[0]
     return (x @ x.T + torch.full((n, n), fill, dtype=x.dtype).triu(1)).softmax(-1) @ x
@@ -77,6 +91,8 @@ WRONG = {
     "attention": attend,
     "a leaky mask": lambda x: causal(x, -12.0),
     "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "hidden opaque count": lambda x: counted(x).clamp(min=50),
+    "last row changed": last_row_changed,
     "opaque across": lambda x: opaque(x, 0),
 }
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

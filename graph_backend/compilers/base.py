@@ -123,7 +123,7 @@ class Compiler(ABC):
         return None
 
     def rewrite(self, graph: fx.Graph) -> None:
-        """Change a bucket's whole graph before it is cut. New nodes need their `meta`."""
+        """Change a bucket's whole graph before it is partitioned. New nodes need their `meta`."""
         return None
 
     def has_kernel_for(self, node: fx.Node) -> bool:

@@ -101,6 +101,7 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
     tracer, recorder, effects = private.FakeTracer(), ReadRecorder(snapshot), Effects(device)
     weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
     output_trees = []
+    before = snapshot.again().facts
 
     def forward(*tensors: torch.Tensor) -> list[Any]:
         call = example.with_tensors(tensors)
@@ -144,6 +145,11 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
         node.meta["fixed"] = private.has_fixed_address(tensor)
     for node in used.values():
         node.meta["fixed"] = True
+    # As the next start will find them: the trace came upon some values in the middle of a change.
+    after = snapshot.again()
+    changed = [path for path, fact in before.items() if after.facts.get(path) != fact]
+    unseen = [*spec.unseen, *recorder.unseen, *effects.unseen_code(module.graph)]
+    unseen += [f"its forward pass changes {path} in place" for path in changed]
     return Trace(
         module=module,
         inputs=[*used.values(), *arguments],
@@ -153,8 +159,8 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
         symbol=None if batch is None or batch.node.expr.is_number else batch.node.expr,
         conditions=tracer.conditions(),
         branches=recorder.branches,
-        reads=snapshot.reread(recorder.reads),
-        unseen=[*spec.unseen, *recorder.unseen, *effects.unseen_code(module.graph)],
+        reads={name: after.reading(name).value for name in recorder.reads},
+        unseen=unseen,
         written_attributes=sorted(written),
         reads_strides=effects.reads_strides(writes_arguments=_writes_to(arguments, module.graph)),
         enters_autocast=effects.enters_autocast,

@@ -25,7 +25,7 @@ def read(path: object) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SettingError(f"the config file {path} must hold lines such as `max-num-seqs: 8`")
     options = {_option(name): value for name, value in _without_nulls(content).items()}
-    if others:
+    if isinstance(options.get("additional_config"), dict):
         options["additional_config"] |= others
     return options
 

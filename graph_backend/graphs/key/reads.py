@@ -69,7 +69,7 @@ class ReadRecorder:
         reached = {nested for code in self._ran for nested in list(bytecode.with_nested(code))[1:]}
         for code, where in self._ran.items():
             if code not in self._known_code and code not in reached:
-                self.unseen.append(f"it runs {code.co_qualname} at {where}, by a way unknown to us")
+                self.unseen.append(f"{code.co_qualname} at {where} is called indirectly")
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For torch's own work, which is most of a trace's calls."""
@@ -233,7 +233,7 @@ def _without_garbage_collection() -> Iterator[None]:
 def _is_no_part_of_the_model(frame: FrameType, module: str) -> bool:
     if module in _SIDE_EFFECTS:
         return True
-    if frame.f_code.co_qualname == "__getattr__":
+    if frame.f_code.co_qualname == "__getattr__" and frame.f_code.co_argcount == 1:
         return True  # a module's: what it returns is read as a global
     return module.partition(".")[0] in _TORCHS_HELPERS and not _model_caller(frame.f_back)
 

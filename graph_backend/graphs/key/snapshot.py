@@ -107,10 +107,9 @@ class ModelSnapshot:
                 containers |= {id(held.container): held for held in state[1]}
             written |= _restore(slots.values(), containers.values())
 
-    def reread(self, names: Iterable[str]) -> dict[str, str]:
-        """As the next start will find them. A trace comes upon some in the middle of a change."""
-        fresh = ModelSnapshot(self.model, self.exemptions)
-        return {name: fresh.reading(name).value for name in names}
+    def again(self) -> "ModelSnapshot":
+        """Of the model as it is by now."""
+        return ModelSnapshot(self.model, self.exemptions)
 
     def _global(self, path: str, module: str, dotted: str) -> Reading:
         description = Description(self._shared)

@@ -57,6 +57,11 @@ def name_of(node: fx.Node) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def is_foreign(node: fx.Node) -> bool:
+    """Another library's operator, whose name has its namespace in it."""
+    return "." in name_of(node)
+
+
 def is_attention(node: fx.Node) -> bool:
     return name_of(node).startswith("_scaled_dot_product")
 
@@ -107,7 +112,9 @@ def mixed_dimensions(node: fx.Node, source: fx.Node) -> Collection[int]:
         times = given["repeats"][len(given["repeats"]) - len(every) :]
         return [at for at in every if times[at] != 1]
     if is_attention(node):
-        if is_argument("key", "value") and not given.get("is_causal"):
+        lengths = {given[each].meta["spec"].shape[-2] for each in ("query", "key")}
+        is_causal = given.get("is_causal") and len(lengths) == 1
+        if is_argument("key", "value") and not is_causal:
             return every[-2:]
         return every[-1:]
     if "batch_norm" in name and not given.get("training"):

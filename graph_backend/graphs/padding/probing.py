@@ -18,7 +18,8 @@ from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.padding import operators
 from graph_backend.graphs.padding.operators import name_of
-from graph_backend.graphs.padding.rows import RowFlow, UndecidedError
+from graph_backend.graphs.padding.rows import RowFlow, RowsMixError, UndecidedError
+from graph_backend.graphs.rounding import first_mismatch
 from graph_backend.graphs.spec import Call
 from graph_backend.graphs.verify import Verifier
 
@@ -34,7 +35,7 @@ def unaffected_at_each_operator(
     flow: RowFlow, sizes: Sequence[int], graph: Graph, verifier: Verifier
 ) -> list[int]:
     """The sizes at which no unproven operator lets padding into the real rows."""
-    prober = _Prober(flow, sizes)
+    prober = _Prober(flow, sizes, graph.calling.precision)
     example = verifier.example(graph)
     verifier.run(graph, example, prober.run)
     if any(name_of(node) in _SOFTMAXES or operators.is_attention(node) for node in flow.unproven):
@@ -76,9 +77,9 @@ def unaffected_as_a_whole(
 
 
 class _Prober:
-    def __init__(self, flow: RowFlow, sizes: Sequence[int]) -> None:
+    def __init__(self, flow: RowFlow, sizes: Sequence[int], precision: str) -> None:
         self.sizes = list(sizes)  # those that have passed so far
-        self._flow = flow
+        self._flow, self._precision = flow, precision
 
     def run(self, weights: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Any]:
         nodes = list(self._flow.graph.nodes)
@@ -114,7 +115,37 @@ class _Prober:
                 raise UndecidedError from error
             return _are_identical(self._real_rows(got, rows), self._real_rows(expected, rows))
 
+        if operators.is_foreign(node) and not self._is_alike_without_padding(
+            node, values, expected
+        ):
+            raise RowsMixError
         self.sizes = [rows for rows in self.sizes if all(passes(rows, each) for each in _SHIFTS)]
+
+    def _is_alike_without_padding(
+        self, node: fx.Node, values: Mapping[fx.Node, Any], padded: Mapping[fx.Node, Any]
+    ) -> bool:
+        """Another library's operator may count its rows, which other padding would not show.
+
+        Other shapes may round otherwise, so this is tried where the numbers differ most.
+        """
+        rows, flow = self.sizes[0], self._flow
+
+        def cut(described_by: fx.Node, value: Any) -> Any:
+            for dimension, run in flow.row_dimensions[described_by].items():
+                row = torch.arange(value.shape[dimension]) // run % flow.batch_size
+                kept = (row < rows).nonzero().flatten().to(value.device)
+                value = value.index_select(dimension, kept)
+            return value
+
+        fewer = {source: cut(source, values[source]) for source in node.all_input_nodes}
+        try:
+            got = self._results(node, values, fewer)
+        except Exception as error:
+            raise UndecidedError from error
+        compared = [each for each in padded if each not in flow.lost]
+        expected = [cut(each, padded[each]) for each in compared]
+        found = [got[each] for each in compared]
+        return not first_mismatch(found, expected, self._precision, lambda: expected)
 
     def _sources_to_change(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> list[fx.Node]:
         given = private.named_arguments(node)

@@ -82,6 +82,7 @@ class _Follower:
         self._creators: dict[int, fx.Node] = {}
         # Padding repeats the last row. These storages hold values in which it no longer does.
         self._by_position: set[int] = set()
+        self._written = private.written_storages(flow.graph)
 
     def visit(self, node: fx.Node) -> None:
         if node.op == "output":
@@ -138,10 +139,11 @@ class _Follower:
         if name in ("index", "index_put"):
             varying = self._varying(given["self"])
             indices = [each for at, each in enumerate(given["indices"]) if at in varying]
-        if "." not in name and not self._from_data.isdisjoint(pytree.tree_leaves(indices)):
+        is_known = not operators.is_foreign(node)
+        if is_known and not self._from_data.isdisjoint(pytree.tree_leaves(indices)):
             raise UndecidedError  # an index may be negative, and so count from the end
         self.flow.unproven.append(node)
-        if name not in operators.LOOKUPS and self._has_rows(node) and "." not in name:
+        if is_known and name not in operators.LOOKUPS and self._has_rows(node):
             self._by_position.update(node.meta["storages"])
         return runs
 
@@ -209,7 +211,8 @@ class _Follower:
         if name == "cat":
             places = [self.flow.row_dimensions[each].get(dimension) for each in given["tensors"]]
             return len(set(places)) == 1
-        repeats = self._by_position.isdisjoint(mixed[0].meta["storages"])
+        # The last padded row reads as the last real one does, but a write to it would miss that.
+        repeats = (self._by_position | self._written).isdisjoint(mixed[0].meta["storages"])
         if name == "select":
             return given["index"] == 0 or (given["index"] == -1 and repeats)
         run, length = self.flow.row_dimensions[mixed[0]][dimension], _shape(mixed[0])[dimension]
@@ -269,8 +272,8 @@ class _Follower:
         name = name_of(node)
         if any(not self._by_position.isdisjoint(each.meta["storages"]) for each in sources):
             return True
-        if not self._has_rows(node):
-            return False
+        if not self._has_rows(node):  # but it may write to some of the rows
+            return bool(_written_storages(node)) and not self._writes_shared_state(node)
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if name in ("arange", "eye") or (is_random and not operators.is_attention(node)):
             return True
@@ -290,6 +293,8 @@ class _Follower:
         return name_of(node) in operators.OVERWRITES and not self._has_rows(node)
 
     def _require_repeated_write(self, node: fx.Node, sources: list[fx.Node]) -> None:
+        if operators.is_foreign(node):
+            raise UndecidedError  # it may overwrite, or add up
         storages = [storage for source in sources for storage in source.meta["storages"]]
         repeats = self._by_position.isdisjoint(storages)
         overwrites = name_of(node) in operators.OVERWRITES and not _adds_up(node)

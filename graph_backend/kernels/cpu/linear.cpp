@@ -1,4 +1,4 @@
-// Products of a few rows with large matrices. Reading the weights is the cost, so each is read once.
+// Matmuls of a few rows with large matrices. Reading the weights is the cost, so each is read once.
 #include <omp.h>
 
 #include <algorithm>
