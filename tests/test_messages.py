@@ -1,6 +1,8 @@
 """What the command line says to someone who is new to it."""
 
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,3 +60,12 @@ def test_help_has_no_word_that_only_we_know(command):
     shown = cli(*command.split(), "--help").ok().out
     assert "Usage:" in shown
     assert not re.search(r"<(bool|list|str|path)|KV plan|leftover|\bmend", shown)
+
+
+def test_after_an_upgrade_explain_leaves_out_how_the_model_is_described(tiny, cache):
+    shutil.copytree(Path(__file__).with_name("stored") / "v1/cache", cache)
+    for folder in (cache, *cache.iterdir()):
+        folder.chmod(0o755)
+    shown = cli("explain", *tiny[:-1]).ok().out
+    assert "  ascend_graph 0.1.0 " in shown
+    assert not re.search(r"(?m)^  (model|<|transformers\.)", shown)

@@ -110,6 +110,9 @@ def explain(
             found = changed + [replace(d, follows=_follows_from_settings(d.field)) for d in found]
     for name, now in sorted(changed_reads(nearest.reads).items(), key=_sources_first):
         found.append(Difference(name, nearest.reads[name], now))
+    if any(each.field == "ascend_graph" for each in found):
+        # Another release describes the same model in other words.
+        found = [replace(d, follows=d.follows or _is_our_wording(d.field)) for d in found]
     if len(found) > 1:  # the nearest entry merely happens to be of another size
         found = [replace(d, follows=True) if d.field == "batch_size" else d for d in found]
     return Explanation(nearest, found)
@@ -130,6 +133,10 @@ def _follows_from_settings(field: str) -> bool:
     if field.startswith("model"):
         return ".config." not in field or field.endswith(".dtype")
     return field.startswith(("inputs", "kv_cache_", "vllm.dtype"))
+
+
+def _is_our_wording(field: str) -> bool:
+    return field.startswith(("model", "<", "global:", "value:", _SUMMARY))
 
 
 def _sources_first(read: tuple[str, str]) -> tuple[bool, str]:
