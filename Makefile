@@ -34,7 +34,7 @@ test-core: setup
 	$(BIN)/pytest -q -n 2
 
 test-ascend: setup
-	$(BIN)/pytest -q -n 2 tests/ascend
+	tests/ascend/run $(BIN)/pytest -q -n 2 tests/ascend
 
 # vLLM's build without a device, as Ascend users install it.
 .venv-vllm/.ready: pyproject.toml
@@ -60,7 +60,7 @@ test-torch-2.10:
 	$(PYTHON) -m venv .venv-2.10
 	.venv-2.10/bin/pip install --quiet --editable '.[test]' torch==2.10.0 transformers==5.5.4
 	.venv-2.10/bin/pytest -q -n 2
-	.venv-2.10/bin/pytest -q -n 2 tests/ascend
+	tests/ascend/run .venv-2.10/bin/pytest -q -n 2 tests/ascend
 
 # The CPU kernels, built for Kunpeng and emulated. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64:

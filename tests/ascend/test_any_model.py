@@ -5,7 +5,7 @@ import torch
 from support.processes import script, write
 from torch import nn
 from torch.testing import assert_close
-from torch_npu import graph_engine
+from mock_cann import graph_engine
 
 import graph_backend
 from graph_backend import GraphError

@@ -12,7 +12,7 @@ from support import caches
 from support.models import SMOL, save_family, save_tiny, stock_tokens, token_prompts
 from support.processes import NO_BUILDING, cli, fresh
 from torch.testing import assert_close
-from torch_npu import graph_engine
+from mock_cann import graph_engine
 
 from graph_backend import GraphError, ModelRunner
 
@@ -118,7 +118,7 @@ def test_another_toolkit_or_chip_misses(llama, cann, monkeypatch, counts, caplog
     runner(llama, batch_sizes=[1])
     for change, reason in (
         (lambda: cann.write_text("Version=9.2.0"), "cann 9.1.0 -> 9.2.0"),
-        (lambda: monkeypatch.setenv("STANDIN_CHIP", "Ascend910B4"), "Ascend910B3 -> Ascend910B4"),
+        (lambda: monkeypatch.setenv("MOCK_NPU_CHIP", "Ascend910B4"), "Ascend910B3 -> Ascend910B4"),
         (lambda: monkeypatch.setattr(torch_npu, "__version__", "2.13.9"), "-> 2.13.9"),
         (lambda: monkeypatch.setattr(torch.npu.utils, "get_cann_version", str), "driver 25.5.0 ->"),
     ):
@@ -133,7 +133,7 @@ def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
 
     monkeypatch.setenv("SOC_VERSION", "Ascend310P3")
     assert npu.chip() == "Ascend910B3"
-    monkeypatch.setenv("STANDIN_CHIP", "")
+    monkeypatch.setenv("MOCK_NPU_CHIP", "")
     assert npu.chip() == "Ascend310P3"
 
 
@@ -152,7 +152,7 @@ def test_an_unusable_operator_gives_way_with_one_message(
 ):
     from graph_backend._log import warn_once
 
-    monkeypatch.setenv("STANDIN_MISSING", missing)
+    monkeypatch.setenv("MOCK_NPU_MISSING", missing)
     for _ in ("cold", "warm"):
         caplog.clear(), warn_once.cache_clear()
         served = runner(llama, compiler=compiler, **options)
@@ -203,7 +203,7 @@ def test_torchair_options_reach_its_config(llama):
 def test_defaults_are_what_the_device_accepts(llama, monkeypatch):
     keys = ModelRunner(llama)._engine.steps.caches[0].keys
     assert (keys.device.type, keys.dtype, keys.shape[1:]) == ("npu", torch.bfloat16, (128, 32))
-    monkeypatch.setenv("STANDIN_CHIP", "Ascend310P3")
+    monkeypatch.setenv("MOCK_NPU_CHIP", "Ascend310P3")
     assert ModelRunner(llama)._engine.steps.caches[0].keys.dtype == torch.float16
     for options, message in (
         ({"dtype": "bfloat16"}, "has no bfloat16"),
@@ -220,7 +220,7 @@ def test_the_kv_budget_is_measured_and_floats_within_the_tolerance(tmp_path):
 
     def start(mebibytes):
         options = ["--batch-sizes", 16, "--gpu-memory-utilization", 0.5, "--compiler", "fx"]
-        env = {"STANDIN_MEMORY": mebibytes * 2**20}
+        env = {"MOCK_NPU_MEMORY": mebibytes * 2**20}
         return cli("warm", "--model", wide, *options, "--json", env=env).json["kv_cache"]
 
     first = start(1280)
@@ -238,7 +238,7 @@ def test_the_vendor_does_not_keep_the_signals():
 
 
 def test_the_doctor_on_a_device():
-    done = cli("doctor", "--self-test", "--json", env={"STANDIN_MISSING": "npu_swiglu"})
+    done = cli("doctor", "--self-test", "--json", env={"MOCK_NPU_MISSING": "npu_swiglu"})
     found = {check["name"]: check["status"] for check in done.json["checks"]}
     assert [name for name, status in found.items() if status != "ok"] == ["npu_swiglu"]
     assert {"chip", "self-test of torchair", "self-test of npugraph_ex"} < found.keys()

@@ -1,4 +1,4 @@
-"""Runs a GE proto with torch's CPU operators. This checks a graph's wiring, and nothing of CANN."""
+"""GE's operators, as far as tests reach them. `a` holds a call's attributes."""
 
 import functools
 
@@ -9,67 +9,7 @@ from . import operators
 F = torch.nn.functional
 
 
-def evaluate(graph, inputs):
-    by_name = {op.name: op for op in graph.op}
-    values = {}
-    on_host = [tensor.cpu() for tensor in inputs]
-    [output] = (op for op in graph.op if op.type == "NetOutput")
-    # Depth first from the outputs, so an operator that nothing depends on is never run.
-    pending = [output]
-    while pending:
-        op = pending[-1]
-        sources = [name.rpartition(":") for name in op.input]
-        if waiting := [by_name[name] for name, _, _ in sources if name and name not in values]:
-            pending += waiting
-            continue
-        if pending.pop().name not in values:
-            given = [values[n][int(i)] if n else None for n, _, i in sources if i != "-1"]
-            result = _run(op, given, on_host)
-            values[op.name] = result if isinstance(result, tuple | list) else [result]
-    for op in graph.op:
-        if op.type == "ScatterNdUpdate" and op.name in values:
-            source = by_name[op.input[0].rpartition(":")[0]]
-            if source.type == "Data":
-                inputs[source.attr["index"].i].copy_(values[op.name][0])
-    return [value.contiguous().to("npu") for value in values[output.name]]
-
-
-def _run(op, given, inputs):
-    from torchair.ge._ge_graph import _ge_proto_dtype_to_ge_dtype
-
-    if op.type == "Data":
-        return inputs[op.attr["index"].i]
-    if op.type == "Const":
-        stored = op.attr["value"].t
-        dtype = _dtype(_ge_proto_dtype_to_ge_dtype(stored.desc.dtype))
-        flat = torch.tensor(list(stored.data), dtype=torch.uint8).view(dtype)
-        return flat.view(list(stored.desc.shape.dim))
-    attributes = _Attributes(op.attr)
-    if op.type == "FusedInferAttentionScore":
-        named = dict(zip((each.name for each in op.input_desc), given, strict=True))
-        names = ("num_heads", "num_key_value_heads", "scale", "input_layout", "block_size")
-        return operators.attention(*given[:3], **{n: attributes[n] for n in names}, **_rest(named))
-    if op.type in _ELEMENTWISE:
-        assert len({t.dtype for t in given}) == 1, f"{op.name} mixes dtypes, which GE refuses"
-        return _ELEMENTWISE[op.type](*given)
-    return _OTHERS[op.type](attributes, *given)
-
-
-def _rest(named):
-    return {name: named[name] for name in ("atten_mask", "actual_seq_lengths_kv", "block_table")}
-
-
-class _Attributes:
-    def __init__(self, attributes):
-        self._attributes = attributes
-
-    def __getitem__(self, name):
-        kind = self._attributes[name].WhichOneof("value")
-        value = kind and getattr(self._attributes[name], kind)
-        return list(value.i) if kind == "list" else value.decode() if kind == "s" else value
-
-
-def _dtype(number):
+def dtype_of(number):
     from torchair.ge._ge_graph import ge_type_to_torch_type
 
     return ge_type_to_torch_type(number)
@@ -124,7 +64,19 @@ def _layer_norm(a, x, shape, weight, bias):
     return normed, None, None
 
 
-_ELEMENTWISE = {
+def _flash_attention(a, query, key, value, shift, drop_mask, padding_mask, mask, *rest):
+    sizes, scale = (a["head_num"], a["input_layout"]), (a["scale_value"], a["keep_prob"])
+    output, *statistics = operators.flash_attention(
+        query, key, value, *sizes, mask, *scale, a["sparse_mode"]
+    )
+    return *statistics, output
+
+
+def _fused(name, kernel):
+    return operators.with_faults(name, "ge", kernel)
+
+
+ELEMENTWISE = {
     "Add": torch.add,
     "AddV2": torch.add,
     "Sub": torch.sub,
@@ -159,10 +111,10 @@ _ELEMENTWISE = {
     "ZerosLike": torch.zeros_like,
     "OnesLike": torch.ones_like,
 }
-_OTHERS = {
+OTHERS = {
     "NetOutput": lambda a, *outputs: list(outputs),
-    "Cast": lambda a, x: x.to(_dtype(a["dst_type"])),
-    "Shape": lambda a, x: torch.tensor(x.shape, dtype=_dtype(a["dtype"])),
+    "Cast": lambda a, x: x.to(dtype_of(a["dst_type"])),
+    "Shape": lambda a, x: torch.tensor(x.shape, dtype=dtype_of(a["dtype"])),
     "Reshape": lambda a, x, shape: x.reshape(_ints(shape)),
     "Transpose": lambda a, x, order: x.permute(_ints(order)),
     "Unsqueeze": lambda a, x: functools.reduce(torch.unsqueeze, a["axes"], x),
@@ -171,7 +123,7 @@ _OTHERS = {
     "BroadcastTo": lambda a, x, shape: x.expand(_ints(shape)),
     "Expand": lambda a, x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
     "Fill": lambda a, shape, value: value.expand(_ints(shape)),
-    "Empty": lambda a, shape: torch.full(_ints(shape), 7).to(_dtype(a["dtype"])),
+    "Empty": lambda a, shape: torch.full(_ints(shape), 7).to(dtype_of(a["dtype"])),
     "Range": lambda a, *bounds: torch.arange(*(b.item() for b in bounds), dtype=bounds[0].dtype),
     "ConcatV2": lambda a, *given: torch.cat(given[:-1], int(given[-1])),
     "Pack": lambda a, *given: torch.stack(given, a["axis"]),
@@ -196,10 +148,15 @@ _OTHERS = {
     "MatMul": lambda a, x, y, b=None: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),
     "MatMulV2": lambda a, x, y, b, _: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),
     "BatchMatMul": lambda a, x, y: _product(x, y, a["adj_x1"], a["adj_x2"]),
-    "RmsNorm": lambda a, *given: operators.rms_norm(*given, a["epsilon"]),
-    "AddRmsNorm": lambda a, *given: operators.add_rms_norm(*given, a["epsilon"]),
-    "RotaryMul": lambda a, *given: operators.rotary_mul(*given),
-    "SwiGlu": lambda a, x: operators.swiglu(x, a["dim"]),
-    "GroupedMatmul": _grouped_product,
-    "ScatterNdUpdate": lambda a, *given: operators.scatter_nd_update_(*given),
+    "RmsNorm": _fused("npu_rms_norm", lambda a, *x: operators.rms_norm(*x, a["epsilon"])),
+    "AddRmsNorm": _fused(
+        "npu_add_rms_norm", lambda a, *x: operators.add_rms_norm(*x, a["epsilon"])
+    ),
+    "RotaryMul": _fused("npu_rotary_mul", lambda a, *x: operators.rotary_mul_in_ge(*x)),
+    "SwiGlu": _fused("npu_swiglu", lambda a, x: operators.swiglu(x, a["dim"])),
+    "GroupedMatmul": _fused("npu_grouped_matmul", _grouped_product),
+    "ScatterNdUpdate": _fused(
+        "npu_scatter_nd_update_", lambda a, *x: operators.scatter_nd_update_(*x)
+    ),
+    "FlashAttentionScore": _flash_attention,
 }

@@ -1,0 +1,1 @@
+"""What CANN would do for the real torch-npu. `../native` has the rest."""

@@ -1,0 +1,249 @@
+"""Kernels for the vendor's own operators, which hold its documented limits. They get CPU tensors.
+
+MOCK_NPU_MISSING lists operators that this CANN lacks. MOCK_NPU_WRONG lists ones that compute
+wrongly, each as `operator[:eager|ge[:dtype[:last dimension]]]`.
+"""
+
+import ctypes
+import math
+import os
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# Memory, layout and the choice of a kernel: these are torch-npu's own work, and not CANN's.
+_KEPT = """
+    empty empty_like empty_strided empty_with_format unsafe_empty_with_format new_empty_strided
+    resize_ resize_as_ set_ as_strided_ is_set_to record_stream is_pinned _pin_memory _unsafe_view
+    copy_ clone contiguous _to_copy _copy_from_and_resize _local_scalar_dense _lazy_clone
+    get_npu_format get_storage_size npu_reshape scaled_dot_product_attention
+"""
+_library = torch.library.Library("mock_cann", "DEF")
+_overrides = torch.library.Library("npu", "IMPL")
+
+
+def require(condition, limit):
+    if not condition:
+        raise RuntimeError(f"outside the operator's limits: {limit}")
+
+
+def _alike(*tensors):
+    require(tensors[0].dtype in FLOATS and len({t.dtype for t in tensors}) == 1, "one float dtype")
+    require(tensors[0].dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
+
+
+def rms_norm(x, gamma, epsilon=1e-6):
+    _alike(x, gamma)
+    require(2 <= x.ndim <= 8, "2 to 8 dimensions")
+    return _normalised(x, gamma, epsilon)
+
+
+def _normalised(x, gamma, epsilon):
+    rstd = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x.float() * rstd * gamma.float()).to(x.dtype), rstd
+
+
+def add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    _alike(x1, x2, gamma)
+    require(x1.shape == x2.shape, "equal shapes")
+    return *_normalised(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def swiglu(x, dim=-1):
+    _alike(x)
+    require(torch.npu.is_bf16_supported(), "an A2 or later chip")
+    gate, up = x.float().chunk(2, dim)
+    return (gate * gate.sigmoid() * up).to(x.dtype)
+
+
+def rotary_mul(x, cos, sin, *mode):
+    require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "an even head size below 896")
+    layouts = ("001", "101", "111", "010", "110", "100")  # the axes that cos and sin have
+    shapes = [
+        [n if has == "1" else 1 for n, has in zip(x.shape, each, strict=False)] for each in layouts
+    ]
+    require(list(cos.shape[:3]) in shapes, "cos and sin in one of the documented layouts")
+    return _rotated(x, cos, sin)
+
+
+def rotary_mul_in_ge(x, cos, sin):
+    require(x.shape[-1] % 64 == 0, "in GE, a head size that is a multiple of 64")
+    require(x.numel() // cos.numel() < 1024, "in GE, a broadcast of under 1024")
+    return _rotated(x, cos, sin)
+
+
+def _rotated(x, cos, sin):
+    _alike(x, cos, sin)
+    require(x.ndim == cos.ndim == sin.ndim == 4, "4-D input")
+    # The sequence may lie along any of the three axes. Batch and heads are the other two.
+    require(sorted(x.shape[:3])[1] < 1000, "batch and heads under 1000")
+    first, second = x.float().chunk(2, -1)
+    return (x.float() * cos + torch.cat([-second, first], -1) * sin).to(x.dtype).contiguous()
+
+
+def scatter_nd_update_(x, indices, updates):
+    require(indices.ndim >= 2 and x.dtype == updates.dtype, "2-D indices, one dtype")
+    require(x.dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
+    require(updates.shape == indices.shape[:-1] + x.shape[indices.shape[-1] :], "matching shapes")
+    columns = indices.long().unbind(-1)
+    require(
+        all(0 <= c.min() <= c.max() < n for c, n in zip(columns, x.shape, strict=False)), "range"
+    )
+    return x.index_put_(columns, updates)
+
+
+def grouped_matmul(xs, weights, *, group_list, split_item, group_type, **defaults):
+    [x], [stack] = xs, weights
+    _alike(x, stack)
+    require(torch.npu.is_bf16_supported(), "an A2 or later chip")
+    require((split_item, group_type, group_list.dtype) == (2, 0, torch.int64), "groups of rows")
+    require(x.ndim == 2 and x.shape[1] == stack.shape[1] < 65536, "an inner axis under 65536")
+    require(len(group_list) == len(stack) and group_list[-1] == len(x), "an end for each group")
+    groups = x.float().tensor_split(group_list.tolist()[:-1])
+    return [
+        torch.cat([rows @ w.float() for rows, w in zip(groups, stack, strict=True)]).to(x.dtype)
+    ]
+
+
+def attention(query, key, value, **given):
+    table, heads, block = given["block_table"], given.get("num_heads", 1), given["block_size"]
+    kv_heads, size = given.get("num_key_value_heads") or heads, query.shape[2] // heads
+    require(query.dtype == key.dtype == value.dtype != torch.float32, "float16 or bfloat16")
+    require(size <= 512 and heads <= 256 and heads // kv_heads <= 64, "heads")
+    require(block % 16 == 0 and block <= 512 and table.dtype == torch.int32, "blocks")
+    require(given.get("input_layout", "BSH") == "BSH" and query.shape[1] == 1, "one BSH token")
+    require(key.shape == value.shape and key.shape[1:] == (block, kv_heads * size), "cache shape")
+    require(key.numel() < 2**31, "a cache that int32 can index")
+    if (mask := given.get("atten_mask")) is not None:
+        require(mask.shape[-1] >= table.shape[1] * block, "a mask as long as the table")
+    rows = []
+    for row, length in enumerate(map(int, given["actual_seq_lengths_kv"])):
+        keys, values = (
+            cache[table[row].long()]
+            .view(-1, kv_heads, size)[:length]
+            .float()
+            .repeat_interleave(heads // kv_heads, 1)
+            for cache in (key, value)
+        )
+        scores = torch.einsum("hd,thd->ht", query[row].float().view(heads, size), keys)
+        if mask is not None:
+            scores = scores.masked_fill(mask[row].view(-1)[:length], -torch.inf)
+        weights = (scores * given.get("scale", 1.0)).softmax(-1)
+        rows.append(torch.einsum("ht,thd->hd", weights, values))
+    return torch.stack(rows).view(query.shape).to(query.dtype), query.new_empty(0).float()
+
+
+def attention_out(*arguments, out, workspace=None, **given):
+    out[0].copy_(attention(*arguments, **given)[0])
+    return tuple(out)
+
+
+def flash_attention(query, key, value, heads, layout, mask, scale, keep, sparse_mode):
+    _alike(query, key, value)
+    require(layout == "BNSD" and keep == 1, "in the mock, BNSD with no dropout")
+    require(query.shape[1] == heads and heads % key.shape[1] == 0, "heads in equal groups")
+    require(value.shape[3] <= key.shape[3] == query.shape[3] <= 768, "head sizes")
+    keys, values = (t.float().repeat_interleave(heads // t.shape[1], 1) for t in (key, value))
+    scores = query.float() @ keys.mT * scale
+    if sparse_mode:
+        require((sparse_mode, *mask.shape) == (2, 2048, 2048), "the compressed causal mask")
+        mask = torch.ones(scores.shape[2:], dtype=torch.bool).triu(1)
+    elif mask is not None:
+        require(mask.ndim in (2, 4) and mask.shape[-2:] == scores.shape[2:], "a whole mask")
+    if mask is not None:
+        scores = scores.masked_fill(mask, -math.inf)
+    statistics = torch.zeros(*query.shape[:3], 8)
+    output = (scores.softmax(-1).nan_to_num(0) @ values).to(query.dtype)
+    return output, statistics, statistics.clone(), query.new_empty(0)
+
+
+def fusion_attention(*tensors_and_layout, **given):
+    [query, key, value, heads, layout], rest = tensors_and_layout[:5], tensors_and_layout[5:]
+    schema = torch.ops.npu.npu_fusion_attention_v3.default._schema
+    named = {each.name: each.default_value for each in schema.arguments[5:]}
+    named |= dict(zip(named, rest, strict=False)) | given
+    names = ("atten_mask", "scale", "keep_prob", "sparse_mode")
+    return flash_attention(query, key, value, heads, layout, *(named[name] for name in names))
+
+
+def _cast(x, dtype, *rest):
+    return x.to(dtype if isinstance(dtype, torch.dtype) else _BY_NUMBER[dtype], copy=True)
+
+
+_BY_NUMBER = {
+    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
+    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16},
+}
+_NO_DROPOUT = (torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.long))
+KERNELS = {
+    "npu_dtype_cast": _cast,
+    "_npu_dtype_cast": _cast,
+    "npu_rms_norm": rms_norm,
+    "npu_add_rms_norm": add_rms_norm,
+    "npu_swiglu": swiglu,
+    "npu_rotary_mul": rotary_mul,
+    "npu_grouped_matmul": grouped_matmul,
+    "npu_scatter_nd_update_": scatter_nd_update_,
+    "npu_scatter_nd_update": lambda x, *rest: scatter_nd_update_(x.clone(), *rest),
+    "npu_fusion_attention": lambda *a, **k: (*fusion_attention(*a, **k), 0, 0, 0),
+    "npu_fusion_attention_v3": lambda *a, **k: (*fusion_attention(*a, **k), *_NO_DROPOUT),
+    "npu_fused_infer_attention_score": attention,
+    "npu_fused_infer_attention_score.out": attention_out,
+    "_npu_fused_infer_attention_score_get_max_workspace": lambda q, *rest, **more: q.new_empty(1),
+}
+
+
+def with_faults(name, mode, kernel):
+    """The kernel, with the faults that a test has asked for."""
+
+    def run(*arguments, **keywords):
+        if name in os.environ.get("MOCK_NPU_MISSING", "").split():
+            raise RuntimeError(f"aclnn kernel of {name} not in libopapi.so")
+        result = kernel(*arguments, **keywords)
+        first = result if isinstance(result, torch.Tensor) else result[0]
+        case = (
+            f"{name}:{mode}:{str(first.dtype).removeprefix('torch.')}:{[*first.shape[-1:], 0][0]}:"
+        )
+        if case.startswith(tuple(f"{w}:" for w in os.environ.get("MOCK_NPU_WRONG", "").split())):
+            first.neg_()
+        return result
+
+    return run
+
+
+def _format_cast(x, acl_format, *rest, **more):
+    """The tensor is marked with the format. Its elements stay in the plain order."""
+    import torch_npu
+
+    cast = torch_npu.empty_with_format(
+        x.shape, dtype=x.dtype, device=x.device, acl_format=acl_format
+    )
+    on_host(cast).copy_(on_host(x))
+    return cast
+
+
+def on_host(tensor):
+    """The same memory."""
+    if tensor.is_cpu or not tensor.numel():
+        return tensor.cpu()
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+    )
+    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _register():
+    for name, kernel in KERNELS.items():
+        packet, _, overload = name.partition(".")
+        if not hasattr(torch.ops.npu, packet):
+            continue  # in an older torch-npu
+        schema = getattr(getattr(torch.ops.npu, packet), overload or "default")._schema
+        _library.define(str(schema).removeprefix("npu::"))
+        _library.impl(name, with_faults(packet, "eager", kernel), "CPU")
+    ctypes.CDLL("libmock_kernels.so").replace_kernels(f" {' '.join(_KEPT.split())} ".encode())
+    _overrides.impl("_npu_format_cast", _format_cast, "PrivateUse1")
+
+
+_register()
