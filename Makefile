@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: setup demo lint test test-core test-ascend test-vllm test-npu test-torch-2.10 \
-	test-aarch64 benchmark
+	test-aarch64 families benchmark
 
 setup: .venv/.ready
 
@@ -50,6 +50,10 @@ test-ascend: setup
 
 test-vllm: .venv-vllm/.ready
 	.venv-vllm/bin/pytest -q -n 2 tests/with_vllm
+
+# Every family of transformers, on the CPU and on the mock NPU. Writes docs/families.md.
+families: setup
+	tests/ascend/run $(BIN)/python tools/families.py
 
 # On a machine with an NPU, in the environment that has torch-npu and pytest.
 test-npu:

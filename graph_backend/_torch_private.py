@@ -4,6 +4,7 @@ The tracer's and the compiler's modules take seconds to import, so each function
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -26,6 +27,7 @@ OPERATOR_TYPES = (
 autocast_is_on = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
+below_autograd = torch._C._AutoDispatchBelowAutograd
 set_grad_enabled = torch._C._set_grad_enabled
 # What Inductor's wrappers use. They go around the dispatcher.
 _guards: Any = torch._C._dynamo.guards
@@ -85,6 +87,10 @@ def written_arguments(node: fx.Node) -> list[fx.Node]:
     return written
 
 
+def is_mutable(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
 def written_storages(graph: fx.Graph) -> set[int]:
     targets = (target for node in graph.nodes for target in written_arguments(node))
     return {storage for target in targets for storage in target.meta["storages"]}
@@ -93,9 +99,12 @@ def written_storages(graph: fx.Graph) -> set[int]:
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """An operator call's arguments by name, defaults included."""
     assert isinstance(node.target, OpOverload)
-    formals = node.target._schema.arguments
-    defaults = {formal.name: formal.default_value for formal in formals}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return by_name(node.target, node.args, node.kwargs)
+
+
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {formal.name: formal.default_value for formal in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
 def dynamo_frame_name() -> str:
@@ -147,6 +156,34 @@ def other_decomposition(operator: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(operator)
 
 
+def is_surely_contiguous(tensor: torch.Tensor) -> bool:
+    """Puts no condition on symbolic sizes."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return bool(is_contiguous_or_false(tensor))
+
+
+def is_dispatched(operator: Any) -> bool:
+    """False for the overloads that only TorchScript has."""
+    return bool(torch._C._dispatch_has_kernel(operator.name()))
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
+@functools.cache
+def overridden_composites(key: str) -> list[Any]:
+    """ATen's composite operators that have a kernel of their own for this dispatch key."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key
+    operators = []
+    for full_name in set(registered(key)) & set(registered("CompositeImplicitAutograd")):
+        if full_name.startswith("aten::"):
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            operators.append(getattr(getattr(torch.ops.aten, name), overload or "default"))
+    return operators
+
+
 def fake_mode(*, symbolic: bool = False) -> Any:
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -181,6 +218,24 @@ class FakeTracer:
                 yield
         finally:
             torch.compiler._is_compiling_flag = was_compiling
+
+    def correct_results(self, correct: Callable[[Any, Any, Any], Any]) -> None:
+        """Pass each operator's fake result through `correct`, after the operator and arguments."""
+        dispatch, depth = self.mode.dispatch, 0
+
+        def corrected(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            nonlocal depth
+            depth += 1
+            try:
+                result = dispatch(func, types, args, kwargs)
+                if depth > 1:  # a part of another operator
+                    return result
+                with self.mode:
+                    return correct(func, args, result)
+            finally:
+                depth -= 1
+
+        self.mode.dispatch = corrected
 
     def symbol(self, hint: int, name: str = "batch") -> torch.SymInt:
         from torch._dynamo.source import ConstantSource

@@ -3,6 +3,7 @@
 Dynamo traces before it calls a backend, so this route skips compiling but not tracing or guards.
 """
 
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,13 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend._errors import InputError, TraceError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.cache.store import GraphStore
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.reads import ORIGINAL_LINES
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
 from graph_backend.settings import Settings, load
@@ -52,6 +56,7 @@ class _GraphsBySize:
         self._label = private.dynamo_frame_name()
         self._numbers = _unwrap_numbers(module)
         self._function = _as_function(module)
+        self._portable = _as_function(_on_current_device(module))
         self._grad_switches = [
             node.args[0] for node in module.graph.nodes if node.target is private.set_grad_enabled
         ]
@@ -90,7 +95,7 @@ class _GraphsBySize:
     def _load(self, call: Call) -> Callable[..., Any]:
         call.require_plain()
         size = _batch_size(call)
-        spec = GraphSpec(self._function, self._label, [size], lambda size: call, is_generated=True)
+        spec = GraphSpec(self._portable, self._label, [size], lambda size: call, is_generated=True)
         loaded = load_or_build(spec, self._settings, GraphStore.of(self._settings))
         graph = loaded.graphs[size]
         tree = loaded.output_trees[graph.calling.output_form]
@@ -132,6 +137,24 @@ def _unwrap_numbers(module: fx.GraphModule) -> set[int]:
     return unwrapped
 
 
+def _on_current_device(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo writes the index of the inputs' device into the code, and so into the key."""
+    values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    used = devices.accelerators(value for value in values if isinstance(value, torch.Tensor))
+    if len(used) != 1:
+        return module
+
+    def without_index(value: Any) -> Any:
+        is_used = isinstance(value, torch.device) and value == used[0]
+        return torch.device(value.type) if is_used else value
+
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), without_index)
+    return fx.GraphModule(module, graph)
+
+
 def _as_function(module: fx.GraphModule) -> Callable[..., Any]:
     """The graph's code with the attributes that it names, and none of Dynamo's bookkeeping."""
     holder = torch.nn.Module()
@@ -143,9 +166,20 @@ def _as_function(module: fx.GraphModule) -> Callable[..., Any]:
                 holder, name, _as_function(value) if isinstance(value, fx.GraphModule) else value
             )
     code = module.graph.python_code("self")
-    namespace = dict(code.globals)
+    namespace = {**code.globals, ORIGINAL_LINES: _original_lines(module.graph, code.src)}
     exec(compile(code.src, "<torch.compile graph>", "exec"), namespace)
     return namespace["forward"].__get__(holder)  # type: ignore[no-any-return]
+
+
+def _original_lines(graph: fx.Graph, source: str) -> dict[int, str]:
+    by_name = {}
+    for node in graph.nodes:
+        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+        for file, line in frames:
+            if origin.of_file(file) not in origin.VERSIONED:
+                by_name[node.name] = f"{file}:{line}"
+    names = (re.split(r"\W", line.strip())[0] for line in source.splitlines())
+    return {number: by_name[name] for number, name in enumerate(names, 1) if name in by_name}
 
 
 def _is_symbolic(value: Any) -> bool:

@@ -1,9 +1,11 @@
 """Tries a tiny random model of every causal-LM family in transformers, and writes docs/families.md.
 
-Exits 1 if a family starts and then gives tokens other than transformers' own, or crashes.
+Under `tests/ascend/run`, each that is right on the CPU is tried on the mock NPU too. Exits 1 if a
+family starts and then gives tokens other than transformers' own, or crashes.
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import re
@@ -11,7 +13,10 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -19,67 +24,127 @@ from tiny_models import save_tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from graph_backend import GraphError, ModelRunner
-from graph_backend._errors import summary
+from graph_backend._errors import CompileError, summary
 from graph_backend.runner import architecture
 
+FORK = multiprocessing.get_context("fork")
 NEW_TOKENS = 12
 PROMPT_LENGTHS = (2, 19, 41)
+NPU_COMPILERS = ("torchair", "npugraph_ex")
 PAGE = """# Model families
 
-`python tools/families.py` writes this page, here with transformers {version}. It serves a tiny
-random model of each causal-LM family from `fx` graphs in float32: three prompts of up to 41 tokens
-in one padded batch, past a sliding window of 8. *Right* means transformers' own greedy tokens.
+`make families` writes this page, here with transformers {version}. It serves a tiny random model of
+each causal-LM family: three prompts of up to 41 tokens in one padded batch, past a sliding window
+of 8.
+
+- **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens.
+- **On the [mock NPU](ascend.md#what-has-been-checked),** in bfloat16 with `torchair` and with
+  `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same tokens
+  from both starts, and as close to float32's best as transformers' own in bfloat16. A step is one
+  graph, unless the table names operators that run between graphs. This is no run on a device.
 
 Each model is its family's default configuration, made small. A checkpoint that turns on more, such
 as LFM2's convolutions, may still be refused: see [Usage](usage.md#models).
 
-| Result | Count | Families |
-|---|---|---|
+| On a CPU | On the mock NPU | Count | Families |
+|---|---|---|---|
 """
 
 
-def attempt(family: str) -> tuple[str, str]:
+def attempt(family: str) -> tuple[str, str, str]:
+    """The results on the CPU and on the NPU."""
     torch.set_num_threads(1)  # threads would not survive a fork
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            return family, _result(family, folder)
-        except GraphError as error:
-            return family, f"Refused: {_reason(error, folder)}"
-        except Exception as error:
-            return family, f"CRASHED: {summary(error)}"
+        on_cpu = _outcome(folder, _on_cpu, family, folder)
+        if on_cpu != "Right" or "torch_npu" not in sys.modules:
+            return family, on_cpu, ""
+        results = {name: _outcome(folder, _on_npu, folder, name) for name in NPU_COMPILERS}
+    if len(set(results.values())) == 1:
+        return family, on_cpu, results["torchair"]
+    return family, on_cpu, ". ".join(f"`{name}`: {how}" for name, how in results.items())
 
 
-def _result(family: str, folder: str) -> str:
-    kind = transformers.CONFIG_MAPPING[family]
-    architecture.require_servable_class(kind, folder)
+def _outcome(folder: str, run: Callable[..., str], *arguments: str) -> str:
+    try:
+        return run(*arguments)
+    except GraphError as error:
+        print(error, file=sys.stderr)
+        kind = "CRASHED" if isinstance(error, CompileError) else "Refused"
+        return f"{kind}: {_reason(error, folder)}"
+    except Exception as error:
+        return f"CRASHED: {summary(error)}"
+
+
+def _prompts() -> list[list[int]]:
     generator = torch.Generator().manual_seed(1)
-    prompts = [torch.randint(5, 90, (n,), generator=generator).tolist() for n in PROMPT_LENGTHS]
+    return [torch.randint(5, 90, (n,), generator=generator).tolist() for n in PROMPT_LENGTHS]
+
+
+def _stock(folder: str, dtype: torch.dtype) -> Any:
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder, dtype=dtype, attn_implementation="eager").requires_grad_(False)
+
+
+def _serve(folder: str, options: dict[str, str]) -> tuple[list[list[int]], str, list[str]]:
+    """The tokens, the graph's status, and the operators that run between graphs."""
+    config = {"enable_graph_mode": True}
+    runner = ModelRunner(
+        folder, additional_config=config, batch_sizes=[4], cache_dir=f"{folder}/cache", **options
+    )
+    results = runner.generate(_prompts(), NEW_TOKENS, ignore_eos=True)
+    loaded = runner._engine.loaded
+    between = [call.split()[0] for call in loaded.graphs[4].calling.between_graphs]
+    return [result.token_ids for result in results], loaded.statuses[4], between
+
+
+def _logits(stock: Any, replies: list[list[int]]) -> torch.Tensor:
+    """For each token of the replies, after all before it."""
+    return torch.cat(
+        [
+            stock(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
+            for prompt, reply in zip(_prompts(), replies, strict=True)
+        ]
+    )
+
+
+def _on_cpu(family: str, folder: str) -> str:
+    architecture.require_servable_class(transformers.CONFIG_MAPPING[family], folder)
     try:
         save_tiny_model(family, folder)
-        stock = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
-        )
-        stock(torch.tensor(prompts[:1]))
+        stock = _stock(folder, torch.float32)
+        stock(torch.tensor(_prompts()[:1]))
     except Exception as error:
         print(family, summary(error), file=sys.stderr)
         return "Not tried: transformers itself cannot build or run the tiny model alone"
-    runner = ModelRunner(
-        folder,
-        additional_config={"enable_graph_mode": True},
-        batch_sizes=[4],
-        compiler="fx",
-        cache_dir=f"{folder}/cache",
-    )
-    results = runner.generate(prompts, NEW_TOKENS, ignore_eos=True)
-    for prompt, result in zip(prompts, results, strict=True):
-        # Each token must be the best one after all before it, which is what greedy means.
-        logits = stock(torch.tensor([prompt + result.token_ids[:-1]])).logits[0, len(prompt) - 1 :]
-        if logits.argmax(-1).tolist() != result.token_ids:
-            return "WRONG"
-    return "Right"
+    replies, _, _ = _serve(folder, {"compiler": "fx", "device": "cpu"})
+    is_greedy = torch.equal(_logits(stock, replies).argmax(-1), torch.tensor(replies).flatten())
+    return "Right" if is_greedy else "WRONG"
+
+
+def _on_npu(folder: str, compiler: str) -> str:
+    starts = []
+    for device in ("npu:0", "npu:1"):
+        with ProcessPoolExecutor(1, FORK) as process:
+            options = {"compiler": compiler, "device": device, "dtype": "bfloat16"}
+            starts.append(process.submit(_serve, folder, options).result())
+    (replies, _, between), (warm_replies, warm_status, _) = starts
+    if (warm_replies, warm_status) != (replies, "hit"):
+        return "WRONG on the second device"
+    rounded = _stock(folder, torch.bfloat16)
+    theirs = _logits(rounded, replies).argmax(-1)
+    exact = _logits(rounded.float(), replies)
+
+    def shortfall(tokens: torch.Tensor) -> float:
+        """Below the best logit, in standard deviations. Random tokens give about 2.5."""
+        chosen = exact.gather(1, tokens.view(-1, 1))[:, 0]
+        return float(((exact.amax(-1) - chosen) / exact.std(-1)).mean())
+
+    if shortfall(torch.tensor(replies)) > 2 * shortfall(theirs) + 0.1:
+        return "WRONG"
+    return f"Right, with {', '.join(between)} between graphs" if between else "Right"
 
 
 def _reason(error: GraphError, folder: str) -> str:
@@ -95,16 +160,23 @@ def main() -> None:
     chosen = parser.parse_args().families
     by_result = defaultdict(list)
     attempt("llama")  # the forks then find torch's tracer imported
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        for family, result in pool.imap(attempt, chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-            print(json.dumps([family, result]), flush=True)
-            by_result[result].append(family)
-    rows = sorted(by_result.items(), key=lambda row: (row[0] != "Right", -len(row[1])))
+    if "torch_npu" in sys.modules:
+        importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom")
+    elif not chosen:
+        raise SystemExit("the page has a column for the mock NPU; run `make families`")
+    with ProcessPoolExecutor(mp_context=FORK) as pool:
+        for family, *results in pool.map(attempt, chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+            print(json.dumps([family, *results]), flush=True)
+            by_result[tuple(results)].append(family)
+    rows = sorted(by_result.items(), key=lambda row: (row[0][0] != "Right", -len(row[1])))
     if not chosen:
-        table = "".join(f"| {how} | {len(who)} | {', '.join(sorted(who))} |\n" for how, who in rows)
-        page = PAGE.format(version=transformers.__version__) + table
+        lines = (
+            f"| {cpu} | {npu} | {len(who)} | {', '.join(sorted(who))} |\n"
+            for (cpu, npu), who in rows
+        )
+        page = PAGE.format(version=transformers.__version__) + "".join(lines)
         (Path(__file__).parents[1] / "docs/families.md").write_text(page)
-    raise SystemExit(any(result.startswith(("WRONG", "CRASHED")) for result in by_result))
+    raise SystemExit(any(re.search("WRONG|CRASHED", " ".join(each)) for each in by_result))
 
 
 if __name__ == "__main__":

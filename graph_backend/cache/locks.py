@@ -3,9 +3,11 @@
 import contextlib
 import fcntl
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -27,9 +29,11 @@ def exclusive(
 ) -> Iterator[None]:
     """Hold a lock if it can be had within `patience` seconds, and go on without it otherwise."""
     # A soft lock would outlive a killed holder, and block every later start.
-    lock = filelock.FileLock(path, fallback_to_soft=False)
+    lock: Any = filelock.FileLock(path, fallback_to_soft=False)
     try:
         layout.make_folder(path.parent)
+        if path.exists() and not os.access(path, os.W_OK):
+            lock = _AnotherUsersLock(path)
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -46,6 +50,25 @@ def exclusive(
     finally:
         with contextlib.suppress(OSError):
             lock.release()
+
+
+class _AnotherUsersLock:
+    """filelock opens its file for writing, which `flock` does not need."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb")
+
+    def acquire(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if time.monotonic() >= deadline:
+                raise filelock.Timeout(self._file.name)
+            time.sleep(0.05)
+
+    def release(self) -> None:
+        self._file.close()
 
 
 def mark_in_use(path: Path, user: object) -> None:

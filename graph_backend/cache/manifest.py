@@ -48,6 +48,7 @@ class CallingConvention(Record):
     eager_sizes: list[int] = Field(default_factory=list)
     reads_strides: bool = False
     enters_autocast: bool = False
+    between_graphs: list[str] = Field(default_factory=list)
 
 
 class Manifest(Document):

@@ -22,10 +22,14 @@ def doctor(
     if run_self_test and "compilers" in facts:
         for compiler in facts["compilers"]:
             output.tell(f"testing the compiler {compiler} on the {facts['device']}")
-            findings.append(self_test.run(compiler, facts["device"]))
+            findings += self_test.of_compiler(compiler, facts["device"], facts.get("devices", 1))
+        if facts.get("operators"):
+            output.tell("testing the fused operators")
+            findings += self_test.of_operators()
     is_sound = all(finding.status != "broken" for finding in findings)
     if json:
-        output.as_json({"ok": is_sound, "checks": [each.report() for each in findings]})
+        reports = [each.report() for each in findings]
+        output.as_json({"ok": is_sound, "checks": reports, "system": checks.system(facts)})
     else:
         for finding in findings:
             output.say(f"{finding.status:8} {finding.name}: {finding.detail}")

@@ -105,6 +105,10 @@ class Piece:
             return [spec.empty() for spec in self.inputs]
 
 
+class NewRefusalsError(Exception):
+    """From `lower`: the compiler has found more calls to refuse, so partition the graph again."""
+
+
 class Compiler(ABC):
     """One that takes whole graphs gets every operator, and the writes to the model's own state."""
 
@@ -124,6 +128,10 @@ class Compiler(ABC):
 
     def rewrite(self, graph: fx.Graph) -> None:
         """Change a bucket's whole graph before it is partitioned. New nodes need their `meta`."""
+        return None
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why this call must run between graphs. Empty if that is not worth a message."""
         return None
 
     def has_kernel_for(self, node: fx.Node) -> bool:

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
+from graph_backend import _torch_private as private
 from graph_backend import _versions
 from graph_backend._errors import SettingError, summary
 from graph_backend._log import warn_once
+from graph_backend.devices import vendor_output
 from graph_backend.devices.base import Device, DummyRun
 from graph_backend.settings import Settings, from_variable
 
 UNKNOWN = "unknown"
+_PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW
 # An estimate of what the vendor's graph engine takes for itself, beside the graphs' tensors.
 _GRAPH_ENGINE_BYTES = 512 * 2**20
 
@@ -77,7 +80,8 @@ def torch_npu() -> Any:
     if importlib.util.find_spec("torch_npu") is None:
         raise SettingError("an NPU needs torch-npu; install ascend-graph[npu], or use the CPU")
     try:
-        module = importlib.import_module("torch_npu")
+        with vendor_output.diverted():
+            module = importlib.import_module("torch_npu")
     except Exception as error:
         cause = f"torch-npu cannot be imported to use an NPU ({summary(error)})"
         raise SettingError(f"{cause}; {_versions.NO_CANN_FIX}") from error
@@ -98,7 +102,16 @@ def chip() -> str:
 
 def has_bfloat16() -> bool:
     """A2, A3 and later chips do. The first 910 and the 310s do not."""
-    return chip().lower().startswith(("ascend910b", "ascend910_9", "ascend95"))
+    return bool(torch_npu().npu.is_bf16_supported())
+
+
+def internal_format(tensor: torch.Tensor) -> int | None:
+    """The number of a tiled format, such as 29 for NZ. None for plain rows."""
+    if private.has_operator_overrides(tensor):
+        return None
+    with private.outside_tracing():
+        number = int(torch.ops.npu.get_npu_format(tensor))
+    return None if number in _PLAIN_FORMATS else number
 
 
 def identity() -> dict[str, str]:

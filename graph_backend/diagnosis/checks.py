@@ -1,11 +1,14 @@
 """Checks of the installation and of the cache root."""
 
 import os
+import platform
+import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import graph_backend
 from graph_backend import _versions
 from graph_backend.cache import inventory
 from graph_backend.cache.layout import Layout
@@ -13,10 +16,31 @@ from graph_backend.diagnosis.finding import Finding, ask
 from graph_backend.vllm_plugin import allowlist
 
 _LOW_DISK = 2**30
+_GE_PACKAGES = ("protobuf", "attrs", "decorator", "scipy")
+_REPORTED_PACKAGES = (
+    *("torch", "torch-npu", "transformers", "numpy", "vllm", "vllm-ascend", "triton-ascend"),
+    *_GE_PACKAGES,
+)
+_REPORTED_VARIABLE = re.compile(
+    r"ASCEND_\w+_(PATH|DEVICES|LEVEL|BLOCKING)|ACL_OP_\w+|SOC_VERSION|TASK_QUEUE_ENABLE"
+    r"|PYTORCH_NPU_ALLOC_CONF|COMPILE_CUSTOM_KERNELS|TORCH_DEVICE_BACKEND_AUTOLOAD|LD_LIBRARY_PATH"
+)
 
 
 def facts_from_torch() -> dict[str, Any]:
     return ask("probe")
+
+
+def system(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """For a bug report. Variables are chosen by name, since others may hold secrets."""
+    return {
+        "ascend_graph": graph_backend.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "packages": {name: _versions.installed(name) for name in _REPORTED_PACKAGES},
+        "variables": {k: v for k, v in os.environ.items() if _REPORTED_VARIABLE.fullmatch(k)},
+        "found": dict(facts),
+    }
 
 
 def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
@@ -87,6 +111,7 @@ def _ascend(facts: Mapping[str, Any], torch: str, torch_npu: str) -> Iterator[Fi
         yield Finding("torch-npu", "broken", *facts["npu_error"].rsplit("; ", 1))
     else:
         yield _version("torch-npu", torch_npu)
+    yield _ge_packages()
     yield _cann(facts.get("cann") or _versions.cann_on_disk(), torch_npu)
     if facts.get("device") == "npu":
         yield Finding("chip", "ok", f"{facts['chip']}, driver {facts['driver']}")
@@ -98,6 +123,14 @@ def _ascend(facts: Mapping[str, Any], torch: str, torch_npu: str) -> Iterator[Fi
             yield Finding(name, "warning", *reason.rsplit("; ", 1))
         else:
             yield Finding(name, "ok", "present")
+
+
+def _ge_packages() -> Finding:
+    name = "GE's Python packages"
+    if missing := [each for each in _GE_PACKAGES if not _versions.installed(each)]:
+        detail = f"torchair needs {', '.join(missing)}"
+        return Finding(name, "broken", detail, f"pip install {' '.join(missing)}")
+    return Finding(name, "ok", ", ".join(_GE_PACKAGES))
 
 
 def _cann(version: str | None, torch_npu: str) -> Finding:

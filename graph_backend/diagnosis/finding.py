@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 PATIENCE = 1800
+_LOG_LINES = 200
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,21 @@ class Finding:
     status: Literal["ok", "warning", "broken"]
     detail: str
     fix: str | None = None
+    data: Any = None  # for a bug report
 
-    def report(self) -> dict[str, str | None]:
+    def report(self) -> dict[str, Any]:
         # Scripts read the fix under the name that it was first released with.
-        return {"name": self.name, "status": self.status, "detail": self.detail, "mend": self.fix}
+        said = {"name": self.name, "status": self.status, "detail": self.detail, "mend": self.fix}
+        return said | {"data": self.data}
+
+
+def answer(value: dict[str, Any]) -> None:
+    """On a line of its own: GE prints dots, and ends no line."""
+    print(f"\n{json.dumps(value)}", flush=True)
 
 
 def ask(program: str, *arguments: str) -> dict[str, Any]:
-    """The JSON that one of this package's programs prints last, or else its `error`."""
+    """The JSON that one of this package's programs prints last, or else its `error` and `log`."""
     command = [sys.executable, "-P", "-m", f"{__package__}.{program}", *arguments]
     try:
         done = subprocess.run(
@@ -35,4 +43,5 @@ def ask(program: str, *arguments: str) -> dict[str, Any]:
     if answers and not done.returncode:
         return dict(json.loads(answers[-1]))
     errors = re.findall(r"(?m)^[\w.]*Error: .*", done.stderr)
-    return {"error": " ".join(dict.fromkeys(errors[:1] + errors[-1:])) or f"exit {done.returncode}"}
+    error = " ".join(dict.fromkeys(errors[:1] + errors[-1:])) or f"exit {done.returncode}"
+    return {"error": error, "log": done.stderr.splitlines()[-_LOG_LINES:]}

@@ -1,6 +1,5 @@
 """A program that prints what only torch can tell."""
 
-import json
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from graph_backend import _versions
 from graph_backend._errors import GraphError
 from graph_backend.compilers.cpu import toolchain
 from graph_backend.devices import npu
+from graph_backend.diagnosis.finding import answer
 from graph_backend.kernels.library import KERNELS, absence
 from graph_backend.settings import from_variable
 
@@ -33,10 +33,12 @@ def facts() -> dict[str, Any]:
     found |= npu.identity()
     if npu.is_available():
         found |= {"device": "npu", "compilers": ["torchair", "npugraph_ex", "fx"]}
+        module = npu.torch_npu().npu
+        found |= {"devices": module.device_count(), "memory_bytes": module.mem_get_info()[1]}
         wanted = KERNELS.values() if from_variable("use_vendor_kernels") else ()
         found["operators"] = {k.npu.vendor_operator: absence(k) for k in wanted if k.npu}
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps(facts()))
+    answer(facts())

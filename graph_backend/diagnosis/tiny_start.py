@@ -1,23 +1,32 @@
 """A program that starts a tiny model from the cache in a folder, and compares it with eager."""
 
 import functools
-import json
+import logging.handlers
+import statistics
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
-from graph_backend._errors import CompileError
+from graph_backend._log import logger
+from graph_backend.diagnosis.finding import answer
 from graph_backend.graphs.rounding import mismatch_with
 from graph_backend.runner.engine import Engine
 from graph_backend.settings import load, parse_options
 
 _LENGTH = 256
+_TIMED_STEPS = 15
 
 
 @torch.no_grad()
-def start(folder: Path, compiler: str, device: str) -> list[str]:
+def start(folder: Path, compiler: str, device: str) -> dict[str, Any]:
+    warnings = logging.handlers.BufferingHandler(capacity=1000)
+    warnings.setLevel(logging.WARNING)
+    logger.addHandler(warnings)
     if not (model := folder / "model").exists():
         sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512}
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -39,12 +48,31 @@ def start(folder: Path, compiler: str, device: str) -> list[str]:
     ]
     for start, blocks in rows:
         steps.prefill(range(start), blocks)
+    mismatches = []
     for step in range(4):
         inputs = steps.decode_inputs([(step, start + step, blocks) for start, blocks in rows])
         if mismatch := mismatch_with(engine.decode(*inputs), functools.partial(steps, *inputs)):
-            raise CompileError(f"the result of decode step {step} {mismatch}")
-    return [graph.status for graph in engine.graphs]
+            mismatches.append(f"the result of decode step {step} {mismatch}")
+    return {
+        "statuses": [graph.status for graph in engine.graphs],
+        "mismatches": mismatches,
+        "warnings": [record.getMessage() for record in warnings.buffer],
+        "graphs_ready_seconds": round(engine.seconds["graphs"], 3),
+        "graph_step_ms": _milliseconds(engine, functools.partial(engine.decode, *inputs)),
+        "eager_step_ms": _milliseconds(engine, functools.partial(steps, *inputs)),
+    }
+
+
+def _milliseconds(engine: Engine, step: Callable[[], object]) -> float:
+    times = []
+    for _ in range(_TIMED_STEPS):
+        engine.device.synchronize()
+        started = time.perf_counter()
+        step()
+        engine.device.synchronize()
+        times.append(time.perf_counter() - started)
+    return round(statistics.median(times) * 1000, 3)
 
 
 if __name__ == "__main__":
-    print(json.dumps({"statuses": start(Path(sys.argv[1]), *sys.argv[2:])}))
+    answer(start(Path(sys.argv[1]), *sys.argv[2:]))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend.graphs.spec import Call
 
 Axes = Sequence[Sequence[int]]
@@ -38,7 +39,8 @@ def describe_call(call: Call, axes: Axes | None = None) -> list[str]:
             return repr(leaf)
         batch = next(dimensions, ())
         shape = ", ".join("batch" if d in batch else str(n) for d, n in enumerate(leaf.shape))
-        return f"{str(leaf.dtype).removeprefix('torch.')}[{shape}] on {leaf.device.type}"
+        place = leaf.device.type + devices.format_note(leaf)
+        return f"{str(leaf.dtype).removeprefix('torch.')}[{shape}] on {place}"
 
     return [*map(spell, call.leaves), *([] if call.tree is None else [repr(call.tree)])]
 
@@ -68,7 +70,7 @@ def batch_axes(examples: Mapping[int, Call]) -> Axes | None:
 
 def pad(tensor: torch.Tensor, axes: Sequence[int], rows: torch.Tensor) -> torch.Tensor:
     for axis in axes:
-        tensor = tensor.index_select(axis, rows)
+        tensor = tensor.index_select(axis, rows.to(tensor.device))
     return tensor
 
 

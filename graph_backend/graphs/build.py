@@ -19,13 +19,13 @@ from graph_backend.cache.manifest import (
     Manifest,
     PieceRecord,
 )
-from graph_backend.compilers.base import Piece
+from graph_backend.compilers.base import NewRefusalsError, Piece
 from graph_backend.compilers.source import render
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.padding.sizes import Padding
-from graph_backend.graphs.partition import partition, written_inputs
+from graph_backend.graphs.partition import partition, refused_calls, written_inputs
 from graph_backend.graphs.piece_pool import Job, PiecePool
 from graph_backend.graphs.rounding import TOLERANCES
 from graph_backend.graphs.specialize import graph_digest, specialize
@@ -81,14 +81,14 @@ class Builder:
             precision=_lowest_precision(graph),
             reads_strides=trace.reads_strides,
             enters_autocast=trace.enters_autocast,
+            between_graphs=refused_calls(graph, self._compiler),
             output_form=digest(repr(trace.output_tree)),
         )
         return Program(size, trace, calls, pieces, calling)
 
     def start_compiling(self, program: Program) -> None:
         try:
-            with self._compiler_faults():
-                program.jobs = self._pool.start(program.pieces, self._threads_each)
+            program = self._started(program, self._threads_each, reuse=True)
         except CompileError:
             if not program.borrows_its_trace:
                 raise
@@ -113,9 +113,17 @@ class Builder:
         """With its own trace, and no stored piece, since that may be a bad one."""
         trace = self._lookup.traces.at(1) if program.borrows_its_trace else program.trace
         program = self.partition(trace, program.batch_size)
+        return self._started(program, self._pool.max_jobs, reuse=False)
+
+    def _started(self, program: Program, threads: int, *, reuse: bool) -> Program:
         with self._compiler_faults():
-            program.jobs = self._pool.start(program.pieces, self._pool.max_jobs, reuse=False)
-        return program
+            while True:
+                try:
+                    program.jobs = self._pool.start(program.pieces, threads, reuse=reuse)
+                except NewRefusalsError:
+                    program = self.partition(program.trace, program.batch_size)
+                else:
+                    return program
 
     def _verified(self, program: Program) -> tuple[Entry, Any]:
         with self._compiler_faults():
@@ -123,7 +131,8 @@ class Builder:
             for files in self._compiler.link(program.graph, [files for _, files in pieces]):
                 key = digest_json({name: digest(content) for name, content in files.items()})
                 pieces.append((key, files))
-            graph = Graph(self._entry(program, pieces, {}, None), self._compiler)
+            unchecked = self._entry(program, pieces, {}, None)
+            graph = Graph(unchecked, self._compiler, self._lookup.device)
             output_tree = self._verifier.compare(graph)
             padding = self._padding.decide(program.trace, graph)
             program.calling = program.calling.model_copy(update=padding)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend._errors import InputError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
@@ -53,7 +54,7 @@ class GraphSet:
         self._graphs = dict(sorted(loaded.graphs.items()))
         self._output_trees = loaded.output_trees
         self._axes = spec.axes
-        self._device = loaded.device
+        self._device, self._torch_device = loaded.device.type, loaded.device
         self._autocast = ingredients.autocast(self._device)
         self._expected = {
             n: buckets.describe_call(spec.example(n), self._axes) for n in self._graphs
@@ -133,6 +134,12 @@ class GraphSet:
                 f"the graphs take ({') or ('.join(wanted)}) but were given ({', '.join(given)}); "
                 "pass such arguments, or capture again with these"
             )
+        for device in devices.accelerators(call.tensors):
+            if device != self._torch_device:
+                raise InputError(
+                    f"the graphs are on {self._torch_device} but were given a tensor on {device}; "
+                    "move it, or capture again there"
+                )
         axes = self._axes or [()] * len(call.tensors)
         sizes = {t.shape[axis] for t, dims in zip(call.tensors, axes, strict=True) for axis in dims}
         if len(sizes) > 1:
@@ -142,8 +149,8 @@ class GraphSet:
         if is_undecided and buckets.smallest_bucket(rows, self._padded) is None:
             return None
         bucket = self.bucket_for(rows)
-        device = next((t.device for t, dims in zip(call.tensors, axes, strict=True) if dims), None)
-        padding = buckets.padding_rows(rows, bucket, device) if device and rows < bucket else None
+        place = next((t.device for t, dims in zip(call.tensors, axes, strict=True) if dims), None)
+        padding = buckets.padding_rows(rows, bucket, place) if place and rows < bucket else None
         graph = self._graphs[bucket]
         tree = self._output_trees[graph.calling.output_form]
         return _Route(graph, bucket, rows, axes, padding, None if tree.is_leaf() else tree)

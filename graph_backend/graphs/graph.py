@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend.cache.manifest import CallingConvention, Entry
 from graph_backend.compilers.base import Compiler, Function, Piece
 from graph_backend.compilers.source import execute
@@ -15,7 +16,9 @@ from graph_backend.graphs import buckets
 class Graph:
     """Checks nothing: its callers make sure that the tensors are those that it was built for."""
 
-    def __init__(self, entry: Entry, compiler: Compiler) -> None:
+    def __init__(
+        self, entry: Entry, compiler: Compiler, device: torch.device = devices.CPU
+    ) -> None:
         self.manifest = entry.manifest
         self.calling: CallingConvention = entry.manifest.calling
         program = entry.program
@@ -27,7 +30,7 @@ class Graph:
                 self.pieces[index] = compiler.load(files)
         self.kernels = {p.operator: p for p in self.pieces.values() if hasattr(p, "operator")}
         names = {f"piece_{index}": piece for index, piece in self.pieces.items()}
-        self._forward = execute(program, "program", names)["forward"]
+        self._forward = devices.running_on(device, execute(program, "program", names)["forward"])
         first = len(self.calling.weights)
         self.written_arguments = [i - first for i in self.calling.written_inputs if i >= first]
 

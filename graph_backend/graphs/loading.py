@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from graph_backend._counters import count
 from graph_backend._errors import InputError, is_out_of_resources, summary
 from graph_backend._log import warn_once
@@ -23,7 +25,7 @@ Progress = Callable[[GraphReport], None]
 class LoadedGraphs:
     spec: GraphSpec
     snapshot: ModelSnapshot
-    device: str
+    device: torch.device
     graphs: dict[int, Graph] = field(default_factory=dict)  # by batch size, as `statuses`
     statuses: dict[int, Status] = field(default_factory=dict)
     output_trees: dict[str, Any] = field(default_factory=dict)  # by `output_form`
@@ -57,7 +59,7 @@ class Loader:
     def load_built(self, entry: Entry, output_tree: Any) -> None:
         """From what was read back, so that the first start is like every later one."""
         count("compiles")
-        graph = Graph(entry, self._lookup.compilers[-1])
+        graph = Graph(entry, self._lookup.compilers[-1], self._lookup.device)
         self._verifier.warm_up(graph)
         self._loaded.output_trees[graph.calling.output_form] = output_tree
         self._serve(graph, "compiled")
@@ -93,7 +95,7 @@ class Loader:
             if found := self._lookup.find(size):
                 entry, compiler = found
                 with self._noting_failure(entry.manifest, failed):
-                    graph = Graph(entry, compiler)
+                    graph = Graph(entry, compiler, self._lookup.device)
                     if size > to_compare[0]:
                         self._verifier.warm_up(graph)
                     graphs[size] = graph
@@ -135,6 +137,11 @@ class Loader:
 
     def _serve(self, graph: Graph, status: Status) -> None:
         size = graph.manifest.batch_size
+        if calls := graph.calling.between_graphs:
+            warn_once(
+                f"{self._lookup.spec.label} is split into several graphs, which is slower: "
+                f"{graph.manifest.compiler} cannot take {'; '.join(calls)}"
+            )
         self._store.mark_used(graph.manifest, graph)
         self._loaded.graphs[size] = graph
         self._loaded.statuses[size] = status

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from graph_backend import _versions
+from graph_backend import _versions, devices
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
 from graph_backend.cache.explain import Explanation, batch_sizes_text, candidates, explain
@@ -48,10 +48,11 @@ class Lookup:
         self.spec, self.store, self._settings = spec, store, settings
         self.snapshot = ModelSnapshot(spec.model, spec.exemptions)
         tensors = [*spec.example(spec.batch_sizes[0]).tensors, *self.snapshot.tensors.values()]
-        self.device = next((t.device.type for t in tensors if not (t.is_cpu or t.is_meta)), "cpu")
-        self.traces = Traces(spec, self.snapshot, self.device)
-        self.compilers = choice.candidates(settings, self.device)
-        self.keys = Keys(spec, self.snapshot, self.device)
+        self.device = [*devices.accelerators(tensors), devices.CPU][0]
+        self.traces = Traces(spec, self.snapshot, self.device.type)
+        self.compilers = choice.candidates(settings, self.device.type)
+        with devices.selected(self.device):
+            self.keys = Keys(spec, self.snapshot, self.device.type)
 
     def key(self, size: int) -> GraphKey:
         """The one that a new entry gets."""

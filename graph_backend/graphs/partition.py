@@ -23,7 +23,7 @@ from graph_backend.kernels.library import KERNELS
 def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> tuple[fx.Graph, list[Piece]]:
     """A graph that calls `piece_0`, `piece_1`, ..., and those distinct pieces."""
     operations = [node for node in graph.nodes if node.op == "call_function"]
-    eager = _eager_nodes(graph, operations, compiler.whole_graph, spec.opaque_namespace)
+    eager = _eager_nodes(graph, operations, compiler, spec.opaque_namespace)
     program = fx.Graph()
     values: dict[fx.Node, Any] = {}
     for node in graph.nodes:
@@ -59,6 +59,16 @@ def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> tuple[fx.
     return program, [piece for _, piece in pieces.values()]
 
 
+def refused_calls(graph: fx.Graph, compiler: Compiler) -> list[str]:
+    """For people: each kind of call that the compiler leaves out, with its first line of code."""
+    calls: dict[tuple[Any, str], str] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and (reason := compiler.refusal(node)):
+            line = node.meta.get("stack_trace") or "the model"
+            calls.setdefault((node.target, reason), f"{node.target} at {line} ({reason})")
+    return list(calls.values())
+
+
 def written_inputs(graph: fx.Graph) -> list[int]:
     written = private.written_storages(graph)
     inputs = graph.find_nodes(op="placeholder")
@@ -66,8 +76,9 @@ def written_inputs(graph: fx.Graph) -> list[int]:
 
 
 def _eager_nodes(
-    graph: fx.Graph, operations: Sequence[fx.Node], whole: bool, opaque: str | None
+    graph: fx.Graph, operations: Sequence[fx.Node], compiler: Compiler, opaque: str | None
 ) -> set[fx.Node]:
+    whole = compiler.whole_graph
     creators: dict[int, fx.Node] = {}
     views: dict[int, list[fx.Node]] = defaultdict(list)
     writers: dict[int, list[fx.Node]] = defaultdict(list)
@@ -111,6 +122,7 @@ def _eager_nodes(
         return is_view and is_observable(storage)
 
     eager = {node for node in operations if not _is_compilable(node, whole)}
+    eager |= {node for node in operations if compiler.refusal(node) is not None}
     eager |= {
         node for node in operations if opaque and getattr(node.target, "namespace", "") == opaque
     }

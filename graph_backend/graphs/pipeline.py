@@ -1,5 +1,6 @@
 """A graph's life: key, find, trace, partition, compile, verify, publish, load."""
 
+from graph_backend import devices
 from graph_backend._errors import CacheMissError
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.loading import LoadedGraphs, Loader, Progress
@@ -13,8 +14,12 @@ def load_or_build(
 ) -> LoadedGraphs:
     """One graph for each batch size: from the cache where it is, and into it first where not."""
     lookup = Lookup(spec, settings, store)  # makes each size's key, with no trace
-    loader = Loader(lookup, progress)
+    with devices.selected(lookup.device):
+        return _load_or_build(lookup, Loader(lookup, progress), settings)
 
+
+def _load_or_build(lookup: Lookup, loader: Loader, settings: Settings) -> LoadedGraphs:
+    spec, store = lookup.spec, lookup.store
     missing = loader.load_cached()
     if not missing:
         return loader.finish()

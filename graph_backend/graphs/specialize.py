@@ -55,6 +55,8 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
             graph.output(tuple(fx.map_arg(node.args[0], copies.__getitem__)))  # type: ignore[arg-type]
         elif isinstance(value, (*_SYMBOLIC, int, float)) and sizes.number(value) is not None:
             copies[node] = sizes.number(value)
+        elif node.target is torch.ops.aten.size.default and None not in map(sizes.number, value):
+            copies[node] = list(map(sizes.number, value))
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.meta = {name: node.meta.get(name) for name in ("stack_trace", "fixed")}

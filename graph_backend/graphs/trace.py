@@ -17,6 +17,7 @@ from graph_backend._errors import GraphError, TraceError, is_out_of_resources, s
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
+from graph_backend.graphs import npu_tracing
 from graph_backend.graphs.effects import Effects
 from graph_backend.graphs.key import ingredients, origin
 from graph_backend.graphs.key.reads import ReadRecorder, model_line
@@ -129,7 +130,10 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
             batch = tracer.symbol(batch_size) if spec.axes and batch_size > 1 else None
             axes = spec.axes or [()] * len(example.tensors)
             fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]
-            module = tracer.record(forward, fakes)
+            if device == "npu":
+                module = npu_tracing.record(tracer, forward, fakes)
+            else:
+                module = tracer.record(forward, fakes)
     except GraphError:
         raise
     except Exception as error:
@@ -139,6 +143,9 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
     finally:
         recorder.forget_memoized()
 
+    values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    devices.require_one(devices.accelerators(tensors), spec.label)
     arguments = module.graph.find_nodes(op="placeholder")[: len(fakes)]
     used = {path: node for path, node in weights.nodes.items() if node.users}
     for node, tensor in zip(arguments, example.tensors, strict=True):

@@ -86,6 +86,7 @@ class Verifier:
         """Runs `forward` in the graph's place, and undoes its writes."""
         weights = [self._snapshot.tensors[path] for path in graph.calling.weights]
         inputs = [*weights, *call.tensors]
+        devices.require_one(devices.accelerators(inputs), self._spec.label)
         written = [self._spec.scratch(inputs[at].detach()) for at in graph.calling.written_inputs]
         before = [tensor.clone() for tensor in written]
         # Aliases, so that an in-place change of shape leaves the caller's tensors alone.

@@ -44,7 +44,7 @@ class ModelWatch:
         }
         used = {id(tensor): tensor for tensors in self._weights.values() for tensor in tensors}
         self._tensors = tuple(used.values())
-        self._specs = list(map(TensorSpec.of, self._tensors))
+        self._specs = self._layouts()
         self._layouts_hold = private.layout_check(self._tensors)
 
         readings = [snapshot.reading(name) for name in self._reads]
@@ -78,10 +78,13 @@ class ModelWatch:
             self._rebind(self.model)
         elif not self._layouts_hold(*self._tensors):
             # That check also fails on entering or leaving inference mode, which changes nothing.
-            if list(map(TensorSpec.of, self._tensors)) != self._specs:
+            if self._layouts() != self._specs:
                 self._rebind(self.model)
             self._layouts_hold = private.layout_check(self._tensors)
         return self._weights[batch_size]
+
+    def _layouts(self) -> list[tuple[TensorSpec, torch.device]]:
+        return [(TensorSpec.of(tensor), tensor.device) for tensor in self._tensors]
 
     def _rebind(self, model: object) -> None:
         snapshot = ModelSnapshot(model, self._exemptions)
@@ -96,9 +99,12 @@ class ModelWatch:
             is_volatile = any(_is_under(written, path) for written in self._volatile)
             if snapshot.reading(name).is_watched and not (self._weights_only or is_volatile):
                 changed.append(path.removeprefix("global:"))
+        places = {device for _, device in self._specs}
         for path in used:
             if path not in snapshot.tensors or not is_plain(snapshot.tensors[path]):
                 changed.append(f"{path} is no plain tensor")
+            elif snapshot.tensors[path].device not in places:
+                changed.append(f"{path} has moved to {snapshot.tensors[path].device}")
         if changed:
             raise InputError(f"the model changed after capture ({changed[0]}); capture it again")
         self._bind(snapshot)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define
+from graph_backend.kernels.library import NpuKernel, define
+from graph_backend.kernels.rms_norm import limits
 from graph_backend.kernels.rms_norm import reference as normalised
 
 
@@ -23,7 +24,7 @@ add_rms_norm = define(
     NpuKernel(
         "npu_add_rms_norm",
         run=_on_npu,
-        limits=lambda x, residual, weight, _: alike("npu_add_rms_norm", x, residual, weight),
-        sample=lambda random: (random(2, 64), random(2, 64), random(64), 1e-6),
+        limits=lambda x, residual, weight, _: limits("npu_add_rms_norm", x, residual, weight),
+        sample=lambda random, size: (random(2, size), random(2, size), random(size), 1e-6),
     ),
 )

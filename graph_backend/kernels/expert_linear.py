@@ -57,7 +57,10 @@ expert_linear = define(
         "npu_grouped_matmul",
         run=_on_npu,
         limits=_limits,
-        sample=lambda random: (random(4, 32), random(3, 16, 32), torch.tensor([2, 0, 2, 0])),
+        sample=lambda random, size: (
+            *(random(4, size), random(3, 16, size)),
+            torch.tensor([2, 0, 2, 0]),
+        ),
     ),
     shape=_shape,
     static_reference=_static,

@@ -58,8 +58,9 @@ paged_kv_write = define(
         "npu_scatter_nd_update_",
         run=on_npu,
         limits=_limits,
-        sample=lambda random: (
-            *(random(2, 2, 16), random(2, 2, 16), random(2, 16, 32), random(2, 16, 32)),
+        sample=lambda random, size: (
+            *(random(2, 2, size), random(2, 2, size)),
+            *(random(2, 16, 2 * size), random(2, 16, 2 * size)),
             torch.tensor([3, 20]),
         ),
     ),

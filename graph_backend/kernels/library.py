@@ -3,30 +3,36 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import _versions
-from graph_backend._errors import summary
+from graph_backend._errors import is_out_of_resources, summary
 from graph_backend._log import warn_once
 from graph_backend.devices import npu as ascend
 from graph_backend.settings import from_variable
 
 NAMESPACE = "ascend_graph"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_TOLERANCE = 0.02  # of the largest value
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
 @dataclass(frozen=True)
 class NpuKernel:
-    """`run` and `limits` take the operator's arguments. Conversion itself enforces no limit."""
+    """`run` and the limits take the operator's arguments. Conversion itself enforces no limit.
+
+    `ge_limits` hold in a GE graph, beside `limits`. `sample` makes arguments from a source of
+    random tensors, and the first argument's last dimension: a head's size, or a layer's width.
+    """
 
     vendor_operator: str
     run: Callable[..., Any]
     limits: Callable[..., str | None]
-    sample: Callable[[Callable[..., torch.Tensor]], Sequence[Any]]
+    sample: Callable[[Callable[..., torch.Tensor], int], Sequence[Any]]
+    ge_limits: Callable[..., str | None] = lambda *arguments: None
 
 
 @dataclass(frozen=True)
@@ -38,16 +44,70 @@ class Kernel:
     static_reference: Callable[..., Any]
     npu: NpuKernel | None
 
-    def for_npu(self, arguments: Sequence[Any], tell: Callable[[str], None]) -> NpuKernel | None:
+    def for_npu(
+        self,
+        arguments: Sequence[Any],
+        tell: Callable[[str], None],
+        fault: Callable[["Case"], str | None],
+        *,
+        in_ge: bool = False,
+    ) -> NpuKernel | None:
         if not (self.npu and from_variable("use_vendor_kernels")):
             return None
-        if reason := absence(self) or self.npu.limits(*arguments):
+        reason = (
+            absence(self)
+            or self.npu.limits(*arguments)
+            or (in_ge and self.npu.ge_limits(*arguments))
+            or fault(Case(self, arguments[0].dtype, arguments[0].shape[-1]))
+        )
+        if reason:
             tell(f"using the slower reference kernel for {self.name}: {reason}")
         return None if reason else self.npu
 
     def eager_on_npu(self, *arguments: Any) -> Any:
-        npu = self.for_npu(arguments, warn_once)
+        npu = self.for_npu(arguments, warn_once, eager_fault)
         return (npu.run if npu else self.reference)(*arguments)
+
+
+class Case(NamedTuple):
+    """One use of a vendor's operator. CANN has a kernel for each, and any may be missing."""
+
+    kernel: Kernel
+    dtype: torch.dtype
+    size: int
+
+    @property
+    def npu(self) -> NpuKernel:
+        assert self.kernel.npu
+        return self.kernel.npu
+
+    def sample(self, device: str) -> list[Any]:
+        generator = torch.Generator().manual_seed(0)
+
+        def random(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, generator=generator, device="cpu").to(self.dtype)
+
+        values = self.npu.sample(random, self.size)
+        return [value.to(device) if isinstance(value, torch.Tensor) else value for value in values]
+
+    def expected(self) -> tuple[list[torch.Tensor], list[Any]]:
+        """The reference's results on the sample, and the sample afterwards."""
+        sample = self.sample("cpu")
+        return _tensors(self.kernel.reference(*sample)), sample
+
+    def mismatch(self, results: Any, sample: Sequence[Any]) -> str | None:
+        pairs = zip(_tensors([results, sample]), _tensors(self.expected()), strict=True)
+        for got, wanted in pairs:
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                return f"it gives {got.dtype}{[*got.shape]}"
+            error = (got.cpu().float() - wanted.float()).abs().max().item()
+            if not error <= _TOLERANCE * wanted.abs().max().item():
+                return f"it is off by {error:.3g}"
+        return None
+
+    def failure(self, where: str, cause: str) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.npu.vendor_operator} fails {where} for {dtype} of size {self.size} ({cause})"
 
 
 KERNELS: dict[Any, Kernel] = {}
@@ -82,32 +142,31 @@ def alike(operator: str, *tensors: torch.Tensor) -> str | None:
     return f"{operator} takes arguments that are all float16, all bfloat16 or all float32"
 
 
-@functools.cache
 def absence(kernel: Kernel) -> str | None:
-    """Why the vendor's operator cannot be used. It is run once, since CANN too may lack it."""
+    """Why the vendor's operator cannot be used at all. It is run, since CANN too may lack it."""
     if kernel.npu is None:
         return "it has no NPU version"
     name, version = kernel.npu.vendor_operator, ascend.torch_npu().__version__
-    having = " and ".join(_versions.TESTED["torch-npu"])
-    fix = f"torch-npu {having} have it, so install one of them with its CANN"
     if not hasattr(torch.ops.npu, name):
-        return f"torch-npu {version} has no {name}; {fix}"
+        fault: str | None = f"torch-npu {version} has no {name}"
+    else:
+        fault = eager_fault(Case(kernel, torch.float16, 128))
+    having = " and ".join(_versions.TESTED["torch-npu"])
+    return fault and f"{fault}; torch-npu {having} have it, so install one of them with its CANN"
+
+
+@functools.cache
+def eager_fault(case: Case) -> str | None:
     try:
-        with private.outside_tracing(), torch.no_grad():
-            got, expected = (
-                _tried(kernel.npu, kernel.npu.run, "npu"),
-                _tried(kernel.npu, kernel.reference, "cpu"),
-            )
-            torch.testing.assert_close(got, expected, rtol=0.02, atol=0.02)
+        with private.outside_tracing(), private.without_autocast(), torch.no_grad():
+            sample = case.sample("npu")
+            fault = case.mismatch(case.npu.run(*sample), sample)
     except Exception as error:
-        return f"{name} fails in torch-npu {version} ({summary(error)}); {fix}"
-    return None
+        if is_out_of_resources(error):
+            raise
+        fault = summary(error)
+    return fault and case.failure(f"in torch-npu {ascend.torch_npu().__version__}", fault)
 
 
-def _tried(npu: NpuKernel, run: Callable[..., Any], device: str) -> Any:
-    """The result on the sample, and the arguments afterwards."""
-    generator = torch.Generator().manual_seed(0)
-    sample = npu.sample(lambda *shape: torch.randn(shape, generator=generator).half())
-    given = [value.to(device) if isinstance(value, torch.Tensor) else value for value in sample]
-    result = run(*given)
-    return private.pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (result, given))
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in private.pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]

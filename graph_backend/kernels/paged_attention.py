@@ -131,8 +131,8 @@ paged_attention = define(
         "npu_fused_infer_attention_score",
         run=on_npu,
         limits=_limits,
-        sample=lambda random: (
-            *(random(2, 4, 128), random(2, 128, 256), random(2, 128, 256)),
+        sample=lambda random, size: (
+            *(random(2, 4, size), random(2, 128, 2 * size), random(2, 128, 2 * size)),
             *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20]), 0.1),
         ),
     ),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken
 
 
 def reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -12,13 +12,18 @@ def reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return (weight * normed.to(x.dtype)).contiguous()
 
 
+def limits(operator: str, x: Tensor, *others: Tensor) -> str | None:
+    dimensions = {"2 to 8 dimensions": 2 <= x.ndim <= 8}
+    return alike(operator, x, *others) or first_broken(operator, dimensions)
+
+
 rms_norm = define(
     "rms_norm(Tensor x, Tensor weight, float epsilon) -> Tensor",
     reference,
     NpuKernel(
         "npu_rms_norm",
         run=lambda x, weight, epsilon: torch.ops.npu.npu_rms_norm(x, weight, epsilon)[0],
-        limits=lambda x, weight, epsilon: alike("npu_rms_norm", x, weight),
-        sample=lambda random: (random(2, 64), random(64), 1e-6),
+        limits=lambda x, weight, epsilon: limits("npu_rms_norm", x, weight),
+        sample=lambda random, size: (random(2, size), random(size), 1e-6),
     ),
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -14,7 +14,25 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _limits(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     if not x.ndim == cos.ndim == sin.ndim == 4 or x.shape[3] % 2 or x.shape[3] >= 896:
         return "npu_rotary_mul takes 4-D input with an even head size below 896"
-    return alike("npu_rotary_mul", x, cos, sin)
+    # Which of the first three dimensions cos and sin have in full.
+    layouts = ("001", "010", "100", "101", "110", "111")
+    shapes = [
+        [n if has == "1" else 1 for n, has in zip(x.shape[:3], each, strict=True)]
+        for each in layouts
+    ]
+    limits = {
+        "a batch and heads of under 1000": sorted(x.shape[:3])[1] < 1000,
+        "cos and sin in one of its six layouts": list(cos.shape[:3]) in shapes,
+    }
+    return first_broken("npu_rotary_mul", limits) or alike("npu_rotary_mul", x, cos, sin)
+
+
+def _ge_limits(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+    limits = {
+        "a head size that is a multiple of 64 in GE": x.shape[3] % 64 == 0,
+        "under 1024 heads and rows for each cos in GE": x.numel() < 1024 * cos.numel(),
+    }
+    return first_broken("npu_rotary_mul", limits)
 
 
 # Not `_npu_rotary_embedding`: that needs NNAL, and has no GE converter.
@@ -25,6 +43,7 @@ rotary = define(
         "npu_rotary_mul",
         run=lambda x, cos, sin: torch.ops.npu.npu_rotary_mul(x.contiguous(), cos, sin),
         limits=_limits,
-        sample=lambda random: (random(2, 4, 1, 128), random(2, 1, 1, 128), random(2, 1, 1, 128)),
+        ge_limits=_ge_limits,
+        sample=lambda random, size: tuple(random(2, heads, 1, size) for heads in (4, 1, 1)),
     ),
 )

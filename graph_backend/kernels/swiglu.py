@@ -3,12 +3,18 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define
+from graph_backend.devices import npu
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken
 
 
 def reference(gate_up: Tensor) -> Tensor:
     half = gate_up.shape[-1] // 2
     return (torch.nn.functional.silu(gate_up[..., :half]) * gate_up[..., half:]).contiguous()
+
+
+def _limits(gate_up: Tensor) -> str | None:
+    chip = {"an A2 or later chip": npu.has_bfloat16()}
+    return alike("npu_swiglu", gate_up) or first_broken("npu_swiglu", chip)
 
 
 swiglu = define(
@@ -17,7 +23,7 @@ swiglu = define(
     NpuKernel(
         "npu_swiglu",
         run=lambda gate_up: torch.ops.npu.npu_swiglu(gate_up, -1),
-        limits=lambda gate_up: alike("npu_swiglu", gate_up),
-        sample=lambda random: (random(2, 128),),
+        limits=_limits,
+        sample=lambda random, size: (random(2, size),),
     ),
 )

@@ -145,7 +145,7 @@ class Engine:
         ]
         num_blocks = self.kv_cache.plan.num_blocks
         batch = Batch(requests, self.max_rows, num_blocks, self.steps.block_size)
-        with self._lock, torch.no_grad():
+        with self._lock, torch.no_grad(), devices.selected(self.device.torch_device):
             while batch.waiting or batch.running:
                 while request := batch.admit():
                     batch.advance(request, self.steps.prefill(request.prompt, request.blocks).cpu())

@@ -16,9 +16,24 @@ processes.PRELOADED[1:1] = ["torch_npu", "torchair._ge_concrete_graph.ge_convert
 
 @pytest.fixture(autouse=True)
 def unused_device():
-    from graph_backend.kernels.library import absence
+    from graph_backend.compilers.ascend import probing
+    from graph_backend.kernels.library import eager_fault
 
     graph_engine.events.clear()
     graph_engine.loaded.clear()
-    absence.cache_clear()
+    eager_fault.cache_clear()
+    probing.FAULTS.clear()
     torch.compiler.reset()
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The pool and the stream of each ACL capture from now on."""
+    found, begin = [], torch.npu.NPUGraph.capture_begin
+
+    def noted(graph, pool=None, **options):
+        found.append((pool, torch.npu.current_stream()))
+        begin(graph, pool, **options)
+
+    monkeypatch.setattr(torch.npu.NPUGraph, "capture_begin", noted)
+    return found

@@ -1,14 +1,14 @@
-"""`capture` and `torch.compile` on the stand-in device."""
+"""`capture` and `torch.compile` on the mock NPU."""
 
 import pytest
 import torch
+from mock_cann import graph_engine
 from support.processes import script, write
 from torch import nn
 from torch.testing import assert_close
-from mock_cann import graph_engine
 
 import graph_backend
-from graph_backend import GraphError
+from graph_backend._log import warn_once
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.pipeline import load_or_build
@@ -97,14 +97,55 @@ def test_operators_without_a_converter_are_decomposed():
     assert graph_engine.events["compiled"] == 1
 
 
-def test_an_operator_that_cannot_be_converted_is_named_with_its_line(cache):
-    def model(x):
-        return x.sin().kthvalue(2).values
+def kth_smallest(x):
+    return x.sin().kthvalue(2).values.exp()
 
-    line = model.__code__.co_firstlineno + 1
-    with pytest.raises(GraphError, match=rf"aten.kthvalue.default at .*test_any_model.py:{line} "):
-        graph_backend.capture(model, rows, [2])
-    assert not list(cache.rglob("*.json"))
+
+def zeta(x):
+    return torch.special.zeta(x.exp() + 1, x.exp()).log()
+
+
+def by_way_of_the_cpu(x):
+    return x.sin().cpu().cos().to(x.device) + x
+
+
+@pytest.mark.parametrize("route", ["capture", "compile"])
+@pytest.mark.parametrize(
+    ("compiler", "model", "operator"),
+    [
+        ("torchair", kth_smallest, "aten.kthvalue.default"),
+        ("npugraph_ex", zeta, "aten.special_zeta.default"),
+        ("torchair", by_way_of_the_cpu, "aten._to_copy.default"),
+        ("npugraph_ex", by_way_of_the_cpu, "aten._to_copy.default"),
+    ],
+)
+def test_a_call_that_no_graph_can_hold_runs_between_two_with_one_message(
+    route, compiler, model, operator, counts, caplog
+):
+    for _ in ("cold", "warm"):
+        caplog.clear(), warn_once.cache_clear(), torch.compiler.reset()
+        if route == "capture":
+            graphs = graph_backend.capture(model, rows, [2, 4], compiler=compiler)
+        else:
+            graphs = torch.compile(model, backend="ascend_graph", options={"compiler": compiler})
+        [x] = rows(4)
+        assert_close(graphs(x), model(x))
+        [message] = (each.message for each in caplog.records if each.levelname == "WARNING")
+        assert f"{operator} at {__file__}:{model.__code__.co_firstlineno + 1} " in message
+    assert counts("hits") == counts("compiles")
+
+
+@both_compilers
+def test_a_number_in_a_cpu_tensor_is_read_at_each_call(compiler, counts):
+    def model(x, factor):
+        return torch.where(x.sin() > 0, x * factor, torch.tensor(0.5))
+
+    graphs = graph_backend.capture(
+        model, lambda n: (*rows(n), torch.tensor(2.0)), [2], compiler=compiler
+    )
+    for given in ((*rows(2), torch.tensor(factor)) for factor in (3.0, 4.0)):
+        assert_close(graphs(*given), model(*given))
+    assert counts("pieces_compiled") == 1
 
 
 def test_edited_code_is_stale_in_the_vendors_cache_and_rebuilt_in_ours(tmp_path):
@@ -126,7 +167,7 @@ def test_edited_code_is_stale_in_the_vendors_cache_and_rebuilt_in_ours(tmp_path)
     )
     for factor, expected in ((2, "[2.0, 2.0]"), (3, "[2.0, 3.0]")):
         write(tmp_path / "helper.py", f"def scale(x):\n    return x * {factor}\n")
-        assert script(program, cwd=tmp_path).ok().out.splitlines()[-1] == expected
+        assert script(program, cwd=tmp_path).ok().out.splitlines()[-1].strip(".") == expected
 
 
 @torch.library.custom_op("engine::attend", mutates_args=["output"])
@@ -135,7 +176,7 @@ def attend(x: torch.Tensor, output: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def test_inside_an_engines_own_acl_graph(cache, counts):
+def test_inside_an_engines_own_acl_graph(cache, counts, captures):
     """As under vllm-ascend: cut at the engine's operators, and captured by the engine."""
     first, second = mlp(), nn.Linear(4, 4).to("npu")
 
@@ -148,7 +189,7 @@ def test_inside_an_engines_own_acl_graph(cache, counts):
     settings = load({"compiler": "npugraph_ex", "captured_by_engine": True})
     graphs = GraphSet(load_or_build(spec, settings, GraphStore(cache)), watch="weights")
     [x] = rows(2)
-    assert (counts("pieces_compiled"), torch.npu.captures) == (2, [])
+    assert (counts("pieces_compiled"), captures) == (2, [])
     with torch.npu.graph(captured := torch.npu.NPUGraph()):
         result = graphs(x)
     x.copy_(*rows(2))

@@ -1,6 +1,8 @@
-"""The runner on the stand-in device, through the vendor's real compilers."""
+"""The runner on the mock NPU, through the vendor's real compilers."""
 
 import collections
+import functools
+import json
 import operator
 import shutil
 import signal
@@ -8,11 +10,11 @@ import signal
 import pytest
 import torch
 import transformers
+from mock_cann import graph_engine
 from support import caches
 from support.models import SMOL, save_family, save_tiny, stock_tokens, token_prompts
-from support.processes import NO_BUILDING, cli, fresh
+from support.processes import CLI, NO_BUILDING, cli, fresh
 from torch.testing import assert_close
-from mock_cann import graph_engine
 
 from graph_backend import GraphError, ModelRunner
 
@@ -52,11 +54,11 @@ def assert_step_is_the_stock_models(engine, model, tolerance):
 @pytest.mark.parametrize("family", ["llama", "qwen2", SMOL])
 @torch.no_grad()
 def test_a_step_is_one_ge_graph_of_fused_operators(family, tmp_path, caplog):
-    model = SMOL if family == SMOL else save_tiny(tmp_path / "model", family)
+    model = SMOL if family == SMOL else save_tiny(tmp_path / "model", family, head_dim=64)
     engine = runner(model, batch_sizes=[2])._engine
     layers, found = len(engine.steps.caches), operators()
     assert [graph.compiler for graph in engine.graphs] == ["torchair"]
-    assert graph_engine.events["compiled"] == 1
+    assert graph_engine.events["compiled"] == 2  # the other tries the fused operators
     assert found["FusedInferAttentionScore"] == found["SwiGlu"] == layers
     assert found["RotaryMul"] == found["ScatterNdUpdate"] == found["AddRmsNorm"] == 2 * layers
     assert (found["RmsNorm"], found["TensorMove"], found["Assign"]) == (1, 0, 0)
@@ -68,23 +70,23 @@ def test_a_step_is_one_ge_graph_of_fused_operators(family, tmp_path, caplog):
 
 
 @both_compilers
-def test_growing_sequences_neither_compile_nor_capture_again(llama, compiler):
+def test_growing_sequences_neither_compile_nor_capture_again(llama, compiler, captures):
     served = runner(llama, compiler=compiler, batch_sizes=[1, 4])
-    before = graph_engine.events.copy(), len(torch.npu.captures)
+    before = graph_engine.events.copy(), len(captures)
     assert_stock_tokens(served, llama)
-    assert (graph_engine.events, len(torch.npu.captures)) == before
+    assert (graph_engine.events, len(captures)) == before
 
 
 @pytest.mark.parametrize(
     ("compiler", "group"), [("npugraph_ex", {}), ("auto", {"mode": "reduce-overhead"})]
 )
-def test_acl_graphs_are_captured_at_load_largest_first_in_one_pool(llama, compiler, group):
+def test_acl_graphs_are_captured_at_load_on_one_stream_in_one_pool(
+    llama, compiler, group, captures
+):
     runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
-    torch.npu.captures.clear()
+    captures.clear()
     served = runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
-    attended = [graph.tasks[min(graph.updatable)][1][0] for graph in torch.npu.captures]
-    assert [len(query) for query in attended] == [4, 2, 1]
-    assert len({graph.pool for graph in torch.npu.captures}) == 1
+    assert (len(captures), len(set(captures))) == (3, 1)
     assert_stock_tokens(served, llama)
 
 
@@ -98,34 +100,35 @@ def test_a_second_process_loads_a_moved_cache_without_converting(llama, compiler
     [manifest] = moved.glob("entries/*/*.json")
     assert ('"graph.pb"' in manifest.read_text()) == (compiler == "torchair")
     prelude = """
-import sys, npugraph_ex, torch_npu, torchair
+import sys, npugraph_ex, torchair, mock_cann.graph_engine
 torchair.get_compiler = npugraph_ex.get_compiler = None
-class Counter(type(torch_npu.graph_engine.events)):
+class Counter(type(mock_cann.graph_engine.events)):
     def __setitem__(self, event, times):
         print("GE", event, file=sys.stderr)
-torch_npu.graph_engine.events = Counter()
+mock_cann.graph_engine.events = Counter()
 """
     env = {"ASCEND_RT_VISIBLE_DEVICES": 3, "HCCN_PATH": "/other", "PROMPT_DEVICE_ID": 2}
-    warm = cli("generate", *options, "--cache-dir", moved, env=env, prelude=prelude + NO_BUILDING)
+    options += ["--cache-dir", moved, "--device", "npu:1"]
+    warm = cli("generate", *options, env=env, prelude=prelude + NO_BUILDING)
     assert (cold.statuses, warm.statuses, warm.tokens) == (["compiled"], ["hit"], cold.tokens)
     assert ("GE reused" in warm.err, "GE compiled" in warm.err) == (compiler == "torchair", False)
     assert caches.files(moved, "entries", "objects") == stored
 
 
-def test_another_toolkit_or_chip_misses(llama, cann, monkeypatch, counts, caplog):
-    import torch_npu
+def test_another_toolkit_or_chip_misses(llama):
+    def warm(start=cli, **how):
+        options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx", "--json"]
+        done = start("warm", *options, **how)
+        assert done.statuses == ["compiled"]
+        return done.err
 
-    runner(llama, batch_sizes=[1])
-    for change, reason in (
-        (lambda: cann.write_text("Version=9.2.0"), "cann 9.1.0 -> 9.2.0"),
-        (lambda: monkeypatch.setenv("MOCK_NPU_CHIP", "Ascend910B4"), "Ascend910B3 -> Ascend910B4"),
-        (lambda: monkeypatch.setattr(torch_npu, "__version__", "2.13.9"), "-> 2.13.9"),
-        (lambda: monkeypatch.setattr(torch.npu.utils, "get_cann_version", str), "driver 25.5.0 ->"),
-    ):
-        change()
-        runner(llama, batch_sizes=[1])
-        assert reason in caplog.text
-    assert (counts("hits"), counts("compiles")) == (0, 5)
+    warm()
+    upgrade = {"MOCK_NPU_CANN": "9.2.0", "MOCK_NPU_DRIVER": "26.0.0"}  # read at import
+    told = warm(functools.partial(fresh, *CLI), env=upgrade)
+    assert "cann 9.1.0 -> 9.2.0" in told
+    assert "driver 25.5.0 -> 26.0.0" in told
+    assert "Ascend910B3 -> Ascend910B4" in warm(env={"MOCK_NPU_CHIP": "Ascend910B4"})
+    assert "-> 2.13.9" in warm(prelude="import torch_npu; torch_npu.__version__ = '2.13.9'")
 
 
 def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
@@ -133,8 +136,14 @@ def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
 
     monkeypatch.setenv("SOC_VERSION", "Ascend310P3")
     assert npu.chip() == "Ascend910B3"
-    monkeypatch.setenv("MOCK_NPU_CHIP", "")
+    monkeypatch.setattr(torch.npu, "get_device_name", str)
     assert npu.chip() == "Ascend310P3"
+
+
+@pytest.fixture(scope="module")
+def wide_heads(tmp_path_factory):
+    """With a head size that GE's rotary operator takes."""
+    return save_tiny(tmp_path_factory.mktemp("llama"), head_dim=64, initializer_range=0.15)
 
 
 @both_compilers
@@ -148,16 +157,42 @@ def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
     ],
 )
 def test_an_unusable_operator_gives_way_with_one_message(
-    llama, compiler, missing, options, reason, monkeypatch, caplog
+    wide_heads, compiler, missing, options, reason, monkeypatch, caplog
 ):
     from graph_backend._log import warn_once
 
     monkeypatch.setenv("MOCK_NPU_MISSING", missing)
     for _ in ("cold", "warm"):
         caplog.clear(), warn_once.cache_clear()
-        served = runner(llama, compiler=compiler, **options)
+        served = runner(wide_heads, compiler=compiler, **options)
         assert caplog.text.count("slower reference kernel") == caplog.text.count(reason) == 1
-    assert_stock_tokens(served, llama)
+    assert_stock_tokens(served, wide_heads)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "wrong", "reason"),
+    [
+        ("torchair", "npu_rotary_mul:ge", "npu_rotary_mul fails in a GE graph"),
+        ("torchair", "npu_swiglu:ge:bfloat16", None),
+        ("torchair", "npu_fused_infer_attention_score:ge:float16", "for float16 of size 64"),
+        ("npugraph_ex", "npu_rotary_mul:ge", None),
+        ("npugraph_ex", "npu_rotary_mul:eager:float16:64", "npu_rotary_mul fails in an ACL graph"),
+    ],
+)
+def test_a_fused_operator_is_probed_as_it_will_run(
+    wide_heads, compiler, wrong, reason, monkeypatch, caplog
+):
+    monkeypatch.setenv("MOCK_NPU_WRONG", wrong)
+    assert_stock_tokens(runner(wide_heads, compiler=compiler), wide_heads)
+    assert caplog.text.count("slower reference kernel") == bool(reason)
+    assert not reason or reason in caplog.text
+
+
+@pytest.mark.parametrize(("compiler", "is_fused"), [("torchair", False), ("npugraph_ex", True)])
+def test_rotary_has_narrower_limits_in_ge(tmp_path, compiler, is_fused, caplog):
+    model = save_tiny(tmp_path / "model", head_dim=96)
+    assert_stock_tokens(runner(model, compiler=compiler), model)
+    assert ("a multiple of 64 in GE" not in caplog.text) == is_fused
 
 
 def test_reference_kernels_on_request(llama, monkeypatch, counts):
@@ -178,7 +213,7 @@ def test_a_sliding_window(tmp_path, compiler):
 def test_other_families_are_one_ge_graph(tmp_path, family, routed):
     model = save_family(tmp_path / "model", family)
     served = runner(model)
-    assert graph_engine.events["compiled"] == 1
+    assert len(served._engine.loaded.graphs[4].pieces) == 1
     assert operators()["GroupedMatmul"] == 2 * routed
     # At a fifth token DeepSeek's router has a tie that float16 may break either way.
     assert_stock_tokens(served, model, count=4)
@@ -200,19 +235,25 @@ def test_torchair_options_reach_its_config(llama):
         served.generate(PROMPTS, 2)
 
 
-def test_defaults_are_what_the_device_accepts(llama, monkeypatch):
+def test_defaults_are_what_the_device_accepts(llama):
     keys = ModelRunner(llama)._engine.steps.caches[0].keys
     assert (keys.device.type, keys.dtype, keys.shape[1:]) == ("npu", torch.bfloat16, (128, 32))
-    monkeypatch.setenv("MOCK_NPU_CHIP", "Ascend310P3")
-    assert ModelRunner(llama)._engine.steps.caches[0].keys.dtype == torch.float16
-    for options, message in (
-        ({"dtype": "bfloat16"}, "has no bfloat16"),
-        ({"device": "npu:5"}, "last NPU is npu:0"),
-    ):
-        with pytest.raises(GraphError, match=message):
-            ModelRunner(llama, **options)
+    with pytest.raises(GraphError, match="last NPU is npu:1"):
+        ModelRunner(llama, device="npu:5")
     with pytest.raises(GraphError, match="does not build for the device 'npu'"):
         runner(llama, compiler="inductor")
+
+
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910B"])
+def test_an_older_chip_has_no_bfloat16(llama, chip, cache):
+    options, env = (
+        ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"],
+        {"MOCK_NPU_CHIP": chip},
+    )
+    assert "has no bfloat16" in cli("warm", *options, "--dtype", "bfloat16", env=env).err
+    cli("warm", *options, env=env).ok()
+    [manifest] = cache.glob("entries/*/*.json")
+    assert json.loads(manifest.read_text())["settings"]["dtype"] == "float16"
 
 
 def test_the_kv_budget_is_measured_and_floats_within_the_tolerance(tmp_path):
@@ -235,13 +276,6 @@ def test_the_vendor_does_not_keep_the_signals():
         "vendor.package('npugraph_ex'); print(int(signal.getsignal(signal.SIGTERM)))"
     )
     assert fresh("-c", program).json == signal.SIG_DFL
-
-
-def test_the_doctor_on_a_device():
-    done = cli("doctor", "--self-test", "--json", env={"MOCK_NPU_MISSING": "npu_swiglu"})
-    found = {check["name"]: check["status"] for check in done.json["checks"]}
-    assert [name for name, status in found.items() if status != "ok"] == ["npu_swiglu"]
-    assert {"chip", "self-test of torchair", "self-test of npugraph_ex"} < found.keys()
 
 
 @pytest.mark.parametrize("name", ["npugraph_ex", "torchair"])

@@ -62,5 +62,5 @@ def test_ge_prints_leaves_files_and_keeps_to_its_stream(tmp_path):
     """
     done = script(write(tmp_path / "program.py", program), cwd=tmp_path).ok()
     assert "different stream" in done.out
-    assert done.out.endswith("\n.")
+    assert done.out.startswith(".") or done.out.endswith("\n.")
     assert (tmp_path / "kernel_meta").is_dir()

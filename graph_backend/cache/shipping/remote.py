@@ -1,6 +1,7 @@
 """Storage at an fsspec URL. Every wait for it is bounded."""
 
 import concurrent.futures
+import functools
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -30,7 +31,15 @@ class Remote:
     def sizes(self, folder: str) -> Mapping[str, int]:
         def listed() -> Any:
             self._files.invalidate_cache()
-            return self._files.find(f"{self._root}/{folder}", detail=True)
+            path = f"{self._root}/{folder}"
+            try:
+                found = self._files.find(path, detail=True)
+            except FileNotFoundError:
+                self._refuse_if_s3()
+                raise
+            if not found:
+                self._files.ls(path)  # raises what `find` passes over, such as a lack of rights
+            return found
 
         try:
             found = self._bounded(listed)
@@ -41,8 +50,10 @@ class Remote:
 
     def read(self, name: str, limit: int) -> bytes:
         chunks: list[bytes] = []
+        # With its cache, s3fs reads 50 MiB ahead in the time that one chunk is given.
+        unbuffered = functools.partial(self._files.open, mode="rb", cache_type="none")
         try:
-            with self._bounded(lambda: self._files.open(f"{self._root}/{name}", "rb")) as file:
+            with self._bounded(lambda: unbuffered(f"{self._root}/{name}")) as file:
                 while limit >= 0 and (chunk := self._bounded(lambda: file.read(_CHUNK))):
                     chunks.append(chunk)
                     limit -= len(chunk)
@@ -57,12 +68,16 @@ class Remote:
             try:
                 self._files.pipe_file(path, content)
             except FileNotFoundError:
-                if "s3" in self._files.protocol:  # where a folder is a bucket, and not ours to make
-                    raise OSError("no such bucket") from None
+                self._refuse_if_s3()
                 self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
                 self._files.pipe_file(path, content)
 
         self._bounded(put, times=1 + len(content) // _CHUNK)
+
+    def _refuse_if_s3(self) -> None:
+        """There, the only folder that can be missing is the bucket, which is not ours to make."""
+        if "s3" in self._files.protocol:
+            raise OSError("no such bucket") from None
 
     def _bounded(self, call: Callable[[], T], times: int = 1) -> T:
         """In a thread that can be left behind: clients retry for minutes, and mounts hang."""

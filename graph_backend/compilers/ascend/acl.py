@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
+from graph_backend import _torch_private as private
+from graph_backend._errors import InputError
 from graph_backend.compilers.ascend import vendor
-from graph_backend.compilers.ascend.expansion import expand
+from graph_backend.compilers.ascend.expansion import Expanded, Fault, expand
 from graph_backend.compilers.base import Files, Function, Piece
 from graph_backend.devices import npu
 
@@ -40,7 +43,27 @@ _FROZEN = {"npugraph_ex": "frozen_parameter", "torchair": "experimental_config.f
 
 
 class AclGraphCompiler(vendor.VendorCompiler):
-    def convert(self, piece: Piece) -> Files:
+    kind = "an ACL graph"
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """A capture allows nothing that waits for the device."""
+        if (reason := super().refusal(node)) is not None:
+            return reason
+        if not isinstance(node.target, private.OpOverload) or node.target.namespace != "aten":
+            return None
+        if _falls_back_to_cpu(node.target):
+            return "torch-npu runs it on the CPU"
+        indices = private.named_arguments(node).get("indices")
+        if isinstance(indices, list | tuple):
+            dtypes = [index.meta["spec"].dtype for index in indices if index and index.meta["spec"]]
+            if torch.bool in dtypes:
+                return "it reads a mask on the CPU"
+        return None
+
+    def expand(self, piece: Piece, fault: Fault) -> Expanded:
+        return expand(piece, fault)
+
+    def generate(self, expanded: Expanded) -> Files:
         settings = vendor.package(self.name).CompilerConfig()
         frozen = {_FROZEN[self.name]: self.options.get("enable_frozen_parameter", False)}
         inside = _INSIDE_A_CAPTURE if self.options.get("captured_by_engine") else {}
@@ -49,14 +72,20 @@ class AclGraphCompiler(vendor.VendorCompiler):
             group = functools.reduce(getattr, groups, settings)
             if hasattr(group, name):  # an older release lacks some passes
                 setattr(group, name, value)
-        return self.generate(piece, expand(piece, {}, lengths_as_numbers=True), settings, {})
+        return {"kernel.py": vendor.without_device_index(self.source(expanded, settings, {}))}
 
-    def load(self, files: Files) -> Function:
-        names = self.execute(files)
-        names["aclgraph_cache_info"].pool = _pool()
-        names["acl_graph"].load(names["aclgraph_cache_info"])
+    def kernel(self, names: dict[str, Any], files: Files) -> Function:
+        if not self.options.get("captured_by_engine"):
+            settings = names["aclgraph_cache_info"]
+            settings.stream, settings.pool, _ = _shared(npu.torch_npu().npu.current_device())
+            names["acl_graph"].load(settings)
         kernel: Function = names["kernel"]
         length_inputs: list[int] = names["LENGTH_INPUTS"]
+        if length_inputs and _updated_device() != npu.torch_npu().npu.current_device():
+            raise InputError(
+                f"this process serves paged attention from ACL graphs on npu:{_updated_device()} "
+                "already; start another process for each device"
+            )
 
         def run(*inputs: torch.Tensor) -> Sequence[Any]:
             # The vendor copies tensors into fixed buffers, and updates attention with the numbers.
@@ -66,5 +95,30 @@ class AclGraphCompiler(vendor.VendorCompiler):
 
 
 @functools.cache
-def _pool() -> Any:
-    return npu.torch_npu().npu.graph_pool_handle()
+def _updated_device() -> int:
+    """The vendor updates attention's lengths through one stream for the whole process."""
+    return int(npu.torch_npu().npu.current_device())
+
+
+@functools.cache
+def _shared(device_index: int) -> tuple[Any, Any, Any]:
+    """Graphs share a pool's memory only if they were captured on one stream.
+
+    A pool ends with its last graph, so a graph of one kernel keeps it for those to come.
+    """
+    module = npu.torch_npu().npu
+    stream, pool, keeper = module.Stream(), module.graph_pool_handle(), module.NPUGraph()
+    with module.graph(keeper, pool=pool, stream=stream):
+        torch.zeros(1, device="npu")
+    return stream, pool, keeper
+
+
+@functools.cache
+def _falls_back_to_cpu(operator: Any) -> bool:
+    packet = operator.overloadpacket
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    dispatched = [each for each in overloads if private.is_dispatched(each)]
+    if operator.is_view or any(private.has_kernel(each, "PrivateUse1") for each in dispatched):
+        return False
+    is_composite = private.has_kernel(operator, "CompositeExplicitAutograd")
+    return not is_composite and any(private.has_kernel(each, "CPU") for each in dispatched)

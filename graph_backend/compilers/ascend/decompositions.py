@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_backend import _torch_private as private
+
 aten = torch.ops.aten
 Dimensions = Sequence[int] | None
 
@@ -68,6 +70,18 @@ def _index_put(
         flat = flat * size + torch.where(index < 0, index + size, index).long()
     rows = values.to(x.device).expand(*before, *flat.shape, *after).reshape(*before, -1, *after)
     return _index_copy(x.reshape(*before, -1, *after), first, flat.flatten(), rows).view(x.shape)
+
+
+def first_fusion_attention(*arguments: Any, **keywords: Any) -> Any:
+    """The third version, which attention is traced to, differs in dropout and packed batches."""
+    given = private.by_name(torch.ops.npu.npu_fusion_attention_v3.default, arguments, keywords)
+    first = torch.ops.npu.npu_fusion_attention.default
+    unusual = ("pse", "sink", "actual_seq_qlen", "actual_seq_kvlen")
+    if given["keep_prob"] != 1 or any(given.get(name) is not None for name in unusual):
+        return NotImplemented
+    shared = {name: given[name] for name in private.by_name(first, (), {}) if name in given}
+    no_dropout = torch.zeros(1, dtype=torch.long, device=given["query"].device)
+    return *first(**shared)[:4], no_dropout, no_dropout.clone()
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {

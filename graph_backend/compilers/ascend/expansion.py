@@ -9,10 +9,14 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend import kernels
+from graph_backend.compilers.ascend import layouts
 from graph_backend.compilers.ascend.fusion import fuse
 from graph_backend.compilers.ascend.splicing import splice
 from graph_backend.compilers.base import Piece
-from graph_backend.kernels.library import KERNELS
+from graph_backend.devices.npu_strides import with_device_strides
+from graph_backend.kernels.library import KERNELS, Case
+
+Fault = Callable[[Case], str | None]
 
 
 @dataclass(frozen=True)
@@ -21,28 +25,32 @@ class Expanded:
 
     module: fx.GraphModule
     inputs: list[Any]
+    fixed_inputs: list[int]
     length_inputs: list[int]
+    layouts: dict[str, Any]
     notes: list[str]
 
 
 def expand(
     piece: Piece,
-    versions: Mapping[Any, Callable[..., Any]],
+    fault: Fault,
     *,
+    versions: Mapping[Any, Callable[..., Any]] | None = None,
     decompositions: Mapping[Any, Callable[..., Any]] | None = None,
-    lengths_as_numbers: bool = False,
 ) -> Expanded:
-    """`versions` override our operators' NPU kernels. With `decompositions`, the result is pure."""
+    """With `decompositions` the result is pure, for GE. `versions` override our NPU kernels."""
+    in_ge = decompositions is not None
     module = piece.module()
     fuse(module.graph)
+    edges = layouts.make_contiguous(module.graph)
     inputs = module.graph.find_nodes(op="placeholder")
     calls = module.graph.find_nodes(op="call_function", target=kernels.paged_attention)
     length_inputs = [
         index
         for index, node in enumerate(inputs)
-        if lengths_as_numbers and any(call.args[4] is node for call in calls)
+        if not in_ge and any(call.args[4] is node for call in calls)
     ]
-    expander = _Expander(module, versions, lengths_as_numbers)
+    expander = _Expander(module, versions or {}, fault, in_ge)
 
     def run(*given: Any) -> Any:
         numbers = iter(given[len(inputs) :])
@@ -54,8 +62,9 @@ def expand(
         return tracer.record(torch.func.functionalize(function), given, decompositions)
 
     tracer = private.FakeTracer()
+    tracer.correct_results(with_device_strides)
     with tracer.active():
-        fakes: list[Any] = [spec.empty() for spec in piece.inputs]
+        fakes: list[Any] = [node.meta["spec"].empty() for node in inputs]
         rows = sum(len(fakes[index]) for index in length_inputs)
         fakes += [tracer.symbol(2, f"length_{row}") for row in range(rows)]
         if decompositions is None:
@@ -65,24 +74,26 @@ def expand(
             traced = spliced or record_pure(run, fakes)
     traced.graph.eliminate_dead_code()
     traced.recompile()
-    return Expanded(traced, fakes, length_inputs, list(dict.fromkeys(expander.notes)))
+    fixed = sorted(piece.fixed_inputs.difference(edges["copied"]))
+    notes = list(dict.fromkeys(expander.notes))
+    return Expanded(traced, fakes, fixed, length_inputs, edges, notes)
 
 
 class _Expander(fx.Interpreter):
     def __init__(
-        self, module: fx.GraphModule, versions: Mapping[Any, Any], lengths_as_numbers: bool
+        self, module: fx.GraphModule, versions: Mapping[Any, Any], fault: Fault, in_ge: bool
     ) -> None:
         super().__init__(module)
         self.notes: list[str] = []
         self.lengths: dict[int, list[torch.SymInt]] = {}
-        self._versions, self._lengths_as_numbers = versions, lengths_as_numbers
+        self._versions, self._fault, self._in_ge = versions, fault, in_ge
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if (kernel := KERNELS.get(target)) is None:
             return super().call_function(target, args, kwargs)
-        if not (npu := kernel.for_npu(args, self.notes.append)):
+        if not (npu := kernel.for_npu(args, self.notes.append, self._fault, in_ge=self._in_ge)):
             return kernel.static_reference(*args, **kwargs)
-        if target is kernels.paged_attention and self._lengths_as_numbers:
+        if target is kernels.paged_attention and not self._in_ge:
             if id(args[4]) not in self.lengths:
                 self.notes.append(
                     "using the slower reference kernel for paged_attention: in an ACL graph, "

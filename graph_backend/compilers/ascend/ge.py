@@ -1,14 +1,13 @@
 """One whole GE graph for each piece, through torchair."""
 
 import ast
-import functools
 import importlib
-import inspect
+import operator
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,19 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend import kernels
-from graph_backend._errors import CompileError
+from graph_backend._errors import InputError
+from graph_backend._log import warn_once
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.acl import AclGraphCompiler
-from graph_backend.compilers.ascend.decompositions import DECOMPOSITIONS
-from graph_backend.compilers.ascend.expansion import Expanded, expand
-from graph_backend.compilers.base import Files, Function, Piece
-from graph_backend.kernels.kv_write import on_npu as kv_write_on_npu
-from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
+from graph_backend.compilers.ascend.converters import NotConvertibleError, convertible
+from graph_backend.compilers.ascend.expansion import Expanded, Fault
+from graph_backend.compilers.base import Files, Function, NewRefusalsError, Piece
+from graph_backend.devices import npu
 
+RECOMPILED = (
+    "GE did not take its stored results, and compiled again; "
+    "report the output of `graph-cache doctor --self-test --json`"
+)
 _RESULT = "ge+"  # starts the names of GE's own files; `+` also stands for `/`
 _FOLDER = "@ascend_graph_folder@"
 
@@ -37,7 +39,45 @@ def for_mode(name: str, options: Mapping[str, Any]) -> vendor.VendorCompiler:
 
 
 class GeCompiler(vendor.VendorCompiler):
+    kind = "a GE graph"
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        super().__init__(name, options)
+        self._refused: dict[tuple[Any, ...], str] = {}
+
+    def refusal(self, node: fx.Node) -> str | None:
+        return self._refused.get(_kind_of_call(node)) or super().refusal(node)
+
     def convert(self, piece: Piece) -> Files:
+        try:
+            return super().convert(piece)
+        except NotConvertibleError as error:
+            # Converters refuse by their arguments too, so only trying each call alone can tell.
+            calls = (
+                node for node in piece.graph.nodes if isinstance(node.target, private.OpOverload)
+            )
+            distinct = {_kind_of_call(node): node for node in calls}
+            refused = {
+                kind: why for kind, node in distinct.items() if (why := self._try_alone(node))
+            }
+            if refused.keys() <= self._refused.keys():
+                raise
+            self._refused |= refused
+            raise NewRefusalsError from error
+
+    def _try_alone(self, node: fx.Node) -> str | None:
+        parts = [user for user in node.users if user.target is operator.getitem]
+        try:
+            super().convert(Piece.cut_out([node, *parts])[0])
+        except NotConvertibleError as error:
+            return error.cause
+        return None
+
+    def expand(self, piece: Piece, fault: Fault) -> Expanded:
+        _require_own_device()
+        return convertible(piece, fault)
+
+    def generate(self, expanded: Expanded) -> Files:
         settings = vendor.package("torchair").CompilerConfig()
         settings.mode = "max-autotune"
         tuning = settings.experimental_config
@@ -45,25 +85,26 @@ class GeCompiler(vendor.VendorCompiler):
         tuning.frozen_parameter = self.options.get("enable_frozen_parameter", False)
         tuning.tiling_schedule_optimize = True  # attention's lengths stay on the device
         tuning.pattern_fusion_pass = False  # done already
-        expanded = _convertible(piece)
         try:
-            files = self.generate(
-                piece, expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER}
-            )
+            source = self.source(expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER})
         except Exception as error:
             failed = re.search(r"While executing %(\w+)", str(error))
-            for node in expanded.module.graph.nodes if failed else ():
+            for node in expanded.module.graph.nodes:
                 if failed and node.name == failed[1]:
-                    raise _refusal(node, str(error).splitlines()[0]) from error
+                    raise NotConvertibleError(node, str(error).splitlines()[0]) from error
             raise
-        return _with_graph_apart(files)
+        return _with_graph_apart(source)
 
     def load(self, files: Files) -> Function:
-        return _GeGraph(self.execute(files, serialized_graph=files.get("graph.pb")), files)
+        _require_own_device()
+        return super().load(files)
+
+    def kernel(self, names: dict[str, Any], files: Files) -> Function:
+        return _GeGraph(names, files)
 
     def files_after_run(self, function: Function) -> Files:
-        assert isinstance(function, _GeGraph)
-        return function.results()
+        graph: _GeGraph = function.__wrapped__  # type: ignore[attr-defined]
+        return graph.results()
 
 
 class _GeGraph:
@@ -79,9 +120,37 @@ class _GeGraph:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(_relocated(path, content, _FOLDER, str(self._folder)))
         names["_update_ge_cache_dir"](str(self._folder))
+        self._stored_binaries = self._binaries()
+        self._addresses: list[int] = []
+        self._formats: list[int | None] = []
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[Any]:
-        return self._kernel(*inputs)
+        self._require_same_formats(inputs)
+        outputs = self._kernel(*inputs)
+        if self._stored_binaries:
+            if self._binaries() != self._stored_binaries:
+                warn_once(RECOMPILED)
+            self._stored_binaries = {}
+        return outputs
+
+    def _require_same_formats(self, inputs: Sequence[torch.Tensor]) -> None:
+        """GE reads each input in the format of the first run. A cast always moves a tensor."""
+        addresses = list(map(torch.Tensor.data_ptr, inputs))
+        if not self._addresses:
+            self._formats = list(map(npu.internal_format, inputs))
+        elif addresses != self._addresses:
+            for at, address in enumerate(addresses):
+                if address != self._addresses[at] and (
+                    npu.internal_format(inputs[at]) != self._formats[at]
+                ):
+                    raise InputError(
+                        f"a tensor of shape {list(inputs[at].shape)} has been cast to another "
+                        "format since its graph was loaded; cast it before the first call"
+                    )
+        self._addresses = addresses
+
+    def _binaries(self) -> dict[Path, int]:
+        return {path: path.stat().st_mtime_ns for path in self._folder.rglob("*.om")}
 
     def results(self) -> Files:
         return {
@@ -93,69 +162,31 @@ class _GeGraph:
         }
 
 
-def _with_graph_apart(files: Files) -> Files:
+def _require_own_device() -> None:
+    vendor.package("torchair")
+    first = importlib.import_module("torchair.core._backend")._get_device_id()
+    wanted = npu.torch_npu().npu.current_device()
+    if first != wanted:
+        raise InputError(
+            f"GE serves one device in a process, and has taken npu:{first}; "
+            f"start another process for npu:{wanted}"
+        )
+
+
+def _kind_of_call(node: fx.Node) -> tuple[Any, ...]:
+    """Equal for the same call in each layer, and at each batch size."""
+    specs = (source.meta["spec"] for source in node.all_input_nodes)
+    return node.target, node.meta.get("stack_trace"), *(spec and spec.dtype for spec in specs)
+
+
+def _with_graph_apart(source: str) -> Files:
     """The graph is a literal of megabytes in the source, which would be slow to parse."""
-    source = files["kernel.py"].decode()
-    if not (found := re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source)):
-        return files
+    found = re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source)
+    if not found:
+        return {"kernel.py": source.encode()}
     rest = source[: found.start()] + source[found.end() :]
-    return {"kernel.py": rest.encode(), "graph.pb": ast.literal_eval(found[1])}
+    return {"kernel.py": vendor.without_device_index(rest), "graph.pb": ast.literal_eval(found[1])}
 
 
 def _relocated(path: Path, content: bytes, old: str, new: str) -> bytes:
     return content.replace(old.encode(), new.encode()) if path.suffix == ".idx" else content
-
-
-def _attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
-    # This form takes the lengths as a tensor, so growing sequences do not recompile the graph.
-    attend = vendor.package("torchair").ops.npu_fused_infer_attention_score
-    return attention_on_npu(*arguments, **keywords, attend=attend, lengths=arguments[4].long())
-
-
-def _scatter(cache: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor) -> None:
-    # torchair turns this pair back into one write in place.
-    cache.copy_(torch.ops.npu.npu_scatter_nd_update(cache, indices, rows))
-
-
-def _convertible(piece: Piece) -> Expanded:
-    importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom")
-    importlib.import_module("torchair.ops._npu_fused_infer_attention_score")
-    versions: dict[Any, Callable[..., Any]] = {
-        kernels.paged_attention: _attention,
-        kernels.paged_kv_write: functools.partial(kv_write_on_npu, scatter=_scatter),
-    }
-    table = dict(_decompositions())
-    while True:
-        expanded = expand(piece, versions, decompositions=table)
-        lacking = [node for node in expanded.module.graph.nodes if _lacks_converter(node.target)]
-        if not lacking:
-            return expanded
-        for node in {node.target: node for node in reversed(lacking)}.values():
-            if node.target in table or not (more := private.other_decomposition(node.target)):
-                raise _refusal(node, "it has no GE converter")
-            table[node.target] = more
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    known = private.core_decompositions() | DECOMPOSITIONS
-    return {operator: rule for operator, rule in known.items() if _lacks_converter(operator)}
-
-
-def _lacks_converter(target: Any) -> bool:
-    """Other libraries' operators are left to torchair, which can derive a converter from CANN."""
-    if not isinstance(target, private.OpOverload) or target.namespace not in ("aten", "prims"):
-        return False
-    converter = getattr(target, "_ge_converter", None)
-    # Most that are registered only raise.
-    return converter is None or inspect.unwrap(converter).__code__.co_names in (
-        ("NotImplementedError",),
-        ("RuntimeError",),
-    )
-
-
-def _refusal(node: fx.Node, cause: str) -> CompileError:
-    return CompileError(
-        f"torchair cannot convert {node.target} at {node.meta.get('stack_trace') or 'the model'} "
-        f"({cause}); write it with other operators, or use the compiler 'npugraph_ex'"
-    )

@@ -2,19 +2,25 @@
 
 import functools
 import importlib
+import re
 import signal
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._log import warn_once
-from graph_backend.compilers.ascend.expansion import Expanded
+from graph_backend.compilers.ascend import host, layouts, streams
+from graph_backend.compilers.ascend.expansion import Expanded, Fault
+from graph_backend.compilers.ascend.probing import Prober
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.source import execute
 from graph_backend.devices import npu as ascend
+from graph_backend.devices import vendor_output
 from graph_backend.kernels.library import KERNELS, absence
 from graph_backend.settings import from_variable
 
@@ -25,8 +31,9 @@ def package(name: str) -> Any:
     version = ascend.torch_npu().__version__
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        module = importlib.import_module(name)
-        module.get_compiler  # noqa: B018 - torch-npu's proxy imports the package at first use
+        with vendor_output.diverted():
+            module = importlib.import_module(name)
+            module.get_compiler  # noqa: B018 - torch-npu's proxy imports it at first use
     except Exception as error:
         raise CompileError(
             f"cannot import {name} from torch-npu {version} ({summary(error)}); "
@@ -44,6 +51,7 @@ class VendorCompiler(Compiler):
     """The artifact is the Python source that the vendor generates, which defines `kernel`."""
 
     whole_graph = True
+    kind: str  # of graph, for messages
 
     def identity(self) -> dict[str, str]:
         npu = ascend.torch_npu().npu
@@ -55,38 +63,90 @@ class VendorCompiler(Compiler):
             "hf32": f"matmul {npu.matmul.allow_hf32}, conv {npu.conv.allow_hf32}",
         }
 
+    def rewrite(self, graph: fx.Graph) -> None:
+        host.hoist_host_work(graph)
+
+    def refusal(self, node: fx.Node) -> str | None:
+        return host.why_on_host(node)
+
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         files = [self.convert(piece) for piece in pieces]
         return lambda: files
 
     def convert(self, piece: Piece) -> Files:
-        raise NotImplementedError
+        prober = self.prober()
+        expanded = self.expand(piece, prober.fault)
+        if not prober.try_new_cases():
+            expanded = self.expand(piece, prober.fault)
+        return self.generate(expanded)
 
-    def generate(
-        self, piece: Piece, expanded: Expanded, settings: Any, extra: Mapping[str, str]
-    ) -> Files:
-        for index in piece.fixed_inputs:
+    def prober(self) -> Prober:
+        return Prober(self.kind, lambda p: self.load(self.generate(self.expand(p, lambda _: None))))
+
+    @abstractmethod
+    def expand(self, piece: Piece, fault: Fault) -> Expanded: ...
+
+    @abstractmethod
+    def generate(self, expanded: Expanded) -> Files: ...
+
+    @abstractmethod
+    def kernel(self, names: dict[str, Any], files: Files) -> Function:
+        """From the names that the stored source has defined."""
+
+    def source(self, expanded: Expanded, settings: Any, extra: Mapping[str, str]) -> str:
+        for index in expanded.fixed_inputs:
             expanded.inputs[index]._torchair_is_parameter = True
         mode = next(value.fake_mode for value in expanded.inputs) if expanded.inputs else None
-        with torch.no_grad(), mode or torch.no_grad():
-            compiled = package(self.name).get_compiler(settings)(expanded.module, expanded.inputs)
-        source = compiled.get_code(dict(extra))
+        compile_graph = package(self.name).get_compiler(settings)
+        with vendor_output.diverted():
+            with torch.no_grad(), mode or torch.no_grad():
+                compiled = compile_graph(expanded.module, expanded.inputs)
+            source: str = compiled.get_code(dict(extra))
         facts = {
             "NOTES": expanded.notes,
-            "FIXED_INPUTS": sorted(piece.fixed_inputs),
+            "FIXED_INPUTS": expanded.fixed_inputs,
             "LENGTH_INPUTS": expanded.length_inputs,
+            "LAYOUTS": expanded.layouts,
         }
-        header = "".join(f"{name} = {value!r}\n" for name, value in facts.items())
-        return {"kernel.py": (header + source).encode()}
+        return "".join(f"{name} = {value!r}\n" for name, value in facts.items()) + source
 
-    def execute(self, files: Files, **given: Any) -> dict[str, Any]:
+    def load(self, files: Files) -> Function:
         package(self.name)
-        names = execute(files["kernel.py"], self.name, {"__name__": "ascend_graph_piece", **given})
+        given = {"__name__": "ascend_graph_piece", "serialized_graph": files.get("graph.pb")}
+        with vendor_output.diverted():
+            names = execute(files["kernel.py"], self.name, given)
         for note in names["NOTES"]:
             warn_once(note)
+        own = self.kernel(names, files)
+        kernel = _quiet_at_first(own)
         if self.options.get("enable_frozen_parameter"):
-            names["kernel"] = _at_first_addresses(names["kernel"], names["FIXED_INPUTS"])
-        return names
+            kernel = _at_first_addresses(kernel, names["FIXED_INPUTS"])
+        if not self.options.get("captured_by_engine"):
+            kernel = streams.serialized(kernel)
+        kernel = layouts.adapted(kernel, **names["LAYOUTS"])
+        kernel.__wrapped__ = own  # type: ignore[attr-defined]
+        return kernel
+
+
+def without_device_index(source: str) -> bytes:
+    """Stored code runs on the current device, whichever it was built on."""
+    return re.sub(r"(?<=type='npu'), index=\d+|(?<='npu):\d+(?=')", "", source).encode()
+
+
+def _quiet_at_first(kernel: Function) -> Function:
+    """The vendor compiles or captures a graph in its first run."""
+    has_run = False
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        nonlocal has_run
+        if has_run:
+            return kernel(*inputs)
+        with vendor_output.diverted():
+            outputs = kernel(*inputs)
+        has_run = True
+        return outputs
+
+    return run
 
 
 def _at_first_addresses(kernel: Function, fixed: Sequence[int]) -> Function:

@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
 from graph_backend.graphs.key import exemptions, native_types, origin
@@ -203,6 +204,7 @@ class Description:
     def _tensor(self, path: str, tensor: torch.Tensor) -> str:
         self.tensors[path] = tensor
         fact = str(TensorSpec.of(tensor) if tensor.layout == torch.strided else tensor.layout)
+        fact += devices.format_note(tensor)
         if attributes := vars(tensor):
             self._attributes(path, attributes, self._shared.class_info(type(tensor)).exempt)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter):

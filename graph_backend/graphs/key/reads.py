@@ -198,11 +198,18 @@ class ReadRecorder:
             self.unseen.append(f"{caller.f_code.co_filename}:{caller.f_lineno} {predicate}")
 
 
+# A global of generated code: from each of its line numbers to the line that it was made from.
+ORIGINAL_LINES = "__original_lines__"
+
+
 def model_line(frame: FrameType | None) -> str:
     """The innermost line of the stack that is neither Python's nor torch's."""
     while frame and origin.of_file(frame.f_code.co_filename) in origin.VERSIONED:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the model"
+    if frame is None:
+        return "the model"
+    original: str | None = frame.f_globals.get(ORIGINAL_LINES, {}).get(frame.f_lineno)
+    return original or f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 @contextlib.contextmanager

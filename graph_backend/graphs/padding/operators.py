@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
+from graph_backend.kernels import attention
 from graph_backend.kernels.library import KERNELS
 
 
@@ -63,7 +64,7 @@ def is_foreign(node: fx.Node) -> bool:
 
 
 def is_attention(node: fx.Node) -> bool:
-    return name_of(node).startswith("_scaled_dot_product")
+    return node.target is attention or name_of(node).startswith("_scaled_dot_product")
 
 
 def _fills_by_mask(given: dict[str, Any]) -> bool:

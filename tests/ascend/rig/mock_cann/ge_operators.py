@@ -64,6 +64,27 @@ def _layer_norm(a, x, shape, weight, bias):
     return normed, None, None
 
 
+def _pad(a, x, amounts, value):
+    pairs = amounts.view(-1, 2).flip(0)
+    return F.pad(x, _ints(pairs), value=value.item())
+
+
+def _convolution(a, x, weight, bias, offset):
+    assert x.dtype == weight.dtype
+    steps = a["strides"][2:], a["pads"][::2], a["dilations"][2:]
+    return F.conv2d(x, weight, bias, *steps, a["groups"])
+
+
+def _batch_norm(a, x, *parameters):
+    weight, bias, mean, variance = (each.float() for each in parameters)
+    return F.batch_norm(x.float(), mean, variance, weight, bias, eps=a["epsilon"]).to(x.dtype)
+
+
+def _max_pool(a, x):
+    window = (a[name][1:3] for name in ("ksize", "strides", "pads", "dilation"))
+    return F.max_pool2d(x, *window, a["ceil_mode"]), None
+
+
 def _flash_attention(a, query, key, value, shift, drop_mask, padding_mask, mask, *rest):
     sizes, scale = (a["head_num"], a["input_layout"]), (a["scale_value"], a["keep_prob"])
     output, *statistics = operators.flash_attention(
@@ -95,6 +116,20 @@ ELEMENTWISE = {
     "Sigmoid": torch.sigmoid,
     "Swish": F.silu,
     "Relu": F.relu,
+    "Gelu": functools.partial(F.gelu, approximate="tanh"),
+    "Abs": torch.abs,
+    "Log": torch.log,
+    "Log1p": torch.log1p,
+    "Erf": torch.erf,
+    "Floor": torch.floor,
+    "FloorMod": torch.remainder,
+    "Reciprocal": torch.reciprocal,
+    "Expm1": torch.expm1,
+    "Sign": torch.sign,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseOr": torch.bitwise_or,
+    "ClipByValueV2": torch.clamp,
+    "ClipByValue": torch.clamp,
     "Less": torch.lt,
     "LessEqual": torch.le,
     "Greater": torch.gt,
@@ -144,6 +179,19 @@ OTHERS = {
     "TopKV2": lambda a, x, k: tuple(x.topk(int(k), a["dim"], a["largest"])),
     "Sort": lambda a, x: tuple(x.sort(a["axis"], a["descending"])),
     "SoftmaxV2": lambda a, x: x.softmax(a["axes"][0]),
+    "Triu": lambda a, x: x.triu(a["diagonal"]),
+    "Tril": lambda a, x: x.tril(a["diagonal"]),
+    "Tile": lambda a, x, times: x.repeat(_ints(times)),
+    "Cumsum": lambda a, x, axis: x.cumsum(int(axis), dtype=x.dtype),
+    "Gather": lambda a, x, indices: x[indices.long()],
+    "ReduceAny": _reduce(torch.any),
+    "ArgMaxV2": lambda a, x, axis: x.argmax(int(axis)),
+    "SoftplusV2": lambda a, x: F.softplus(x, a["beta"], a["threshold"]),
+    "PadV3": _pad,
+    "Conv2D": _convolution,
+    "BNInfer": _batch_norm,
+    "MaxPoolWithArgmaxV1": _max_pool,
+    "AdaptiveAvgPool2d": lambda a, x: F.adaptive_avg_pool2d(x, a["output_size"]),
     "LayerNormV4": _layer_norm,
     "MatMul": lambda a, x, y, b=None: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),
     "MatMulV2": lambda a, x, y, b, _: _product(x, y, a["transpose_x1"], a["transpose_x2"], b),

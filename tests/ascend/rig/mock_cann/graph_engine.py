@@ -8,6 +8,7 @@ import collections
 import ctypes
 import enum
 import hashlib
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -29,6 +30,8 @@ TorchDataType = enum.Enum(
 
 
 def InitializeGraphEngine(options):
+    for name in ("attr", "decorator", "scipy"):
+        require(importlib.util.find_spec(name), f"EC0010: Failed to import Python module {name}")
     if not _session:
         _session["device"] = torch.device("npu", int(options["ge.exec.deviceId"]))
         _session["work"] = Path(os.environ.get("ASCEND_WORK_PATH", ".")).resolve()
@@ -73,7 +76,7 @@ class TorchNpuGraphBase:
         folder = Path(self._options["ge.graph_compiler_cache_dir"])
         index = folder / f"{self._options['ge.graph_key']}.idx"
         index.with_suffix(".lock").touch()
-        if index.exists():
+        if index.exists() and not os.environ.get("MOCK_NPU_IGNORES_MOVED_RESULTS"):
             [result] = json.loads(index.read_text())["cache_file_list"]
             assert Path(result["cache_file_name"]).read_bytes() == self._binary, "another graph's"
             events["reused"] += 1

@@ -16,7 +16,8 @@ _KEPT = """
     empty empty_like empty_strided empty_with_format unsafe_empty_with_format new_empty_strided
     resize_ resize_as_ set_ as_strided_ is_set_to record_stream is_pinned _pin_memory _unsafe_view
     copy_ clone contiguous _to_copy _copy_from_and_resize _local_scalar_dense _lazy_clone
-    get_npu_format get_storage_size npu_reshape scaled_dot_product_attention
+    get_npu_format get_storage_size npu_reshape
+    npu_dtype_cast_ scaled_dot_product_attention
 """
 _library = torch.library.Library("mock_cann", "DEF")
 _overrides = torch.library.Library("npu", "IMPL")
@@ -172,7 +173,11 @@ def _cast(x, dtype, *rest):
 
 _BY_NUMBER = {
     **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
-    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16},
+    5: torch.float16,
+    6: torch.float32,
+    7: torch.float64,
+    11: torch.bool,
+    15: torch.bfloat16,
 }
 _NO_DROPOUT = (torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.long))
 KERNELS = {
@@ -243,7 +248,8 @@ def _register():
         _library.define(str(schema).removeprefix("npu::"))
         _library.impl(name, with_faults(packet, "eager", kernel), "CPU")
     ctypes.CDLL("libmock_kernels.so").replace_kernels(f" {' '.join(_KEPT.split())} ".encode())
-    _overrides.impl("_npu_format_cast", _format_cast, "PrivateUse1")
+    for name in ("npu_format_cast", "_npu_format_cast"):
+        _overrides.impl(name, _format_cast, "PrivateUse1")
 
 
 _register()

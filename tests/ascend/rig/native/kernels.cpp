@@ -125,7 +125,8 @@ void store(const Values& computed, const Values& results) {
   for (size_t at = 0; at < results.size(); ++at) {
     std::vector<Tensor> from = tensors_in(computed[at]), to = tensors_in(results[at]);
     for (size_t each = 0; each < to.size(); ++each) {
-      if (to[each].numel() && to[each].data_ptr() != from[each].data_ptr()) to[each].copy_(from[each]);
+      // Where the CPU's kernel leaves a result empty, the shape function may not.
+      if (from[each].numel() && to[each].data_ptr() != from[each].data_ptr()) to[each].copy_(from[each]);
     }
   }
 }
@@ -177,6 +178,23 @@ void compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
+// For some composite operators, torch-npu's kernel stands in autograd's place too.
+std::unordered_map<c10::OperatorName, c10::SafeKernelFunction> autograd_kernels;
+
+void compute_in_autograds_place(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                torch::jit::Stack* stack) {
+  bool is_traced = keys.has(c10::DispatchKey::Python);
+  if (is_traced) autograd_kernels.at(op.operator_name()).callBoxed(op, keys, stack);
+  else compute(op, stack);
+}
+
+template <auto kernel>
+void replace(const c10::OperatorName& name, c10::DispatchKey key) {
+  std::string space(*name.getNamespace());
+  auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+  library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<kernel>());
+}
+
 struct Silence : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -200,8 +218,12 @@ extern "C" void replace_kernels(const char* kept) {
     if (!op || (space != "aten" && space != "npu") || is_view(op->schema())) continue;
     if (std::string_view(kept).find(" " + name.name.substr(space.size() + 2) + " ") != std::string::npos) continue;
     if (!op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) continue;
-    auto* library = new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1,
-                                       __FILE__, __LINE__);
-    library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&compute>());
+    replace<&compute>(name, c10::DispatchKey::PrivateUse1);
+    constexpr auto kAutograd = c10::DispatchKey::AutogradPrivateUse1;
+    if (op->hasKernelForDispatchKey(kAutograd) &&
+        op->dumpState().find("RegisterAutogradNPU") != std::string::npos) {
+      autograd_kernels.emplace(name, op->getComputedKernelForDispatchKey(kAutograd));
+      replace<&compute_in_autograds_place>(name, kAutograd);
+    }
   }
 }

@@ -2,6 +2,7 @@
 //
 // A kernel runs as it is launched. A captured one keeps the addresses and numbers that it was given
 // until it is updated, and a replay stops at each external event until that is recorded.
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -14,21 +15,22 @@ using namespace mock_cann;
 
 namespace {
 struct Graph;
+std::atomic<uint32_t> graph_count;
 
 struct Event {
-  bool is_external, is_recorded = false;
   Graph* captured_in = nullptr;
 };
 
 struct Task {
   std::vector<Kernel> kernels;
-  Event* awaited = nullptr;
+  std::function<bool()> may_run = [] { return true; };
 };
 
 struct Graph {
   int device;
   std::deque<Task> tasks;
   bool is_capturing = true;
+  uint32_t id = ++graph_count;
 };
 
 struct Stream {
@@ -54,7 +56,7 @@ std::vector<Stream*> all_streams() {
 void resume(Stream& stream) {
   while (!stream.replaying.empty()) {
     Task* task = stream.replaying.front();
-    if (task->awaited && !task->awaited->is_recorded) return;
+    if (!task->may_run()) return;
     stream.replaying.pop_front();
     try {
       for (Kernel& kernel : task->kernels) kernel();
@@ -129,8 +131,8 @@ aclError aclrtSetStreamResLimit(aclrtStream handle, aclrtDevResLimitType type, u
 
 aclError aclrtUseStreamResInCurrentThread(aclrtStream) { return ACL_SUCCESS; }
 
-aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t flag) {
-  *event = new Event{flag == ACL_EVENT_EXTERNAL};
+aclError aclrtCreateEventWithFlag(aclrtEvent* event, uint32_t) {
+  *event = new Event;
   return ACL_SUCCESS;
 }
 
@@ -138,29 +140,28 @@ aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) {
   return aclrtCreateEventWithFlag(event, flag);
 }
 
-aclError aclrtRecordEvent(aclrtEvent handle, aclrtStream stream) {
-  Event* event = static_cast<Event*>(handle);
-  event->captured_in = of(stream).capture;
-  if (event->is_external) {
-    launch(stream, [=] { event->is_recorded = true; });
-    for (Stream* waiting : all_streams()) resume(*waiting);
-  }
+aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
+  static_cast<Event*>(event)->captured_in = of(stream).capture;
   return ACL_SUCCESS;
 }
 
-aclError aclrtResetEvent(aclrtEvent handle, aclrtStream stream) {
-  launch(stream, [=] { static_cast<Event*>(handle)->is_recorded = false; });
+aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
+  Graph* graph = static_cast<Event*>(event)->captured_in;
+  if (graph && graph->is_capturing) of(stream).capture = graph;  // this stream joins the capture
   return ACL_SUCCESS;
 }
 
-aclError aclrtStreamWaitEvent(aclrtStream handle, aclrtEvent waited) {
-  Stream& stream = of(handle);
-  Event* event = static_cast<Event*>(waited);
-  if (event->is_external && stream.capture) {
-    stream.capture->tasks.push_back({{}, event});
-  } else if (event->captured_in && event->captured_in->is_capturing) {
-    stream.capture = event->captured_in;  // this stream joins the capture
-  }
+// An external event is a number in the device's memory.
+extern "C" aclError aclrtValueWrite(void* place, uint64_t value, uint32_t, aclrtStream stream) {
+  launch(stream, [=] { *static_cast<uint64_t*>(place) = value; });
+  for (Stream* waiting : all_streams()) resume(*waiting);
+  return ACL_SUCCESS;
+}
+
+extern "C" aclError aclrtValueWait(void* place, uint64_t value, uint32_t, aclrtStream stream) {
+  auto has_value = [=] { return *static_cast<uint64_t*>(place) == value; };
+  if (Graph* capture = of(stream).capture) capture->tasks.push_back({{}, has_value});
+  else if (!has_value()) return fail("a stream waits for an event that was never recorded");
   return ACL_SUCCESS;
 }
 
@@ -190,6 +191,11 @@ aclError aclmdlRICaptureEnd(aclrtStream handle, aclmdlRI* captured) {
   }
   graph->is_capturing = false;
   *captured = graph;
+  return ACL_SUCCESS;
+}
+
+extern "C" aclError aclmdlRIGetId(aclmdlRI graph, uint32_t* id) {
+  *id = static_cast<Graph*>(graph)->id;
   return ACL_SUCCESS;
 }
 

@@ -1,0 +1,34 @@
+"""A program that compares each fused operator with its reference: eagerly, and in each graph."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from graph_backend.compilers.ascend.acl import AclGraphCompiler
+from graph_backend.compilers.ascend.ge import GeCompiler
+from graph_backend.devices import npu
+from graph_backend.diagnosis.finding import answer
+from graph_backend.kernels.library import KERNELS, Case, absence, eager_fault
+
+_SIZES = (64, 128)
+
+
+def trials() -> dict[str, list[dict[str, Any]]]:
+    dtypes = [torch.float16, torch.bfloat16] if npu.has_bfloat16() else [torch.float16]
+    present = [kernel for kernel in KERNELS.values() if not absence(kernel)]
+    cases = [Case(kernel, dtype, size) for kernel in present for dtype in dtypes for size in _SIZES]
+    cases = [case for case in cases if not case.npu.limits(*case.sample("cpu"))]
+    faults = {"eager": list(map(eager_fault, cases))}
+    for compiler in (GeCompiler("torchair", {}), AclGraphCompiler("npugraph_ex", {})):
+        faults[compiler.name] = compiler.prober().try_all(cases)
+    by_operator = defaultdict(list)
+    for mode, found in faults.items():
+        for case, fault in zip(cases, found, strict=True):
+            trial = {"mode": mode, "dtype": str(case.dtype), "size": case.size, "fault": fault}
+            by_operator[case.npu.vendor_operator].append(trial)
+    return by_operator
+
+
+if __name__ == "__main__":
+    answer({"operators": trials()})
