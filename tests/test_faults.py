@@ -120,6 +120,14 @@ def test_four_starts_at_once(tiny, flock):
     assert cli("verify", "--json").json["sound"] == 2
 
 
+def test_a_user_who_cannot_write_the_locks_still_waits(tiny, warmed):
+    shutil.rmtree(warmed / "entries")
+    make_read_only(warmed / "locks")
+    started = [start_cli("warm", *tiny, prelude=AS_ANOTHER_USER) for _ in range(4)]
+    statuses = [status for start in started for status in start.wait().ok().statuses]
+    assert statuses.count("compiled") == 2
+
+
 def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
     prelude = """
         import time

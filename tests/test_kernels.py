@@ -7,6 +7,8 @@ from torch.testing import assert_close
 from graph_backend import kernels
 from graph_backend.kernels import paged_attention, paged_kv_write
 
+CAUSAL_GQA = (None, True, None, True)
+
 
 def attention_case(lengths, kv_heads=2, group=2, key_size=8, value_size=8, block_size=4):
     """Sequences scattered over a cache whose other slots hold NaN."""
@@ -53,6 +55,7 @@ def test_opcheck(dtype):
         (kernels.add_rms_norm, (rows, rows + 1, x[0], 1e-6)),
         (kernels.rotary, (rows, x.cos(), x.sin())),
         (kernels.swiglu, (rows,)),
+        (kernels.attention, (rows[None], rows[None, :1], rows[None, :1], *CAUSAL_GQA)),
         (kernels.linear, (x, [x + 1, x + 2], [None, x[0, :2]])),
         (kernels.expert_linear, (x, rows + 1, torch.tensor([1, 0]))),
         (paged_attention, (query, keys, values, tables, lengths, 0.5)),

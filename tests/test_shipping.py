@@ -96,7 +96,8 @@ def test_a_bundle_carries_entries_and_their_kv_plan(warmed, tmp_path):
 
 def test_through_s3(warmed, s3, tmp_path):
     builder, options = warmed
-    assert "no such bucket" in cli("push", "s3://absent/x", *builder).refusal()
+    for command in ("push", "pull"):
+        assert "no such bucket" in cli(command, "s3://absent/x", *builder).refusal()
     assert cli("push", s3, *builder, "--json", env=KEY).json["entries"] == 2
     assert cli("push", s3, *builder, "--json", env=KEY).json["bytes"] == 0
     assert cli("pull", s3, "--json", env=KEY).json["entries"] == 2

@@ -1,12 +1,11 @@
 """The host's share of a start on the Ascend path, beside torchair's own `cache_compile`.
 
-Both run the vendor's Python over the tests' stand-in for the native code, so this is host time
-only: tracing, converting, storing and loading. Running GE's graphs is left out on both
-sides. Our comparisons with eager are counted, although their operators run on the CPU here.
+Run it under `tests/ascend/run`. Both sides run on the mock of CANN, so this is host time only:
+tracing, converting, storing and loading. Running GE's graphs is left out on both sides. Our
+comparisons with eager are counted, although their operators run on the CPU here.
 """
 
 import functools
-import os
 import tempfile
 import time
 import types
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measuring import TOOLS, Target, arguments_or_start, report, run, spread
+from measuring import Target, arguments_or_start, report, run, spread
 
 SIZES = (1, 2, 4, 8)
 
@@ -42,11 +41,11 @@ class HostClock:
 
 def start(name: str, folder: str, model: str) -> float:
     import torch
-    import torch_npu
     import torchair._ge_concrete_graph.ge_converter.custom
     import torchair.ops._npu_fused_infer_attention_score
+    from mock_cann import graph_engine
 
-    from graph_backend.compilers.ascend import ge
+    from graph_backend.compilers.ascend import converters
     from graph_backend.runner import attention, steps
     from graph_backend.runner.engine import Engine
     from graph_backend.settings import load, parse_options
@@ -55,15 +54,17 @@ def start(name: str, folder: str, model: str) -> float:
     engine = Engine(load(parse_options(given | {"kv_budget": "1GB"})))
     engine.load()
     clock = HostClock()
-    clock.leave_out(torch_npu.graph_engine.TorchNpuGraphBase, "run")
+    clock.leave_out(graph_engine.TorchNpuGraphBase, "run")
     if name == "ours":
         engine.prepare()
         return clock.seconds()
 
     # The same model and KV cache, calling the vendor's attention as its users do.
-    attend = torch.ops.air.npu_fused_infer_attention_score
-    attention.paged_kv_write = functools.partial(ge.kv_write_on_npu, scatter=ge._scatter)
-    attention.paged_attention = lambda *a: ge.attention_on_npu(*a, attend=attend, lengths=a[4])
+    attend, write = torch.ops.air.npu_fused_infer_attention_score, converters.kv_write_on_npu
+    attention.paged_kv_write = functools.partial(write, scatter=converters._scatter)
+    attention.paged_attention = lambda *a: converters.attention_on_npu(
+        *a, attend=attend, lengths=a[4]
+    )
     config = torchair.CompilerConfig()
     config.experimental_config.tiling_schedule_optimize = True
     for size in SIZES:
@@ -84,14 +85,12 @@ def start(name: str, folder: str, model: str) -> float:
 
 def main() -> None:
     given = arguments_or_start(__doc__, start)
-    tests = TOOLS.parent / "tests"
-    env = {"PYTHONPATH": f"{tests}{os.pathsep}{tests / 'ascend/standin'}"}
     times: dict[str, list[float]] = {"ours": [], "cache_compile": []}
     with tempfile.TemporaryDirectory() as scratch:
         for _ in range(1 + given.rounds):
             for name, taken in times.items():
                 folder = f"{scratch}/{name}"
-                taken.append(run(Path(__file__).name, name, folder, given.model, env=env))
+                taken.append(run(Path(__file__).name, name, folder, given.model))
     cold = {name: round(taken[0], 1) for name, taken in times.items()}
     warm = {name: spread(taken[1:]) for name, taken in times.items()}
     warm_gain = warm["cache_compile"]["median"] / warm["ours"]["median"]

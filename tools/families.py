@@ -39,9 +39,9 @@ of 8.
 
 - **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens.
 - **On the [mock NPU](ascend.md#what-has-been-checked),** in bfloat16 with `torchair` and with
-  `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same tokens
-  from both starts, and as close to float32's best as transformers' own in bfloat16. A step is one
-  graph, unless the table names operators that run between graphs. This is no run on a device.
+  `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same
+  tokens from both starts, as close to float32's best as transformers' own in bfloat16. A step is
+  one graph, unless the table names operators that run between graphs. This is no run on a device.
 
 Each model is its family's default configuration, made small. A checkpoint that turns on more, such
 as LFM2's convolutions, may still be refused: see [Usage](usage.md#models).
@@ -90,6 +90,7 @@ def _stock(folder: str, dtype: torch.dtype) -> Any:
 
 def _serve(folder: str, options: dict[str, str]) -> tuple[list[list[int]], str, list[str]]:
     """The tokens, the graph's status, and the operators that run between graphs."""
+    torch.set_num_threads(1)  # else the loader's threads race to renew torch's pool after a fork
     config = {"enable_graph_mode": True}
     runner = ModelRunner(
         folder, additional_config=config, batch_sizes=[4], cache_dir=f"{folder}/cache", **options

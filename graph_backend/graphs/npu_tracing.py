@@ -14,7 +14,7 @@ from graph_backend.kernels.attention import in_place_of_sdpa
 def record(
     tracer: private.FakeTracer, function: Callable[..., Any], inputs: Sequence[Any]
 ) -> fx.GraphModule:
-    # Traced as on a CPU, so that padding and fusion know their parts, and the batch size stays free.
+    # Traced as on a CPU, so that padding and fusion know the parts and the batch size stays free.
     overridden = private.overridden_composites("PrivateUse1")
     decompositions = {operator: operator.decompose for operator in overridden}
     decompositions[torch.ops.aten.scaled_dot_product_attention.default] = in_place_of_sdpa

@@ -50,7 +50,7 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
     copies: dict[fx.Node, Any] = {}
     rest = (node for node in trace.module.graph.nodes if node.op != "placeholder")
     for node in (*trace.inputs, *rest):
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         if node.op == "output":
             graph.output(tuple(fx.map_arg(node.args[0], copies.__getitem__)))  # type: ignore[arg-type]
         elif isinstance(value, (*_SYMBOLIC, int, float)) and sizes.number(value) is not None:

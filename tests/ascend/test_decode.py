@@ -86,7 +86,8 @@ def test_acl_graphs_are_captured_at_load_on_one_stream_in_one_pool(
     runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
     captures.clear()
     served = runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
-    assert (len(captures), len(set(captures))) == (3, 1)
+    # The vendor makes an empty capture before each graph, to set the pool up.
+    assert (len(captures), len(set(captures))) == (2 * 3, 1)
     assert_stock_tokens(served, llama)
 
 
@@ -142,8 +143,8 @@ def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
 
 @pytest.fixture(scope="module")
 def wide_heads(tmp_path_factory):
-    """With a head size that GE's rotary operator takes."""
-    return save_tiny(tmp_path_factory.mktemp("llama"), head_dim=64, initializer_range=0.15)
+    """With a head size that GE's rotary operator takes, and no near tie between tokens."""
+    return save_tiny(tmp_path_factory.mktemp("llama"), head_dim=64, initializer_range=0.1)
 
 
 @both_compilers
@@ -245,13 +246,14 @@ def test_defaults_are_what_the_device_accepts(llama):
 
 
 @pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910B"])
-def test_an_older_chip_has_no_bfloat16(llama, chip, cache):
-    options, env = (
-        ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"],
-        {"MOCK_NPU_CHIP": chip},
-    )
-    assert "has no bfloat16" in cli("warm", *options, "--dtype", "bfloat16", env=env).err
-    cli("warm", *options, env=env).ok()
+def test_an_older_chip_has_no_bfloat16(llama, chip):
+    options = ["--model", llama, "--dtype", "bfloat16"]
+    assert "has no bfloat16" in cli("warm", *options, env={"MOCK_NPU_CHIP": chip}).err
+
+
+def test_an_older_chip_takes_float16(llama, cache):
+    options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"]
+    cli("warm", *options, env={"MOCK_NPU_CHIP": "Ascend310P3"}).ok()
     [manifest] = cache.glob("entries/*/*.json")
     assert json.loads(manifest.read_text())["settings"]["dtype"] == "float16"
 

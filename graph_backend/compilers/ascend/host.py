@@ -24,6 +24,10 @@ def why_on_host(node: fx.Node) -> str | None:
 
 def hoist_host_work(graph: fx.Graph) -> None:
     """To the front, where it cuts the graph nowhere. Only what depends on no other work."""
+    # `torch.tensor(...)` leaves this behind. It changes nothing, but counts as a write.
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach_.default):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
     written = private.written_storages(graph)
     early = set(graph.find_nodes(op="placeholder"))
 

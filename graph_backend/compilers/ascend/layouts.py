@@ -3,7 +3,7 @@
 A transposed tensor crosses it with its dimensions in memory's order, which needs no copy.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def make_contiguous(graph: fx.Graph) -> dict[str, Any]:
             node.replace_all_uses_with(restored, lambda user, new=restored: user is not new)  # type: ignore[misc]
 
     output = graph.output_node()
-    results = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     for index, node in enumerate(results):
         order = _memory_order(node.meta["spec"])
         if order != sorted(order):
@@ -52,9 +52,9 @@ def make_contiguous(graph: fx.Graph) -> dict[str, Any]:
 
 def adapted(
     kernel: Function,
-    input_orders: Mapping[int, Sequence[int]],
+    input_orders: Orders,
     copied: Sequence[int],
-    output_orders: Mapping[int, Sequence[int]],
+    output_orders: Orders,
 ) -> Function:
     def run(*given: torch.Tensor) -> Sequence[Any]:
         inputs = list(given)

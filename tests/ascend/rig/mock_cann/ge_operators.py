@@ -44,6 +44,11 @@ def _slice(a, x, offsets, sizes):
     return x[tuple(slice(start, None if size < 0 else start + size) for start, size in pairs)]
 
 
+def _split(a, x, sizes, axis):
+    rest = x.shape[int(axis)] - int(sizes.clamp(min=0).sum())
+    return x.split([rest if size < 0 else size for size in _ints(sizes)], int(axis))
+
+
 def _gather(a, x, indices, axis):
     axis = int(axis) % x.ndim
     assert a["negative_index_support"] or indices.min() >= 0
@@ -162,7 +167,7 @@ OTHERS = {
     "Range": lambda a, *bounds: torch.arange(*(b.item() for b in bounds), dtype=bounds[0].dtype),
     "ConcatV2": lambda a, *given: torch.cat(given[:-1], int(given[-1])),
     "Pack": lambda a, *given: torch.stack(given, a["axis"]),
-    "SplitV": lambda a, x, sizes, axis: x.split(_ints(sizes), int(axis)),
+    "SplitV": _split,
     "Slice": _slice,
     "StridedSlice": _strided_slice,
     "StridedSliceV2": _strided_slice,
