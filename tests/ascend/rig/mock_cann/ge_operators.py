@@ -126,6 +126,7 @@ ELEMENTWISE = {
     "Log": torch.log,
     "Log1p": torch.log1p,
     "Erf": torch.erf,
+    "Erfinv": torch.erfinv,
     "Floor": torch.floor,
     "FloorMod": torch.remainder,
     "Reciprocal": torch.reciprocal,
@@ -154,6 +155,7 @@ ELEMENTWISE = {
 OTHERS = {
     "NetOutput": lambda a, *outputs: list(outputs),
     "Cast": lambda a, x: x.to(dtype_of(a["dst_type"])),
+    "Muls": lambda a, x: (x * a["value"]).to(x.dtype),
     "Shape": lambda a, x: torch.tensor(x.shape, dtype=dtype_of(a["dtype"])),
     "Reshape": lambda a, x, shape: x.reshape(_ints(shape)),
     "Transpose": lambda a, x, order: x.permute(_ints(order)),
