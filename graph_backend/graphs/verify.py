@@ -65,7 +65,11 @@ class Verifier:
             expected = self._eager(graph, call)
         except InputError:
             return False  # the model itself refuses this size
-        return not self._difference(self.run(graph, call, padded), expected, graph, call)
+        if not self._difference(self.run(graph, call, padded), expected, graph, call):
+            return True
+        # The graph's rounding may have turned a router's tie, which says nothing about padding.
+        unrounded = self._eager_padded(graph, call, padding, rows, output_axes)
+        return not self._difference(unrounded, expected, graph, call)
 
     def example(self, graph: Graph) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
@@ -115,6 +119,22 @@ class Verifier:
             return None
         index, how = found
         return f"{'output' if index < count else 'written tensor'} {index} {how}"
+
+    def _eager_padded(
+        self, graph: Graph, call: Call, padding: torch.Tensor, rows: int, output_axes: buckets.Axes
+    ) -> Outcome:
+        pairs = zip(call.tensors, self.axes, strict=True)
+        padded = call.with_tensors([buckets.pad(tensor, axes, padding) for tensor, axes in pairs])
+        whole = self._eager(graph, padded)
+        input_axes = [*[()] * len(graph.calling.weights), *self.axes]
+        written_axes = [input_axes[at] for at in graph.calling.written_inputs]
+
+        def cut(values: Sequence[Any], axes: buckets.Axes) -> list[Any]:
+            return [buckets.first_rows(*pair, rows) for pair in zip(values, axes, strict=True)]
+
+        return Outcome(
+            cut(whole.outputs, output_axes), cut(whole.written, written_axes), whole.tree
+        )
 
     def _eager(self, graph: Graph, call: Call) -> Outcome:
         def forward(weights: object, tensors: Sequence[torch.Tensor]) -> Any:

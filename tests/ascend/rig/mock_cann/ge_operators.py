@@ -191,6 +191,9 @@ OTHERS = {
     "Tile": lambda a, x, times: x.repeat(_ints(times)),
     "Cumsum": lambda a, x, axis: x.cumsum(int(axis), dtype=x.dtype),
     "Gather": lambda a, x, indices: x[indices.long()],
+    "ReduceStdWithMean": lambda a, x, mean: x.std(
+        a["dim"], correction=a["correction"], keepdim=a["keepdim"]
+    ),
     "ReduceAny": _reduce(torch.any),
     "ArgMaxV2": lambda a, x, axis: x.argmax(int(axis)),
     "SoftplusV2": lambda a, x: F.softplus(x, a["beta"], a["threshold"]),

@@ -183,7 +183,11 @@ std::unordered_map<c10::OperatorName, c10::SafeKernelFunction> autograd_kernels;
 
 void compute_in_autograds_place(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                 torch::jit::Stack* stack) {
-  bool is_traced = keys.has(c10::DispatchKey::Python);
+  // Under a Python mode, real tensors still need a kernel that computes.
+  auto given = tensors_in(torch::jit::peek(*stack, 0, op.schema().arguments().size()));
+  constexpr c10::DispatchKeySet kWrapped({c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
+  bool is_real = !given.empty() && !given[0].key_set().has_any(kWrapped);
+  bool is_traced = keys.has(c10::DispatchKey::Python) && !is_real;
   if (is_traced) autograd_kernels.at(op.operator_name()).callBoxed(op, keys, stack);
   else compute(op, stack);
 }
