@@ -35,7 +35,8 @@ class Document(Record):
     format_version: int = Field(default=FORMAT_VERSION, exclude=True)
 
     def encode(self) -> bytes:
-        dumped = self.model_dump(mode="json", exclude_unset=self.format_version < FORMAT_VERSION)
+        was_read = "format_version" in self.model_fields_set
+        dumped = self.model_dump(mode="json", exclude_unset=was_read)
         text = json.dumps(dumped, separators=(",", ":"))
         # Paths can hold bytes that are not UTF-8, which JSON parsers refuse.
         fields = re.sub(r"(?<!\\ud[89ab]..)\\udc(?=[89a-f].)", r"\\u00", text)[1:].encode()
