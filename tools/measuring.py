@@ -34,7 +34,7 @@ def arguments_or_start(description: str | None, start: Callable[..., Any]) -> ar
     parser.add_argument("--model", default=SMOL)
     given = parser.parse_args()
     if given.start:
-        print(json.dumps(start(*given.start)))
+        print("\n" + json.dumps(start(*given.start)))  # a peer may have left a line unfinished
         raise SystemExit
     return given
 
