@@ -21,7 +21,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def arguments(description: str | None, rounds: int | None = 3) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--output", type=Path, help="write the JSON here too")
+    parser.add_argument("--output", type=Path, help="write the figures here too")
     if rounds:
         parser.add_argument("--rounds", type=int, default=rounds)
     return parser
@@ -97,8 +97,7 @@ class Target:
 
 
 def report(figures: Mapping[str, Any], targets: Iterable[Target], path: Path | None) -> None:
-    result = {"machine": machine(), **figures, "targets": list(map(str, targets))}
-    text = json.dumps(result, indent=1)
-    print(text)
+    result = {"machine": machine(), **figures}
+    print(json.dumps(result | {"targets": list(map(str, targets))}, indent=1))
     if path:
-        path.write_text(text + "\n")
+        path.write_text(json.dumps(result, indent=1) + "\n")
