@@ -230,6 +230,14 @@ def test_experts_whose_tokens_are_sorted():
     assert_close(graphs(ids)[0], model(ids)[0], rtol=0.05, atol=0.05)
 
 
+def test_a_model_that_takes_no_symbolic_size_is_traced_at_each():
+    def model(x):
+        return x + dict.fromkeys(range(9), 1)[x.shape[0]]
+
+    x = torch.randn(3, 4)
+    assert_close(capture(model, lambda n: torch.randn(n, 4), [4])(x), x + 1)
+
+
 def test_rows_that_are_written_to_a_models_state():
     class Memory(nn.Module):
         def __init__(self, by_position):

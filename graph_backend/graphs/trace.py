@@ -89,7 +89,17 @@ class Traces:
 
     def again(self, batch_size: int) -> Trace:
         count("traces")
-        return _trace(self._spec, self._snapshot, self._device, batch_size)
+        given = self._spec, self._snapshot, self._device, batch_size
+        if self._spec.axes and batch_size > 1:
+            modes = ingredients.modes(self._device)
+            try:
+                return _trace(*given, symbolic=True)
+            except TraceError as error:
+                # Some code, more so in older torch, takes only a plain number as a size. Our own
+                # refusals stand: a second trace might not see an effect that the first has had.
+                if error.__cause__ is None or ingredients.modes(self._device) != modes:
+                    raise
+        return _trace(*given, symbolic=False)
 
     def reads(self) -> dict[str, str]:
         return {
@@ -97,7 +107,9 @@ class Traces:
         }
 
 
-def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int) -> Trace:
+def _trace(
+    spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int, *, symbolic: bool
+) -> Trace:
     example = spec.example(batch_size)
     tracer, recorder, effects = private.FakeTracer(), ReadRecorder(snapshot), Effects(device)
     weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
@@ -127,7 +139,7 @@ def _trace(spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: in
             snapshot.preserved() as written,
             tracer.active(),
         ):
-            batch = tracer.symbol(batch_size) if spec.axes and batch_size > 1 else None
+            batch = tracer.symbol(batch_size) if symbolic else None
             axes = spec.axes or [()] * len(example.tensors)
             fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]
             if device == "npu":

@@ -251,6 +251,7 @@ def test_an_older_chip_has_no_bfloat16(llama, chip):
     assert "has no bfloat16" in cli("warm", *options, env={"MOCK_NPU_CHIP": chip}).err
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it would compile single operators")
 def test_an_older_chip_takes_float16(llama, cache):
     options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"]
     cli("warm", *options, env={"MOCK_NPU_CHIP": "Ascend310P3"}).ok()
