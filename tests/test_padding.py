@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import graph_backend
 from graph_backend import GraphError
+from graph_backend.compilers.fx import FxCompiler
 
 TABLE = torch.arange(160.0).view(40, 4) / 9
 
@@ -236,6 +237,19 @@ def test_a_model_that_takes_no_symbolic_size_is_traced_at_each():
 
     x = torch.randn(3, 4)
     assert_close(capture(model, lambda n: torch.randn(n, 4), [4])(x), x + 1)
+
+
+def test_a_float32_graph_that_is_wrong_only_when_padded_is_not_padded(monkeypatch):
+    load = FxCompiler.load
+
+    def faulty(self, files):
+        piece = load(self, files)
+        return lambda x: [y + torch.equal(x[-1], x[-2]) for y in piece(x)]
+
+    monkeypatch.setattr(FxCompiler, "load", faulty)
+    graphs = capture(torch.sin, lambda n: torch.randn(n, 4), [4])
+    with pytest.raises(GraphError, match="cannot be padded"):
+        graphs(torch.randn(3, 4))
 
 
 def test_rows_that_are_written_to_a_models_state():

@@ -14,6 +14,10 @@ _TRIALS = 4
 _MARGIN = 2
 
 
+def is_half(precision: str) -> bool:
+    return getattr(torch, precision) in _HALVES
+
+
 def first_mismatch(
     values: Sequence[Any],
     references: Sequence[Any],
@@ -30,7 +34,7 @@ def first_mismatch(
         pairs = enumerate(zip(values, references, noise, strict=True))
         found = ((at, _mismatch(*pair, precision)) for at, pair in pairs)
         worst = next(((at, how) for at, how in found if how), None)
-        if worst is None or trial == _TRIALS or getattr(torch, precision) not in _HALVES:
+        if worst is None or trial == _TRIALS or not is_half(precision):
             break
         with _Dithered(trial):
             again = recompute()

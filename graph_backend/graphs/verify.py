@@ -12,7 +12,7 @@ from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.rounding import first_mismatch
+from graph_backend.graphs.rounding import first_mismatch, is_half
 from graph_backend.graphs.spec import Call, GraphSpec
 
 Forward = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # weights, arguments
@@ -67,6 +67,8 @@ class Verifier:
             return False  # the model itself refuses this size
         if not self._difference(self.run(graph, call, padded), expected, graph, call):
             return True
+        if not is_half(graph.calling.precision):
+            return False
         # The graph's rounding may have turned a router's tie, which says nothing about padding.
         unrounded = self._eager_padded(graph, call, padding, rows, output_axes)
         return not self._difference(unrounded, expected, graph, call)
