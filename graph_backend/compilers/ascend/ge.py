@@ -183,7 +183,7 @@ def _with_graph_apart(source: str) -> Files:
     """The graph is a literal of megabytes in the source, which would be slow to parse."""
     found = re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source)
     if not found:
-        return {"kernel.py": source.encode()}
+        return {"kernel.py": vendor.without_device_index(source)}
     rest = source[: found.start()] + source[found.end() :]
     return {"kernel.py": vendor.without_device_index(rest), "graph.pb": ast.literal_eval(found[1])}
 
