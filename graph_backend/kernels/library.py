@@ -142,6 +142,7 @@ def alike(operator: str, *tensors: torch.Tensor) -> str | None:
     return f"{operator} takes arguments that are all float16, all bfloat16 or all float32"
 
 
+@functools.cache
 def absence(kernel: Kernel) -> str | None:
     """Why the vendor's operator cannot be used at all. It is run, since CANN too may lack it."""
     if kernel.npu is None:

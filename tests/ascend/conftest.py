@@ -17,10 +17,11 @@ processes.PRELOADED[1:1] = ["torch_npu", "torchair._ge_concrete_graph.ge_convert
 @pytest.fixture(autouse=True)
 def unused_device():
     from graph_backend.compilers.ascend import probing
-    from graph_backend.kernels.library import eager_fault
+    from graph_backend.kernels.library import absence, eager_fault
 
     graph_engine.events.clear()
     graph_engine.loaded.clear()
+    absence.cache_clear()
     eager_fault.cache_clear()
     probing.FAULTS.clear()
     torch.compiler.reset()
