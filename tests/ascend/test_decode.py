@@ -17,6 +17,7 @@ from support.processes import CLI, NO_BUILDING, cli, fresh
 from torch.testing import assert_close
 
 from graph_backend import GraphError, ModelRunner
+from graph_backend.graphs.graph import Graph
 
 PROMPTS = token_prompts(5, 30, 14)
 both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
@@ -80,12 +81,22 @@ def test_growing_sequences_neither_compile_nor_capture_again(llama, compiler, ca
 @pytest.mark.parametrize(
     ("compiler", "group"), [("npugraph_ex", {}), ("auto", {"mode": "reduce-overhead"})]
 )
-def test_acl_graphs_are_captured_at_load_on_one_stream_in_one_pool(
-    llama, compiler, group, captures
+def test_acl_graphs_are_captured_at_load_largest_first_on_one_stream_in_one_pool(
+    llama, compiler, group, captures, monkeypatch
 ):
     runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
     captures.clear()
+    captured_sizes, run = [], Graph.run
+
+    def noted(graph, *inputs):
+        before, outputs = len(captures), run(graph, *inputs)
+        if len(captures) > before:
+            captured_sizes.append(graph.manifest.batch_size)
+        return outputs
+
+    monkeypatch.setattr(Graph, "run", noted)
     served = runner(llama, group, compiler=compiler, batch_sizes=[1, 2, 4])
+    assert captured_sizes == [4, 2, 1]
     # The vendor makes an empty capture before each graph, to set the pool up.
     assert (len(captures), len(set(captures))) == (2 * 3, 1)
     assert_stock_tokens(served, llama)
