@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 PATIENCE = 1800
@@ -20,9 +20,8 @@ class Finding:
     data: Any = None  # for a bug report
 
     def report(self) -> dict[str, Any]:
-        # Scripts read the fix under the name that it was first released with.
-        said = {"name": self.name, "status": self.status, "detail": self.detail, "mend": self.fix}
-        return said | {"data": self.data}
+        # Scripts may read the fix under the name that it was first released with.
+        return asdict(self) | {"mend": self.fix}
 
 
 def answer(value: dict[str, Any]) -> None:

@@ -36,4 +36,4 @@ def test_a_package_that_ge_needs_is_missing():
         _versions.installed = lambda name: None if name == "scipy" else installed(name)
     """
     done = cli("doctor", "--json", prelude=prelude)
-    assert (done.code, checks(done)["GE's Python packages"]["mend"]) == (1, "pip install scipy")
+    assert (done.code, checks(done)["GE's Python packages"]["fix"]) == (1, "pip install scipy")
