@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo lint test test-core test-ascend test-vllm test-npu test-torch-2.10 \
-	test-aarch64 families benchmark
+.PHONY: setup demo lint test test-core test-ascend test-vllm test-vllm-ascend \
+	test-vllm-ascend-all test-npu test-torch-2.10 test-aarch64 families benchmark
 
 setup: .venv/.ready
 
@@ -44,12 +44,20 @@ test-ascend: setup
 	CARGO=/bin/false RUSTC=/bin/false VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=0.35.0 \
 		.venv-vllm/bin/pip install --quiet --no-build-isolation --no-binary vllm \
 		vllm==0.35.0 torch==2.13.0 transformers==5.19.0
-	.venv-vllm/bin/pip install --quiet --editable . hypothesis pytest pytest-xdist
+	.venv-vllm/bin/pip install --quiet --editable . hypothesis pytest pytest-xdist \
+		decorator scipy
 	.venv-vllm/bin/pip uninstall --quiet --yes triton
 	touch $@
 
 test-vllm: .venv-vllm/.ready
 	.venv-vllm/bin/pytest -q -n 2 tests/with_vllm
+
+# The real vllm-ascend, on the mock NPU.
+test-vllm-ascend: .venv-vllm/.ready
+	tests/ascend/run .venv-vllm/bin/pytest -q -n 2 tests/with_vllm_ascend
+
+test-vllm-ascend-all: .venv-vllm/.ready
+	tests/ascend/run .venv-vllm/bin/pytest -q -n 2 tests/with_vllm_ascend -m 'long or not long'
 
 # Every family of transformers, on the CPU and on the mock NPU. Writes docs/families.md.
 families: setup

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from graph_backend._errors import CacheError
 from graph_backend.cache.key import DIGEST_PATTERN
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Manifest
+from graph_backend.cache.manifest import AnyManifest, Manifest
 
 ABSENT = "absent"
 _SHOWN = 6
@@ -42,7 +42,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Explanation:
-    nearest: Manifest | None
+    nearest: AnyManifest | None
     differences: list[Difference]
 
     @property
@@ -51,7 +51,7 @@ class Explanation:
         if self.nearest is None:
             return "the cache has no entry to compare with"
         if not self.differences:
-            is_traced = self.nearest.traced_graph
+            is_traced = isinstance(self.nearest, Manifest) and self.nearest.traced_graph
             return "the traced graph changed" if is_traced else "its files cannot be used"
         causes = [str(each) for each in self.differences if not each.follows]
         rest = [f"and {len(causes) - _SHOWN} more"] if len(causes) > _SHOWN else []
@@ -75,7 +75,7 @@ def batch_sizes_text(sizes: Sequence[int]) -> str:
     return f"batch size{'s' * (len(sizes) > 1)} {', '.join(map(str, sizes))}"
 
 
-def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[Manifest]:
+def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[AnyManifest]:
     """The most recently used first."""
     found = []
     for layout in layouts:
@@ -93,10 +93,10 @@ def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[Mani
 def explain(
     ingredients: Mapping[str, str],
     settings: Mapping[str, str],
-    manifests: Iterable[Manifest],
-    changed_reads: Callable[[Mapping[str, str]], Mapping[str, str]],
+    manifests: Iterable[AnyManifest],
+    changed_reads: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda reads: {},
 ) -> Explanation:
-    def distance(manifest: Manifest) -> tuple[int, bool]:
+    def distance(manifest: AnyManifest) -> tuple[int, bool]:
         fields = [each.field for each in _differences(manifest.ingredients, ingredients)]
         return len(fields), "batch_size" in fields
 
@@ -104,12 +104,14 @@ def explain(
     if nearest is None:
         return Explanation(None, [])
     found = _differences(nearest.ingredients, ingredients)
-    if nearest.settings and any(_follows_from_settings(each.field) for each in found):
-        changed = _differences(nearest.settings, settings)
+    before = nearest.settings if isinstance(nearest, Manifest) else {}
+    if before and any(_follows_from_settings(each.field) for each in found):
+        changed = _differences(before, settings)
         if changed:
             found = changed + [replace(d, follows=_follows_from_settings(d.field)) for d in found]
-    for name, now in sorted(changed_reads(nearest.reads).items(), key=_sources_first):
-        found.append(Difference(name, nearest.reads[name], now))
+    reads = nearest.reads if isinstance(nearest, Manifest) else {}
+    for name, now in sorted(changed_reads(reads).items(), key=_sources_first):
+        found.append(Difference(name, reads[name], now))
     if any(each.field == "ascend_graph" for each in found):
         # Another release describes the same model in other words.
         found = [replace(d, follows=d.follows or _is_our_wording(d.field)) for d in found]

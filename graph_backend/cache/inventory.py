@@ -8,13 +8,13 @@ from graph_backend._errors import CacheError, DamagedError, NewerFormatError
 from graph_backend.cache.document import Document
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Blob, Manifest, PieceRecord
+from graph_backend.cache.manifest import AnyManifest, Blob, PieceRecord
 
 
 @dataclass(frozen=True)
 class Listed:
     path: Path
-    manifest: Manifest
+    manifest: AnyManifest
     manifest_bytes: int
     last_used: float
 
@@ -46,7 +46,7 @@ def survey(layout: Layout, *, check_files: bool = False) -> Inventory:
         try:
             listed = _listed(layout, path)
             for blob in set(listed.manifest.blobs.values()) - sound if check_files else ():
-                layout.read_blob(blob)
+                layout.check_blob(blob)
                 sound.add(blob)
             inventory.entries.append(listed)
         except FileNotFoundError:

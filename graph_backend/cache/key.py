@@ -16,6 +16,11 @@ def digest(data: bytes | memoryview | str) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def hasher() -> xxhash.xxh3_128:
+    """For a `digest` of content that comes in parts."""
+    return xxhash.xxh3_128()
+
+
 def digest_json(value: object) -> str:
     return digest(json.dumps(value, sort_keys=True, separators=(",", ":")))
 

@@ -5,17 +5,20 @@ import os
 import re
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
-from graph_backend.cache.key import DIGEST_PATTERN, digest
-from graph_backend.cache.manifest import Blob, Entry, Manifest
+from graph_backend.cache.key import DIGEST_PATTERN, digest, hasher
+from graph_backend.cache.manifest import AnyManifest, Blob, Entry, Manifest, decode_manifest
 
 D = TypeVar("D", bound=Document)
+T = TypeVar("T")
+CHUNK_BYTES = 2**20
+ReadBlob = Callable[[Blob], Iterable[bytes]]  # raises DamagedError, at the latest after the end
 
 _JSON = rf"{DIGEST_PATTERN}\.json"
 # For each folder, the names that are ours, level by level. All else is never touched.
@@ -27,6 +30,7 @@ _NAMES = {
     "usage": (_JSON,),
     "damaged": (_JSON,),
     "locks": (rf"{DIGEST_PATTERN}\.lock",),
+    "starts": (rf"{DIGEST_PATTERN}\.log",),
     "tmp": (rf"{DIGEST_PATTERN}\.tmp",),
 }
 
@@ -56,6 +60,9 @@ class Layout:
     def temporary(self) -> Path:
         return self.root / f"tmp/{uuid.uuid4().hex}.tmp"
 
+    def start_log(self) -> Path:
+        return self.root / f"starts/{uuid.uuid4().hex}.log"
+
     def build_lock(self, name: str) -> Path:
         return self.root / f"locks/{name}.lock"
 
@@ -79,8 +86,8 @@ class Layout:
         found = _walk(os.path.join(self.root, folder, *below), _NAMES[folder][len(below) :])
         return list(map(Path, sorted(found)))
 
-    def read_manifest(self, path: Path) -> Manifest:
-        manifest = self.read_document(path, Manifest)
+    def read_manifest(self, path: Path) -> AnyManifest:
+        manifest = self._decode(path, decode_manifest)
         if (manifest.key, manifest.id) != (path.parent.name, path.stem):
             raise DamagedError(f"{self.name(path)} belongs to another entry")
         return manifest
@@ -92,42 +99,53 @@ class Layout:
 
     def read_document(self, path: Path, kind: type[D]) -> D:
         """Raises FileNotFoundError if it is gone, which is no damage."""
-        data = self._read(path, MAX_DOCUMENT_BYTES)
-        try:
-            return kind.decode(data)
-        except (DamagedError, NewerFormatError) as error:
-            raise type(error)(f"{self.name(path)}: {error}") from error
+        return self._decode(path, kind.decode)
 
     def read_blob(self, blob: Blob) -> bytes:
+        return b"".join(self.stream_blob(blob))
+
+    def stream_blob(self, blob: Blob) -> Iterator[bytes]:
         path = self.blob(blob.digest)
         try:
-            content = self._read(path, blob.size)
+            with self._open(path) as file:
+                yield from checked(chunks_of(file), blob, self.name(path))
         except FileNotFoundError as error:
             raise DamagedError(f"{self.name(path)} is missing") from error
-        if digest(content) != blob.digest:
-            raise DamagedError(f"{self.name(path)} does not match its checksum")
-        return content
+
+    def check_blob(self, blob: Blob) -> None:
+        for _ in self.stream_blob(blob):
+            pass
+
+    def has_blob(self, blob: Blob) -> bool:
+        try:
+            self.check_blob(blob)
+        except (OSError, DamagedError):
+            return False
+        return True
 
     def write_entry(self, entry: Entry) -> None:
+        self.write_manifest(entry.manifest, lambda blob: [entry.contents[blob.digest]])
+
+    def write_manifest(self, manifest: AnyManifest, read: ReadBlob) -> None:
         """The caller holds the store's lock, so that `prune` takes no new file for an orphan."""
-        manifest = entry.manifest
         for name, blob in manifest.blobs.items():
-            try:
-                self.read_blob(blob)
-            except (OSError, DamagedError):
-                self.write(self.blob(name), entry.contents[name])
-        for piece in manifest.pieces:
+            if not self.has_blob(blob):
+                self.write_chunks(self.blob(name), read(blob))
+        for piece in manifest.pieces if isinstance(manifest, Manifest) else ():
             self.write(self.piece(piece.key), piece.encode())
         self.write(self.manifest(manifest.key, manifest.id), manifest.encode())
 
     def write(self, path: Path, content: bytes) -> None:
+        self.write_chunks(path, [content])
+
+    def write_chunks(self, path: Path, chunks: Iterable[bytes]) -> None:
         """Readers see the whole file or none. No fsync: checksums catch what a crash tears."""
         temporary = self.temporary()
         self.make_folder(temporary.parent)
         try:
             descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o664)
             with open(descriptor, "wb") as file:
-                file.write(content)
+                file.writelines(chunks)
             self.make_folder(path.parent)
             os.replace(temporary, path)
         except BaseException:
@@ -144,17 +162,39 @@ class Layout:
     def name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
-    def _read(self, path: Path, limit: int) -> bytes:
+    def _decode(self, path: Path, decode: Callable[[bytes], T]) -> T:
+        with self._open(path) as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_DOCUMENT_BYTES) + 1)
+        try:
+            return decode(data)
+        except (DamagedError, NewerFormatError) as error:
+            raise type(error)(f"{self.name(path)}: {error}") from error
+
+    def _open(self, path: Path) -> IO[bytes]:
         # Non-blocking, so that a pipe in a file's place cannot hang a start.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise DamagedError(f"{self.name(path)} is not a file")
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read(min(status.st_size, limit) + 1)
-        finally:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
+            raise DamagedError(f"{self.name(path)} is not a file")
+        return open(descriptor, "rb")
+
+
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(CHUNK_BYTES):
+        yield chunk
+
+
+def checked(chunks: Iterable[bytes], blob: Blob, name: str) -> Iterator[bytes]:
+    """Passes the chunks on, and raises if they turn out not to be the blob."""
+    hashed, size = hasher(), 0
+    for chunk in chunks:
+        size += len(chunk)
+        if size > blob.size:
+            break
+        hashed.update(chunk)
+        yield chunk
+    if (size, hashed.hexdigest()) != (blob.size, blob.digest):
+        raise DamagedError(f"{name} does not match its checksum")
 
 
 def is_ours(name: str, *, as_folder: bool = False) -> bool:

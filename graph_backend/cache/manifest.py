@@ -1,16 +1,19 @@
 """What an entry is made of. docs/cache-format.md specifies the fields."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, StringConstraints
+from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints
 
 from graph_backend.cache.document import Digest, Document, Record
 from graph_backend.cache.key import digest
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]{0,200}$")]
 Files = Mapping[str, bytes]
+GRAPH_KINDS = ("graph",)
+_KIND = re.compile(rb'[^,]*,[^,]*,"kind":"(\w+)"')
 
 
 class Blob(Record):
@@ -51,9 +54,8 @@ class CallingConvention(Record):
     between_graphs: list[str] = Field(default_factory=list)
 
 
-class Manifest(Document):
-    """One bucket's graph."""
-
+class _Manifest(Document):
+    kind: Annotated[str, StringConstraints(pattern=r"^[a-z_]+$")] = "graph"
     id: Digest
     key: Digest
     model: str
@@ -63,6 +65,15 @@ class Manifest(Document):
     compile_seconds: Annotated[float, Field(ge=0, lt=2**37)]
     kv_plan: Digest | None
     ingredients: dict[str, str]
+
+    @property
+    def kv_plans(self) -> list[str]:
+        return [self.kv_plan] if self.kv_plan else []
+
+
+class Manifest(_Manifest):
+    """One bucket's graph."""
+
     reads: dict[str, str]
     calling: CallingConvention
     program: Blob
@@ -75,6 +86,43 @@ class Manifest(Document):
     def blobs(self) -> dict[str, Blob]:
         files = (blob for piece in self.pieces for blob in piece.files.values())
         return {blob.digest: blob for blob in (self.program, *files)}
+
+
+def _inside_a_folder(path: str) -> str:
+    if "\0" in path or not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise ValueError("it is no plain relative path")
+    return path
+
+
+class FolderFile(Blob):
+    executable: bool = False
+    has_paths: bool = False  # into its own folder, which a restore rewrites
+
+
+class FolderManifest(_Manifest):
+    """What an engine has compiled into one of its folders."""
+
+    files: dict[Annotated[str, AfterValidator(_inside_a_folder)], FolderFile]
+    built_with: list[str]  # the kinds of the other folders that the start filled
+    earlier_kv_plans: list[Digest]
+
+    @property
+    def blobs(self) -> dict[str, Blob]:
+        return {file.digest: file for file in self.files.values()}
+
+    @property
+    def kv_plans(self) -> list[str]:
+        return [*super().kv_plans, *self.earlier_kv_plans]
+
+
+AnyManifest = Manifest | FolderManifest
+
+
+def decode_manifest(data: bytes) -> AnyManifest:
+    """The kind follows the checksum. Before version 3, every entry was a graph."""
+    found = _KIND.match(data)
+    is_graph = found is None or found[1].decode() in GRAPH_KINDS
+    return Manifest.decode(data) if is_graph else FolderManifest.decode(data)
 
 
 @dataclass(frozen=True)

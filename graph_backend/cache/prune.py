@@ -13,6 +13,7 @@ from graph_backend.cache import locks
 from graph_backend.cache.inventory import Inventory, Listed, other_faults, survey
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 from graph_backend.cache.layout import Layout
+from graph_backend.cache.manifest import Manifest
 
 # Where locks do not work, a younger temporary file may belong to a live writer.
 _TEMPORARY_SECONDS = 600
@@ -125,18 +126,19 @@ def _count_users(inventory: Inventory) -> Counter[str]:
 
 def _references(entry: Listed) -> set[str]:
     manifest = entry.manifest
-    plan = [manifest.kv_plan] if manifest.kv_plan else []
+    pieces = manifest.pieces if isinstance(manifest, Manifest) else []
     return {
         *manifest.blobs,
-        *(piece.key for piece in manifest.pieces),
-        *plan,
+        *(piece.key for piece in pieces),
+        *manifest.kv_plans,
         digest(manifest.model),
     }
 
 
 def _stale_files(layout: Layout) -> list[Path]:
     found = _unlinked(layout, "damaged")
-    for path in (*_unlinked(layout, "tmp"), *_unlinked(layout, "locks")):
+    folders = ("tmp", "locks", "starts")
+    for path in (path for folder in folders for path in _unlinked(layout, folder)):
         with contextlib.suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > _TEMPORARY_SECONDS and not locks.in_use(path):
                 found.append(path)

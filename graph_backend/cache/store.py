@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Self
 
 from graph_backend._counters import count
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError
@@ -12,7 +13,7 @@ from graph_backend.cache import locks, prune, usage
 from graph_backend.cache.key import GraphKey, digest
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Entry, Files, Manifest, PieceRecord
+from graph_backend.cache.manifest import AnyManifest, Entry, Files, Manifest, PieceRecord
 from graph_backend.cache.shipping.fallback import Fallback
 from graph_backend.settings import Settings, from_variable
 
@@ -39,13 +40,13 @@ class GraphStore:
         self.layouts = list(filter(_is_trusted, map(Layout, (root, *layers)))) if enabled else []
         self._writable = writable and self.layout in self.layouts
         self._remote, self._max_size = remote if enabled else None, max_size
-        self._must_store = must_store
+        self.must_store = must_store
         self._rejected: set[Path] = set()
         self._homes: dict[str, Layout] = {}  # of the entries that were handed out, by id
         self._fetched: set[str] = set()
 
     @classmethod
-    def of(cls, settings: Settings, *, writable: bool = True) -> "GraphStore":
+    def of(cls, settings: Settings, *, writable: bool = True) -> Self:
         if not (settings.graph_mode and settings.use_cache):
             return cls(Path(), enabled=False)
         remote = None
@@ -73,7 +74,8 @@ class GraphStore:
         for layout, path in self._files("entries", key.digest):
             if path not in self._rejected:
                 with self._reading(layout, path):
-                    if is_wanted(manifest := layout.read_manifest(path)):
+                    manifest = layout.read_manifest(path)
+                    if isinstance(manifest, Manifest) and is_wanted(manifest):
                         self._homes[manifest.id] = layout
                         return layout.read_entry(manifest)
         return None
@@ -86,8 +88,8 @@ class GraphStore:
         if not entry:
             return None
         self._fetched.add(entry.manifest.id)
-        if self._must_store:
-            self._require_writable()
+        if self.must_store:
+            self.require_writable()
         return self.publish(entry)
 
     def piece(self, key: str) -> Files | None:
@@ -104,8 +106,8 @@ class GraphStore:
 
     def building(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Lets one process build while the others wait, and then hit."""
-        if self._must_store:
-            self._require_writable()  # now, and not after minutes of compiling
+        if self.must_store:
+            self.require_writable()  # now, and not after minutes of compiling
         if not self._writable:
             return contextlib.nullcontext()
         waiting = "waiting for another process that is building these graphs"
@@ -124,7 +126,7 @@ class GraphStore:
                 self._rejected.discard(path := self._path(manifest))
                 self._homes[manifest.id] = self.layout
                 with self._reading(self.layout, path):
-                    return self.layout.read_entry(self.layout.read_manifest(path))
+                    return self.layout.read_entry(self.layout.read_document(path, Manifest))
         return entry
 
     def record(self, plan: KVPlan) -> None:
@@ -145,7 +147,7 @@ class GraphStore:
             except OSError as error:
                 warn_once(f"cannot prune the graph cache {self.layout.root}: {error.strerror}")
 
-    def mark_used(self, manifest: Manifest, user: object) -> None:
+    def mark_used(self, manifest: AnyManifest, user: object) -> None:
         """Tell `prune` that the entry was used just now, and is in use while `user` lives."""
         home = self._homes.get(manifest.id, self.layout)
         if home in self.layouts:
@@ -185,20 +187,20 @@ class GraphStore:
                 warn_once(f"ignoring a KV-cache plan in {layout.root}: {error}")
         return [plan for plan in found if plan.scope == scope]
 
-    def _require_writable(self) -> None:
+    def require_writable(self) -> None:
         if reason := self.layout.distrust():
             raise CacheError(f"cannot store graphs: {reason}")
         with self._writing():
             self.layout.write(probe := self.layout.temporary(), b"probe")
             probe.unlink()
 
-    def _path(self, manifest: Manifest) -> Path:
+    def _path(self, manifest: AnyManifest) -> Path:
         return self.layout.manifest(manifest.key, manifest.id)
 
-    def _files(self, folder: str, below: str) -> Iterator[tuple[Layout, Path]]:
+    def _files(self, folder: str, *below: str) -> Iterator[tuple[Layout, Path]]:
         for layout in self.layouts:
             with self._reading(layout, layout.root):
-                yield from [(layout, path) for path in layout.files(folder, below)]
+                yield from [(layout, path) for path in layout.files(folder, *below)]
 
     def _is_newer(self, path: Path) -> bool:
         try:
@@ -228,7 +230,7 @@ class GraphStore:
             with locks.for_writing(self.layout):
                 yield
         except OSError as error:
-            if self._must_store:
+            if self.must_store:
                 raise CacheError(
                     f"cannot write to the graph cache {self.layout.root} ({error.strerror}); "
                     "make room or choose another folder"

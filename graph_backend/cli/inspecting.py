@@ -7,6 +7,7 @@ import typer
 from graph_backend._errors import DamagedError
 from graph_backend._log import logger
 from graph_backend.cache import inventory, usage
+from graph_backend.cache.manifest import AnyManifest, FolderManifest
 from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json, Model
 
@@ -21,9 +22,7 @@ def list_entries(model: Model = None, cache_dir: CacheDir = None, json: Json = F
         logger.warning("%s", reason)
     label = options.model_label(model)
     entries = [entry for entry in found.entries if label in (None, entry.manifest.model)]
-    entries.sort(
-        key=lambda entry: (entry.manifest.model, entry.manifest.batch_size, entry.manifest.inputs)
-    )
+    entries.sort(key=lambda e: (e.manifest.model, e.manifest.batch_size, _inputs(e.manifest)))
     if json:
         output.as_json([summary(entry) for entry in entries])
     elif entries:
@@ -41,6 +40,8 @@ def show(
     layout = options.layout(cache_dir)
     entry = inventory.find(layout, entry_id)
     manifest = entry.manifest
+    if isinstance(manifest, FolderManifest):
+        return _show_folder(entry, manifest, json)
     program = layout.read_blob(manifest.program).decode(errors="replace")
     pieces = [
         layout.read_blob(piece.files["graph.py"]).decode(errors="replace")
@@ -69,6 +70,20 @@ def show(
     output.say(f"\n# program\n{program}")
     for index, piece in enumerate(pieces):
         output.say(f"# piece_{index}\n{piece}")
+
+
+def _show_folder(entry: inventory.Listed, manifest: FolderManifest, json: bool) -> None:
+    sizes = {name: file.size for name, file in manifest.files.items()}
+    if json:
+        details = {"settings": {}, "ingredients": manifest.ingredients, "reads": {}}
+        of_graphs: dict[str, Any] = {"traced_graph": None, "program": "", "pieces": []}
+        output.as_json(summary(entry) | details | of_graphs | {"files": sizes})
+        return
+    entry_table([entry])
+    output.say()
+    output.table((_HEADINGS["ingredients"], "Value"), sorted(manifest.ingredients.items()))
+    output.say()
+    output.table(("Size", "File"), [(output.size(size), name) for name, size in sizes.items()])
 
 
 def verify(cache_dir: CacheDir = None, json: Json = False) -> None:
@@ -130,8 +145,8 @@ def stats(cache_dir: CacheDir = None, json: Json = False) -> None:
 
 
 def summary(entry: inventory.Listed) -> dict[str, Any]:
-    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds", "inputs")
-    listed = {"bytes": entry.bytes, "last_used": entry.last_used}
+    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds", "kind")
+    listed = {"inputs": _inputs(entry.manifest), "bytes": entry.bytes, "last_used": entry.last_used}
     return {name: getattr(entry.manifest, name) for name in fields} | listed
 
 
@@ -140,12 +155,20 @@ def entry_table(entries: list[inventory.Listed]) -> None:
         (
             entry.manifest.id[:12],
             entry.manifest.model,
-            entry.manifest.batch_size,
+            entry.manifest.batch_size or "-",
             entry.manifest.compiler,
             output.size(entry.bytes),
             output.moment(entry.last_used),
-            entry.manifest.inputs,
+            _inputs(entry.manifest),
         )
         for entry in entries
     ]
     output.table(("Entry", "Model", "Batch size", "Compiler", "Size", "Last used", "Inputs"), rows)
+
+
+def _inputs(manifest: AnyManifest) -> str:
+    if not isinstance(manifest, FolderManifest):
+        return manifest.inputs
+    rank = manifest.ingredients.get("rank")
+    files = output.counted(len(manifest.files), "file")
+    return f"{manifest.kind}: {files}" + (f", rank {rank}" if rank else "")

@@ -48,12 +48,18 @@ def warm(
     if json:
         output.as_json(report)
     else:
-        rows = [(g["batch_size"], g["status"], (g["id"] or "-")[:12]) for g in report["graphs"]]
-        output.table(("Batch size", "Status", "Entry"), rows)
+        rows: list[tuple[Any, ...]] = [
+            (g["batch_size"], g["status"], (g["id"] or "-")[:12]) for g in report["graphs"]
+        ]
+        if rows:
+            output.table(("Batch size", "Status", "Entry"), rows)
+        if folders := report.get("folders"):
+            rows = [(f["rank"], f["kind"], f["status"], f["files"], f["id"][:12]) for f in folders]
+            output.table(("Rank", "Folder", "Status", "Files", "Entry"), rows)
         output.say(_summary(report))
         for where, miss in _distinct_misses(report):
             output.tell(f"miss at {where}: {miss['summary']}")
-    if any(graph["status"] == "miss" for graph in report["graphs"]):
+    if report["misses"]:
         raise typer.Exit(1)
 
 
@@ -175,7 +181,7 @@ def open_engine(settings: Settings) -> "Engine":
 def _refuse_entry_name(settings: Settings) -> None:
     """`list` shows the names of models that were never loaded from a checkpoint, too."""
     for manifest in candidates([Layout(settings.cache_dir)]):
-        if manifest.model == settings.model and manifest.kv_plan is None:
+        if (manifest.model, manifest.kind, manifest.kv_plan) == (settings.model, "graph", None):
             raise ModelError(
                 f"{settings.model} is not a checkpoint, but the name of entries from capture or "
                 "torch.compile; to see why those miss, run their program with "
@@ -187,10 +193,11 @@ def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
     """One miss for each rank and reason, with the batch sizes that it stands for."""
     groups: dict[Any, list[dict[str, Any]]] = {}
     for miss in report["misses"]:
-        groups.setdefault((miss.get("rank"), miss["reason"]), []).append(miss)
-    for (rank, _), misses in groups.items():
-        sizes = batch_sizes_text([miss["batch_size"] for miss in misses])
-        yield sizes + ("" if rank is None else f" of rank {rank}"), misses[0]
+        groups.setdefault((miss.get("rank"), miss.get("kind"), miss["reason"]), []).append(miss)
+    for (rank, kind, _), misses in groups.items():
+        sizes = [miss["batch_size"] for miss in misses]
+        what = batch_sizes_text(sizes) if any(sizes) else f"the {kind}"
+        yield what + ("" if rank is None else f" of rank {rank}"), misses[0]
 
 
 def _read_prompts(path: str) -> list[str]:

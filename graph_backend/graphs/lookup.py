@@ -24,7 +24,7 @@ from graph_backend.graphs.specialize import graph_digest
 from graph_backend.graphs.trace import Traces
 from graph_backend.settings import Settings, from_variable
 
-_COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
+COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 Status = Literal["hit", "compiled", "miss"]
 
 
@@ -82,7 +82,7 @@ class Lookup:
         count("misses", len(sizes))
         is_asked_for = from_variable("log_misses") or self._settings.no_compile
         if is_asked_for or logger.isEnabledFor(logging.INFO):
-            explained = self._explain(sizes, _COMPARED_AT_A_MISS)
+            explained = self._explain(sizes, COMPARED_AT_A_MISS)
             by_reason = defaultdict(list)
             for size, why in explained.items():
                 by_reason[why.reason].append(size)
@@ -104,7 +104,7 @@ class Lookup:
 
     def _explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
         """`limit` bounds the number of entries that are compared."""
-        manifests = candidates(self.store.layouts, limit)
+        manifests = [m for m in candidates(self.store.layouts, limit) if isinstance(m, Manifest)]
         return {
             size: explain(
                 self.key(size).ingredients, self.spec.settings, manifests, self.snapshot.differences

@@ -9,7 +9,7 @@ def register() -> None:
     """The general plugin."""
     from graph_backend.vllm_plugin import configuring
 
-    configuring.wrap_platform()
+    configuring.install()
 
 
 def host_platform() -> str | None:

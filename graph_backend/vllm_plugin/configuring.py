@@ -1,36 +1,45 @@
 """Takes our keys out of vLLM's configuration before its platform sees them, and acts on them."""
 
+import contextlib
 import functools
+import os
 from typing import Any
+
+import psutil
 
 from graph_backend import _versions
 from graph_backend._errors import SettingError
-from graph_backend._log import warn_once
-from graph_backend.settings import (
-    Settings,
-    additional_config,
-    load,
-)
+from graph_backend._log import logger, warn_once
+from graph_backend.settings import Settings, additional_config, load
 
-# Our keys travel to the workers in a dict that nothing reads while vLLM's own compiler is off.
-CARRIED = "ascend_graph"
 WORKERS = "graph_backend.vllm_plugin.workers."
+_CARRIED = "ascend_graph"
+_THE_DEFAULT = "leave out graph_compiler: the default, auto, caches vllm-ascend's own graphs"
 
 
-def carried(vllm_config: Any) -> dict[str, Any]:
-    """The user's `keys`, the `metrics` file, and from `warm`, `look_only` and `kv_budget`."""
-    found: dict[str, Any] = vllm_config.compilation_config.inductor_compile_config.get(CARRIED, {})
+def carried(holder: Any) -> dict[str, Any]:
+    """The user's `keys`, what was decided from them, and from `warm`, `look_only` and `kv_budget`.
+
+    They travel to the workers on a part of the configuration that vLLM neither hashes nor copies.
+    """
+    found: dict[str, Any] = vars(getattr(holder, "observability_config", holder)).get(_CARRIED, {})
     return found
+
+
+def carry(holder: Any, **values: Any) -> None:
+    """On vLLM's configuration, or on the arguments that it will be made from."""
+    target = getattr(holder, "observability_config", holder)
+    setattr(target, _CARRIED, carried(holder) | values)
 
 
 def settings_of(vllm_config: Any, device: str) -> Settings:
     """Our keys, and those of vLLM's own settings that we have too."""
     ours = carried(vllm_config)
-    settings = load(
+    return load(
         {
             "additional_config": ours["keys"],
-            "model": str(vllm_config.model_config.model),
-            "enforce_eager": bool(vllm_config.model_config.enforce_eager),
+            "model": label(vllm_config.model_config.model),
+            "enforce_eager": device != "npu" and bool(vllm_config.model_config.enforce_eager),
             "max_num_seqs": vllm_config.scheduler_config.max_num_seqs,
             "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes or None,
             "kv_budget": ours.get("kv_budget"),
@@ -38,23 +47,27 @@ def settings_of(vllm_config: Any, device: str) -> Settings:
             "captured_by_engine": device == "npu",
         }
     )
+
+
+def label(model: object) -> str:
+    return os.path.abspath(str(model)) if os.path.isdir(str(model)) else str(model)
+
+
+def captures(vllm_config: Any, device: str) -> bool:
+    """Whether the graphs are ours, and not the engine's own."""
     if device != "npu":
-        return settings
-    if settings.compiler == "torchair":
-        raise SettingError(
-            "in vLLM, graphs run inside vllm-ascend's ACL graphs, which a GE graph cannot; "
-            "set graph_compiler to 'npugraph_ex' or 'fx'"
-        )
-    if settings.compiler == "auto":
-        return settings.model_copy(update={"compiler": "npugraph_ex"})
-    return settings
+        return True
+    is_chosen = settings_of(vllm_config, device).compiler != "auto"
+    return is_chosen and not vllm_config.model_config.enforce_eager
 
 
 def batch_sizes(vllm_config: Any) -> tuple[int, ...]:
-    return settings_of(vllm_config, "cpu").buckets(vllm_config.parallel_config.tensor_parallel_size)
+    """Those whose decode steps get a graph."""
+    return tuple(carried(vllm_config)["sizes"])
 
 
-def wrap_platform() -> None:
+def install() -> None:
+    from vllm.engine.arg_utils import EngineArgs
     from vllm.platforms import current_platform
 
     platform = type(current_platform)
@@ -62,66 +75,101 @@ def wrap_platform() -> None:
         return
     platform._ascend_graph_wrapped = True
 
-    def wrap(hook: str, after: Any = lambda vllm_config: None) -> None:
+    def wrap(hook: str, after: Any = lambda vllm_config, device: None) -> None:
         original = getattr(platform, hook)
 
         @functools.wraps(original)
         def wrapped(cls: type, vllm_config: Any) -> None:
-            is_on = _take_keys(vllm_config)
-            if is_on:
-                _replace_compilation(vllm_config, platform.device_type)
+            # vLLM asks again of copies, such as a draft model's, for which all is decided.
+            is_new = _take_keys(vllm_config) and "sizes" not in carried(vllm_config)
+            if is_new:
+                _before_platform(vllm_config, platform.device_type)
             original(vllm_config)
-            if is_on:
-                after(vllm_config)
+            if is_new:
+                after(vllm_config, platform.device_type)
 
         setattr(platform, hook, classmethod(wrapped))
 
     # vLLM calls the first before it fills in its own defaults, and the second afterwards.
     if hasattr(platform, "apply_config_platform_defaults"):
         wrap("apply_config_platform_defaults")
-    wrap("check_and_update_config", _select_worker)
+    wrap("check_and_update_config", _after_platform)
+    create = EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def create_engine_config(engine_args: Any, *given: Any, **more: Any) -> Any:
+        with _inspecting(engine_args, platform.device_type):
+            vllm_config = create(engine_args, *given, **more)
+        if carried(vllm_config):
+            carry(vllm_config, **carried(engine_args))
+        return vllm_config
+
+    EngineArgs.create_engine_config = create_engine_config
+
+
+def log_as_vllm_does() -> None:
+    from vllm.logger import init_logger
+
+    if not logger.handlers:
+        logger.parent = init_logger("vllm.ascend_graph")
+
+
+def _inspecting(engine_args: Any, device: str) -> contextlib.AbstractContextManager[None]:
+    given = engine_args.additional_config
+    if device != "npu" or not isinstance(given, dict):
+        return contextlib.nullcontext()
+    ours, _ = additional_config.split(given)
+    if not additional_config.values(ours).get("enable_graph_mode"):
+        return contextlib.nullcontext()
+    from graph_backend.cache.folder_store import FolderStore
+    from graph_backend.vllm_plugin.engine_cache import inspection
+
+    log_as_vllm_does()
+    look_only = carried(engine_args).get("look_only")
+    settings = load({"additional_config": ours, "must_store": look_only is False})
+    if not settings.use_cache:
+        return contextlib.nullcontext()
+    store = FolderStore.of(settings, writable=not look_only)
+    return inspection.cached(store, label(engine_args.model))
 
 
 def _take_keys(vllm_config: Any) -> bool:
-    """Whether graph mode is on. vLLM may ask again, of a copy whose keys have gone already."""
+    """Whether graph mode is on."""
     if isinstance(vllm_config.additional_config, dict):
         ours, others = additional_config.split(vllm_config.additional_config)
         if ours:
             vllm_config.additional_config = others
         if additional_config.values(ours).get("enable_graph_mode"):
-            compilation = vllm_config.compilation_config
-            compilation.inductor_compile_config = {
-                **compilation.inductor_compile_config,
-                CARRIED: carried(vllm_config) | {"keys": ours},
-            }
+            carry(vllm_config, keys=ours, user_sizes=_users_sizes(vllm_config))
     return "keys" in carried(vllm_config) and vllm_config.model_config is not None
 
 
-def _replace_compilation(vllm_config: Any, device: str) -> None:
+def _users_sizes(vllm_config: Any) -> list[int]:
+    compilation = vllm_config.compilation_config
+    given = compilation.decode_cudagraph_capture_request_sizes
+    return sorted(set(given or compilation.cudagraph_capture_sizes or ()))
+
+
+def _before_platform(vllm_config: Any, device: str) -> None:
     import vllm
     from vllm.config import CompilationMode, CUDAGraphMode
 
     _versions.warn_if_untested("vllm", vllm.__version__)
-    settings_of(vllm_config, device)  # so that a bad value fails here, and not in a worker
-    _refuse_unsupported(vllm_config, device)
-    compilation = vllm_config.compilation_config
-    compilation.mode = CompilationMode.NONE
-    if device == "npu":
-        # The platform pads each decode step to one of these sizes, and captures it whole.
-        sizes = list(batch_sizes(vllm_config))
-        if sorted(compilation.cudagraph_capture_sizes or sizes) != sizes:
-            warn_once(f"graph mode captures its own batch sizes, {sizes}; set graph_batch_sizes")
-        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-        compilation.cudagraph_capture_sizes, compilation.max_cudagraph_capture_size = (
-            sizes,
-            sizes[-1],
-        )
+    settings = settings_of(vllm_config, device)  # a bad value fails here, and not in a worker
+    if not captures(vllm_config, device):
+        return
+    _refuse_unsupported(vllm_config, settings, device)
+    vllm_config.compilation_config.mode = CompilationMode.NONE
+    if device == "npu":  # the platform pads each decode step to a size, and captures it whole
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
 
 
-def _refuse_unsupported(vllm_config: Any, device: str) -> None:
+def _refuse_unsupported(vllm_config: Any, settings: Settings, device: str) -> None:
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
+    on_npu = device == "npu"
     features = {
         f"the device {device!r}": device not in ("cpu", "npu"),
+        "GE graphs, which cannot run inside ACL graphs": on_npu and settings.compiler == "torchair",
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "expert parallelism": parallel.enable_expert_parallel,
@@ -131,17 +179,53 @@ def _refuse_unsupported(vllm_config: Any, device: str) -> None:
         or model.enable_prompt_embeds,
         "models that do not generate text": model.runner_type != "generate",
         "encoder-decoder or hybrid models": model.is_encoder_decoder or model.is_hybrid,
+        # vllm-ascend's experts call collectives themselves, for which a rank that hits never comes.
+        "experts on several ranks": on_npu and model.is_moe and parallel.world_size > 1,
+        # With no request its output is zeros, so a graph could not be checked.
+        "MLA": on_npu and model.use_mla,
     }
     for feature, is_used in features.items():
+        if is_used and on_npu:
+            cause = f"graph_compiler {settings.compiler!r} does not support {feature}"
+            raise SettingError(f"{cause}; {_THE_DEFAULT}")
         if is_used:
             raise SettingError(f"graph mode does not support {feature}; turn one of them off")
 
 
-def _select_worker(vllm_config: Any) -> None:
+def _after_platform(vllm_config: Any, device: str) -> None:
     from graph_backend.vllm_plugin import metrics
 
-    parallel, ours = vllm_config.parallel_config, carried(vllm_config)
+    log_as_vllm_does()
+    parallel = vllm_config.parallel_config
     if not parallel.worker_cls.startswith(WORKERS):
         parallel.worker_cls = WORKERS + parallel.worker_cls.replace(".", ":")
-    if "metrics" not in ours:
-        ours["metrics"] = metrics.publish(batch_sizes(vllm_config), parallel.world_size)
+    sizes = _choose_sizes(vllm_config, device)
+    carry(
+        vllm_config,
+        sizes=sizes,
+        metrics=metrics.publish(sizes, parallel.world_size * parallel.data_parallel_size),
+        started=psutil.Process().create_time(),
+    )
+
+
+def _choose_sizes(vllm_config: Any, device: str) -> tuple[int, ...]:
+    """Those of our keys, or else the user's, or else the default: on an NPU, the engine's."""
+    from vllm.config import CUDAGraphMode
+
+    from graph_backend.vllm_plugin import compat
+
+    compilation, settings = vllm_config.compilation_config, settings_of(vllm_config, device)
+    ours = settings.buckets(vllm_config.parallel_config.tensor_parallel_size)
+    is_given = settings.batch_sizes or settings.double_batch_sizes
+    users = carried(vllm_config)["user_sizes"]
+    if is_given and users and users != list(ours):
+        warn_once(f"graph_batch_sizes gives the decode sizes {list(ours)}, in place of {users}")
+    if device != "npu":
+        return ours if is_given else tuple(size for size in users if size <= ours[-1]) or ours
+    if vllm_config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
+        cause = "enforce_eager" if vllm_config.model_config.enforce_eager else "cudagraph_mode NONE"
+        logger.info(f"graph mode: with {cause} there are no graphs; kernels are still cached")
+        return ()
+    if is_given:
+        compat.set_decode_sizes(vllm_config, list(ours))
+    return tuple(compilation.decode_cudagraph_capture_request_sizes or ())

@@ -1,7 +1,5 @@
 """What a graph of a vLLM model depends on, and what in such a model it does not."""
 
-import json
-import os
 from typing import Any
 
 import vllm
@@ -10,6 +8,7 @@ from vllm.utils import torch_utils
 from graph_backend import _versions
 from graph_backend.compilers import source
 from graph_backend.graphs.key.exemptions import ALL, Exemption
+from graph_backend.vllm_plugin import factors
 
 _ATTENTION = "vllm.model_executor.layers.attention_layer_base.AttentionLayerBase"
 EXEMPTIONS = (
@@ -21,12 +20,6 @@ EXEMPTIONS = (
     Exemption("vllm.*.WeightsMapper", ALL, "Used only to load the weights"),
     Exemption("vllm.distributed.parallel_state.GroupCoordinator", ALL, "Holds sockets"),
 )
-# Those of vllm-ascend's variables that change its graph, wherever it reads them.
-_VARIABLES = (
-    *("USE_OPTIMIZED_MODEL", "VLLM_VERSION", "VLLM_ASCEND_ENABLE_DBO", "MOE_ALL2ALL_BUFFER"),
-    *("VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE", "VLLM_ENABLE_FUSED_EXPERTS_ALLGATHER_EP"),
-)
-_OWN_TO_A_POD = ("ascend_log_path", "refresh")
 
 if hasattr(torch_utils, "LayerName"):
     source.CONSTANT_WRITERS[torch_utils.LayerName] = lambda name: (
@@ -37,7 +30,6 @@ if hasattr(torch_utils, "LayerName"):
 def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     compilation = vllm_config.compilation_config
-    others = {k: v for k, v in vllm_config.additional_config.items() if k not in _OWN_TO_A_POD}
     return {
         "vllm": vllm.__version__,
         "vllm_ascend": _versions.installed("vllm-ascend") or "absent",
@@ -48,8 +40,6 @@ def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:
         "vllm.custom_ops": " ".join(sorted(set(compilation.custom_ops))),
         "vllm.ir_ops": str(vllm_config.kernel_config.ir_op_priority),
         "vllm.ir_torch_wrap": str(compilation.ir_enable_torch_wrap),
-        "vllm.additional_config": json.dumps(
-            others, sort_keys=True, default=lambda v: type(v).__name__
-        ),
-        **{f"env.{name}": os.environ[name] for name in _VARIABLES if os.environ.get(name)},
+        **factors.named("vllm.additional_config", factors.additional(vllm_config)),
+        **factors.named("env", factors.of_environment()),
     }

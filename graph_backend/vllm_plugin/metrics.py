@@ -1,15 +1,14 @@
 """Prometheus counters. Workers count in shared memory, and the API server reads it at a scrape."""
 
-import atexit
-import contextlib
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
 from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily
+
+from graph_backend.cache import workspace
 
 _MEANINGS = {
     "hits": "Graphs loaded from the cache.",
@@ -25,7 +24,8 @@ class Counters:
     def __init__(self, path: str | None, batch_sizes: Sequence[int], rank: int) -> None:
         self._columns = {name: at for at, name in enumerate([*_MEANINGS, *batch_sizes])}
         self._row: Any = numpy.zeros(width := len(self._columns), numpy.int64)
-        if path and os.path.exists(path):  # a rank on another machine has no such file
+        # A rank on another machine has no such file, and one that was added later has no row.
+        if path and os.path.exists(path) and os.path.getsize(path) > rank * width * 8:
             self._row = numpy.memmap(path, numpy.int64, "r+", rank * width * 8, (width,))
 
     def add(self, counter: str | int, amount: int = 1) -> None:
@@ -37,6 +37,7 @@ class Counters:
 
 class _Collector:
     ranks: Sequence[Counters] = ()
+    folder: workspace.Workspace
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         rows = [counters.read() for counters in self.ranks]
@@ -58,18 +59,11 @@ _collector = _Collector()
 
 def publish(batch_sizes: Sequence[int], ranks: int) -> str:
     """Serve a new set of counters from this process. Returns the path that workers open."""
-    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    descriptor, path = tempfile.mkstemp(prefix="ascend-graph-metrics-", dir=memory)
-    os.ftruncate(descriptor, ranks * (len(_MEANINGS) + len(batch_sizes)) * 8)
-    os.close(descriptor)
-    atexit.register(_remove, path, os.getpid())
+    memory = workspace.MEMORY if os.access(workspace.MEMORY, os.W_OK) else None
+    _collector.folder = workspace.Workspace(memory)
+    path = _collector.folder.path / "counters"
+    path.write_bytes(bytes(ranks * (len(_MEANINGS) + len(batch_sizes)) * 8))
     if not _collector.ranks:
         REGISTRY.register(_collector)
-    _collector.ranks = [Counters(path, batch_sizes, rank) for rank in range(ranks)]
-    return path
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+    _collector.ranks = [Counters(str(path), batch_sizes, rank) for rank in range(ranks)]
+    return str(path)

@@ -1,17 +1,19 @@
 """Starting vLLM as `vllm serve` would, to build or look for the graphs that it will load."""
 
+import asyncio
 import contextlib
 import json
 import os
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graph_backend import _versions
 from graph_backend._errors import GraphError, SettingError, summary
 from graph_backend.settings import additional_config
-from graph_backend.vllm_plugin import allowlist, configuring
+from graph_backend.vllm_plugin import allowlist, compat, configuring, first_requests
 
 _AS_IN_VLLM = (
     *("model", "max_num_seqs", "max_model_len", "dtype", "block_size"),
@@ -30,29 +32,68 @@ def start(
         raise SettingError("; ".join(problem))
     started = time.perf_counter()
     with _output_to_stderr():
-        from vllm.v1.engine.llm_engine import LLMEngine
-
         engine_args = _engine_args(values, arguments)
-        carried = {"look_only": look_only, "kv_budget": values.get("kv_budget")}
-        engine_args.compilation_config.inductor_compile_config[configuring.CARRIED] = carried
+        configuring.carry(engine_args, look_only=look_only, kv_budget=values.get("kv_budget"))
         try:
-            engine = LLMEngine.from_engine_args(engine_args, _server_context())
+            vllm_config = engine_args.create_engine_config(_server_context())
+            asked = [] if look_only else first_requests.of(vllm_config)
+            if vllm_config.parallel_config.data_parallel_size > 1:
+                reports = asyncio.run(_run_data_parallel(vllm_config, asked))
+            else:
+                reports = _run(vllm_config, asked)
         except GraphError:
             raise
         except Exception as error:
             raise GraphError(f"vLLM did not start ({summary(error)}); see its log above") from error
-        try:
-            reports: list[dict[str, Any]] = engine.collective_rpc("graph_report")
-        finally:
-            engine.engine_core.shutdown()
     graphs = max(report["seconds"]["graphs"] for report in reports)
     return {
         "model": reports[0]["model"],
         "graphs": [graph for report in reports for graph in report["graphs"]],
+        "folders": [folder for report in reports for folder in report["folders"]],
         "misses": [miss for report in reports for miss in report["misses"]],
         "kv_cache": reports[0]["kv_cache"],
         "seconds": {"weights": round(time.perf_counter() - started - graphs, 3), "graphs": graphs},
     }
+
+
+def _run(vllm_config: Any, rounds: first_requests.Rounds) -> list[dict[str, Any]]:
+    from vllm.v1.engine.llm_engine import LLMEngine
+
+    engine = LLMEngine.from_vllm_config(vllm_config, _server_context(), disable_log_stats=True)
+    try:
+        for requests in rounds:
+            for prompt, sampling in requests:
+                with first_requests.unless_refused():
+                    engine.add_request(uuid.uuid4().hex, prompt, sampling)
+            while engine.has_unfinished_requests():
+                engine.step()
+        return engine.collective_rpc("graph_report")  # type: ignore[no-any-return]
+    finally:
+        engine.engine_core.shutdown()
+
+
+async def _run_data_parallel(vllm_config: Any, rounds: first_requests.Rounds) -> list[Any]:
+    """Only the server's own kind of engine starts several data-parallel ranks."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    engine = AsyncLLM.from_vllm_config(
+        vllm_config, usage_context=_server_context(), disable_log_stats=True
+    )
+
+    async def ask(prompt: Any, sampling: Any, rank: int) -> None:
+        with first_requests.unless_refused():
+            async for _ in engine.generate(
+                prompt, sampling.clone(), uuid.uuid4().hex, data_parallel_rank=rank
+            ):
+                pass
+
+    try:
+        ranks = range(len(engine.engine_core.core_engines))
+        for requests in rounds:
+            await asyncio.gather(*(ask(*each, rank) for each in requests for rank in ranks))
+        return await compat.call_every_worker(engine, "graph_report")
+    finally:
+        engine.shutdown()
 
 
 def _server_context() -> Any:
@@ -75,7 +116,13 @@ def _engine_args(values: Mapping[str, Any], arguments: Sequence[str]) -> Any:
     if "additional_config" in values:
         flags.append(f"--additional-config={json.dumps(values['additional_config'], default=str)}")
     parser = make_arg_parser(FlexibleArgumentParser(prog="graph-cache warm --engine vllm ... --"))
-    engine_args = AsyncEngineArgs.from_cli_args(parser.parse_args([*flags, *arguments]))
+    parsed = parser.parse_args([*flags, *arguments])
+    if parsed.headless or parsed.nnodes > 1 or parsed.data_parallel_rank is not None:
+        raise SettingError(
+            "warm starts one machine's engine; on several, start `vllm serve` once with "
+            "enable_graph_mode, and each stores what it builds"
+        )
+    engine_args = AsyncEngineArgs.from_cli_args(parsed)
     ours, others = additional_config.split(engine_args.additional_config)
     keyed = additional_config.values(ours)
     if not (keyed.get("enable_graph_mode", True) and keyed.get("use_cache", True)):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from graph_backend.vllm_plugin.graph_layer import GraphLayer
+from graph_backend.vllm_plugin.rank import Rank
 
 Worker = Any if TYPE_CHECKING else object
 
@@ -17,33 +17,65 @@ Worker = Any if TYPE_CHECKING else object
 class GraphWorker(Worker):  # type: ignore[misc,valid-type]
     """vLLM calls these in the order in which they stand."""
 
-    def load_model(self, *arguments: Any, **keywords: Any) -> None:
-        super().load_model(*arguments, **keywords)
-        self.graph_layer = GraphLayer(self.vllm_config, self.get_model(), self.device, self.rank)
+    def __init__(self, vllm_config: Any, local_rank: int, rank: int, *rest: Any, **more: Any):
+        self.graph_mode = Rank(vllm_config, rank)
+        super().__init__(vllm_config, local_rank, rank, *rest, **more)
 
-    def get_kv_cache_layer_configs(self) -> Any:
-        self._graph_kv_layers = super().get_kv_cache_layer_configs()
-        return self._graph_kv_layers
+    def _init_device(self) -> Any:
+        """vllm-ascend's own. Its model runner, which comes next, already launches kernels."""
+        device = super()._init_device()
+        self.graph_mode.device_is_set()
+        return device
+
+    def init_device(self) -> None:
+        with self.graph_mode.guarded():
+            super().init_device()
+        self.graph_mode.device_is_set()
+
+    def load_model(self, *arguments: Any, **keywords: Any) -> None:
+        with self.graph_mode.loading_weights():
+            super().load_model(*arguments, **keywords)
+        self.graph_mode.model_is_loaded(self)
 
     def determine_available_memory(self) -> int:
-        return self.graph_layer.plan_kv(super().determine_available_memory(), self._graph_kv_layers)
+        mode = self.graph_mode
+        mode.describe_kv(self.get_model(), self.get_kv_cache_layer_configs())
+        if mode.only_looks and not mode.captures:  # the engine would compile in its profiling run
+            return mode.kv.guess(self.requested_memory - self.model_runner.model_memory_usage)
+        with mode.stage("profiling"):
+            measured = super().determine_available_memory()
+        return mode.choose_kv(int(measured))
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        super().initialize_from_config(kv_cache_config)
-        self._graph_kv_blocks = kv_cache_config.num_blocks
+        self.graph_mode.kv.allocated(kv_cache_config)
+        if self.graph_mode.captures or not self.graph_mode.only_looks:
+            with self.graph_mode.stage("profiling"):
+                super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
-        if not self.graph_layer.prepare(self._graph_kv_blocks):
+        self.graph_mode.prepare()
+        if self.graph_mode.only_looks:
             return CompilationTimes(0.0, 0.0)
-        # On Ascend, this captures the platform's ACL graphs, with ours running inside them.
-        return super().compile_or_warm_up_model()
+        # On Ascend, this captures the platform's ACL graphs. Any of ours run inside them.
+        with self.graph_mode.stage("capture"):
+            times = super().compile_or_warm_up_model()
+        self.graph_mode.started(self.model_runner)
+        return times
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        with self.graph_layer.counting(scheduler_output.num_scheduled_tokens.values()):
+        with self.graph_mode.step(scheduler_output):
             return super().execute_model(scheduler_output)
 
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self.graph_mode.guarded():
+            return super().sample_tokens(grammar_output)
+
     def graph_report(self) -> dict[str, Any]:
-        return self.graph_layer.report()
+        return self.graph_mode.report()
+
+    def shutdown(self) -> None:
+        with self.graph_mode.stopping():
+            super().shutdown()
 
 
 @functools.cache

@@ -1,14 +1,7 @@
 import os
 
-from support import processes
+from support import engine, processes
 
-# vLLM reports usage and probes a public address unless it is told not to.
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    MASTER_ADDR="127.0.0.1",
-)
+os.environ.update(engine.OFFLINE)
 os.environ.pop("VLLM_PLUGINS", None)
 processes.PRELOADED += ["vllm.entrypoints.llm", "vllm.model_executor.models.transformers"]

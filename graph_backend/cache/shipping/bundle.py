@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import stat
 import uuid
 import zipfile
@@ -11,8 +12,8 @@ from pathlib import Path
 
 from graph_backend._errors import CacheError, DamagedError
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
-from graph_backend.cache.layout import Layout, is_ours
-from graph_backend.cache.manifest import Manifest
+from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.layout import Layout, chunks_of, is_ours
 from graph_backend.cache.shipping import transfer
 from graph_backend.cache.shipping.signing import object_name
 
@@ -37,15 +38,21 @@ class _Zip:
         members = self._archive.infolist()
         return {m.filename: m.file_size for m in members if m.filename.startswith(f"{folder}/")}
 
-    def read(self, name: str, limit: int) -> bytes:
+    def read(self, name: str) -> Iterator[bytes]:
         try:
             with self._archive.open(name) as member:
-                return member.read(limit + 1)
+                yield from chunks_of(member)
         except KeyError as error:
             raise DamagedError(f"{name} is missing") from error
 
     def write(self, name: str, content: bytes) -> None:
         self._archive.writestr(zipfile.ZipInfo(name), content)
+
+    def write_file(self, name: str, path: Path) -> None:
+        member = zipfile.ZipInfo(name)
+        member.file_size = path.stat().st_size
+        with path.open("rb") as source, self._archive.open(member, "w") as target:
+            shutil.copyfileobj(source, target)
 
     def documents(self) -> list[str]:
         return [
@@ -99,13 +106,14 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
 
 
 def _check_contents(storage: _Zip, key: bytes | None) -> None:
-    if Index.decode(storage.read(_INDEX, MAX_DOCUMENT_BYTES)).parcels != storage.documents():
+    if Index.decode(transfer.read_document(storage, _INDEX)).parcels != storage.documents():
         raise DamagedError(f"its entries are not those that {_INDEX} lists")
     unused = set(filter(is_ours, storage.sizes("objects")))
     for name in storage.documents():
         signed, document = transfer.unpack(storage, name, key)
-        if isinstance(document, Manifest):
-            unused -= set(map(object_name, transfer.fetch(storage, signed, document).contents))
+        for blob in () if isinstance(document, KVPlan) else document.blobs.values():
+            transfer.drain(transfer.fetch(storage, signed, blob))
+            unused.discard(object_name(blob.digest))
     if unused:
         raise DamagedError(f"it holds {min(unused)}, which no entry needs")
 

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from graph_backend._errors import RemoteError
 from graph_backend._log import warn_once
 from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.layout import ReadBlob
+from graph_backend.cache.manifest import AnyManifest, Entry, FolderManifest, Manifest
 from graph_backend.cache.shipping import transfer
 from graph_backend.cache.shipping.remote import Remote
 from graph_backend.cache.shipping.signing import SignedDocument
@@ -29,23 +31,32 @@ class Fallback:
     def entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
         for signed, found in self._documents(f"entries/{key}"):
             if self._remote and isinstance(found, Manifest) and is_wanted(found):
-                with self._tolerating(found.id):
-                    return transfer.fetch(self._remote, signed, found)
+                with self.tolerating(found.id):
+                    read = partial(transfer.fetch, self._remote, signed)
+                    return Entry(found, {n: b"".join(read(b)) for n, b in found.blobs.items()})
         return None
 
-    def _documents(self, folder: str) -> Iterator[tuple[SignedDocument, Manifest | KVPlan]]:
+    def folders(self, key: str) -> list[tuple[FolderManifest, ReadBlob]]:
+        """Read their files under `tolerating`."""
+        return [
+            (found, partial(transfer.fetch, self._remote, signed))
+            for signed, found in self._documents(f"entries/{key}")
+            if self._remote and isinstance(found, FolderManifest)
+        ]
+
+    def _documents(self, folder: str) -> Iterator[tuple[SignedDocument, AnyManifest | KVPlan]]:
         names: list[str] = []
         if self._url not in _unreachable:
-            with self._tolerating(folder):
+            with self.tolerating(folder):
                 self._remote = self._remote or Remote(self._url, self._timeout)
                 names = transfer.document_names(self._remote, folder)
         for name in names:
             if self._remote and self._url not in _unreachable:
-                with self._tolerating(name):
+                with self.tolerating(name):
                     yield transfer.unpack(self._remote, name, self._key)
 
     @contextlib.contextmanager
-    def _tolerating(self, name: str) -> Iterator[None]:
+    def tolerating(self, name: str) -> Iterator[None]:
         try:
             yield
         except (RemoteError, OSError) as error:

@@ -4,7 +4,8 @@ import concurrent.futures
 import functools
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from graph_backend._errors import DamagedError, RemoteError, summary
@@ -48,31 +49,34 @@ class Remote:
         start = f"/{_FOLDER}/"
         return {path.rpartition(start)[2]: int(info["size"]) for path, info in found.items()}
 
-    def read(self, name: str, limit: int) -> bytes:
-        chunks: list[bytes] = []
+    def read(self, name: str) -> Iterator[bytes]:
         # With its cache, s3fs reads 50 MiB ahead in the time that one chunk is given.
         unbuffered = functools.partial(self._files.open, mode="rb", cache_type="none")
         try:
             with self._bounded(lambda: unbuffered(f"{self._root}/{name}")) as file:
-                while limit >= 0 and (chunk := self._bounded(lambda: file.read(_CHUNK))):
-                    chunks.append(chunk)
-                    limit -= len(chunk)
+                while chunk := self._bounded(lambda: file.read(_CHUNK)):
+                    yield chunk
         except FileNotFoundError as error:
             raise DamagedError(f"{name} is missing") from error
-        return b"".join(chunks)
 
     def write(self, name: str, content: bytes) -> None:
+        self._put(name, len(content), lambda target: self._files.pipe_file(target, content))
+
+    def write_file(self, name: str, path: Path) -> None:
+        self._put(name, path.stat().st_size, functools.partial(self._files.put_file, str(path)))
+
+    def _put(self, name: str, size: int, send: Callable[[str], object]) -> None:
         path = f"{self._root}/{name}"
 
         def put() -> None:
             try:
-                self._files.pipe_file(path, content)
+                send(path)
             except FileNotFoundError:
                 self._refuse_if_s3()
                 self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-                self._files.pipe_file(path, content)
+                send(path)
 
-        self._bounded(put, times=1 + len(content) // _CHUNK)
+        self._bounded(put, times=1 + size // _CHUNK)
 
     def _refuse_if_s3(self) -> None:
         """There, the only folder that can be missing is the bucket, which is not ours to make."""

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError, UntrustedError
@@ -10,7 +12,7 @@ from graph_backend.cache import inventory, locks
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout, is_ours
-from graph_backend.cache.manifest import Blob, Entry, Manifest
+from graph_backend.cache.manifest import AnyManifest, Blob
 from graph_backend.cache.shipping.signing import SignedDocument, name_of, object_name
 
 FAULTS = (DamagedError, NewerFormatError, UntrustedError)
@@ -20,8 +22,9 @@ class Storage(Protocol):
     """Signed documents and objects, named as in a cache."""
 
     def sizes(self, folder: str) -> Mapping[str, int]: ...
-    def read(self, name: str, limit: int) -> bytes: ...
+    def read(self, name: str) -> Iterator[bytes]: ...
     def write(self, name: str, content: bytes) -> None: ...
+    def write_file(self, name: str, path: Path) -> None: ...
 
 
 @dataclass
@@ -57,10 +60,10 @@ def send(layout: Layout, storage: Storage, key: bytes | None, model: str | None)
             return True
         except FAULTS:
             return False
-        blobs = document.blobs.items() if isinstance(document, Manifest) else ()
+        blobs = () if isinstance(document, KVPlan) else document.blobs.items()
         return all(there.get(object_name(n)) == b.size for n, b in blobs)
 
-    wanted = {manifest.kv_plan for manifest in manifests}
+    wanted = {plan for manifest in manifests for plan in manifest.kv_plans}
     for plan in inventory.plans(layout):
         if plan.id in wanted and not is_there(name_of(plan)):
             put(name_of(plan), SignedDocument.of(plan, {}, key).encode())
@@ -70,36 +73,38 @@ def send(layout: Layout, storage: Storage, key: bytes | None, model: str | None)
             moved.present += 1
             continue
         with _noting(name_of(manifest), moved):
-            contents = layout.read_entry(manifest).contents
-            for name, content in contents.items():
-                if there.get(object_name(name)) != len(content):
-                    put(object_name(name), content)
-            put(name_of(manifest), SignedDocument.of(manifest, contents, key).encode())
+            objects = {name: layout.stream_blob(blob) for name, blob in manifest.blobs.items()}
+            signed = SignedDocument.of(manifest, objects, key)  # finds damage before any is sent
+            for name, blob in manifest.blobs.items():
+                if there.get(object_name(name)) != blob.size:
+                    storage.write_file(object_name(name), layout.blob(name))
+                    there[object_name(name)] = blob.size
+                    moved.bytes += blob.size
+            put(name_of(manifest), signed.encode())
             moved.entries += 1
     return moved
 
 
 def receive(layout: Layout, storage: Storage, key: bytes | None, model: str | None) -> Moved:
-    moved, plans = Moved(), set()
-
-    def read(blob: Blob) -> bytes:
-        with contextlib.suppress(OSError, DamagedError):
-            return layout.read_blob(blob)
-        moved.bytes += blob.size
-        return storage.read(object_name(blob.digest), blob.size)
+    moved = Moved()
+    plans: set[str] = set()
 
     for name in document_names(storage, "entries"):
         with _noting(name, moved):
             signed, manifest = unpack(storage, name, key)
-            if not isinstance(manifest, Manifest) or model not in (None, manifest.model):
+            if isinstance(manifest, KVPlan) or model not in (None, manifest.model):
                 continue
-            plans.add(manifest.kv_plan)
+            plans.update(manifest.kv_plans)
             if _has(layout, manifest):
                 moved.present += 1
                 continue
-            entry = signed.entry(manifest, read)
             with locks.for_writing(layout):
-                layout.write_entry(entry)
+                for blob in manifest.blobs.values():
+                    if layout.has_blob(blob):
+                        drain(signed.checked(blob, layout.stream_blob(blob)))
+                    else:
+                        moved.bytes += blob.size
+                layout.write_manifest(manifest, partial(fetch, storage, signed))
             moved.entries += 1
     known = {plan.id for plan in inventory.plans(layout)}
     for name in document_names(storage, "plans"):
@@ -118,21 +123,36 @@ def document_names(storage: Storage, folder: str) -> list[str]:
 
 def unpack(
     storage: Storage, name: str, key: bytes | None
-) -> tuple[SignedDocument, Manifest | KVPlan]:
-    signed = SignedDocument.decode(storage.read(name, MAX_DOCUMENT_BYTES))
+) -> tuple[SignedDocument, AnyManifest | KVPlan]:
+    signed = SignedDocument.decode(read_document(storage, name))
     return signed, signed.opened(name, key)
 
 
-def fetch(storage: Storage, signed: SignedDocument, manifest: Manifest) -> Entry:
-    return signed.entry(manifest, lambda blob: storage.read(object_name(blob.digest), blob.size))
+def read_document(storage: Storage, name: str) -> bytes:
+    data = b""
+    for chunk in storage.read(name):
+        data += chunk
+        if len(data) > MAX_DOCUMENT_BYTES:
+            break
+    return data
 
 
-def _has(layout: Layout, manifest: Manifest) -> bool:
+def fetch(storage: Storage, signed: SignedDocument, blob: Blob) -> Iterator[bytes]:
+    return signed.checked(blob, storage.read(object_name(blob.digest)))
+
+
+def drain(chunks: Iterator[bytes]) -> None:
+    """For the check at their end."""
+    for _ in chunks:
+        pass
+
+
+def _has(layout: Layout, manifest: AnyManifest) -> bool:
     try:
-        layout.read_entry(layout.read_manifest(layout.manifest(manifest.key, manifest.id)))
+        stored = layout.read_manifest(layout.manifest(manifest.key, manifest.id))
     except (FileNotFoundError, DamagedError):
         return False
-    return True
+    return all(map(layout.has_blob, stored.blobs.values()))
 
 
 @contextlib.contextmanager

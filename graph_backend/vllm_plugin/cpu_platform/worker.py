@@ -80,7 +80,8 @@ class CpuWorker(WorkerBase):  # type: ignore[misc]
             layer.impl.bind(layer.kv_cache)
 
     def compile_or_warm_up_model(self) -> Any:
-        if graphs := getattr(self, "graph_layer", None):
+        if graph_mode := getattr(self, "graph_mode", None):
+            graphs = graph_mode.graphs
             for layer in self._attention_layers():
                 layer.impl.use(graphs.kernels)
             if kernels.linear in graphs.kernels:

@@ -16,7 +16,8 @@ from pathlib import Path
 import torch
 
 from . import evaluator
-from .operators import on_host, require
+from .limits import require
+from .operators import on_host
 
 events = collections.Counter()
 _session = {}

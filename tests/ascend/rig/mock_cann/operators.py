@@ -10,7 +10,9 @@ import os
 
 import torch
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+from mock_cann import record, serving_operators
+from mock_cann.limits import alike, dtype_of, require
+
 # Memory, layout and the choice of a kernel: these are torch-npu's own work, and not CANN's.
 _KEPT = """
     empty empty_like empty_strided empty_with_format unsafe_empty_with_format new_empty_strided
@@ -23,18 +25,8 @@ _library = torch.library.Library("mock_cann", "DEF")
 _overrides = torch.library.Library("npu", "IMPL")
 
 
-def require(condition, limit):
-    if not condition:
-        raise RuntimeError(f"outside the operator's limits: {limit}")
-
-
-def _alike(*tensors):
-    require(tensors[0].dtype in FLOATS and len({t.dtype for t in tensors}) == 1, "one float dtype")
-    require(tensors[0].dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
-
-
 def rms_norm(x, gamma, epsilon=1e-6):
-    _alike(x, gamma)
+    alike(x, gamma)
     require(2 <= x.ndim <= 8, "2 to 8 dimensions")
     return _normalised(x, gamma, epsilon)
 
@@ -45,13 +37,13 @@ def _normalised(x, gamma, epsilon):
 
 
 def add_rms_norm(x1, x2, gamma, epsilon=1e-6):
-    _alike(x1, x2, gamma)
+    alike(x1, x2, gamma)
     require(x1.shape == x2.shape, "equal shapes")
     return *_normalised(x1 + x2, gamma, epsilon), x1 + x2
 
 
 def swiglu(x, dim=-1):
-    _alike(x)
+    alike(x)
     require(torch.npu.is_bf16_supported(), "an A2 or later chip")
     gate, up = x.float().chunk(2, dim)
     return (gate * gate.sigmoid() * up).to(x.dtype)
@@ -74,7 +66,7 @@ def rotary_mul_in_ge(x, cos, sin):
 
 
 def _rotated(x, cos, sin):
-    _alike(x, cos, sin)
+    alike(x, cos, sin)
     require(x.ndim == cos.ndim == sin.ndim == 4, "4-D input")
     # The sequence may lie along any of the three axes. Batch and heads are the other two.
     require(sorted(x.shape[:3])[1] < 1000, "batch and heads under 1000")
@@ -93,20 +85,23 @@ def scatter_nd_update_(x, indices, updates):
     return x.index_put_(columns, updates)
 
 
-def grouped_matmul(xs, weights, *, group_list, split_item, group_type, **defaults):
+def grouped_matmul(xs, weights, *, group_list, split_item, group_type, group_list_type=0, **more):
     [x], [stack] = xs, weights
-    _alike(x, stack)
+    alike(x, stack)
     require(torch.npu.is_bf16_supported(), "an A2 or later chip")
     require((split_item, group_type, group_list.dtype) == (2, 0, torch.int64), "groups of rows")
     require(x.ndim == 2 and x.shape[1] == stack.shape[1] < 65536, "an inner axis under 65536")
-    require(len(group_list) == len(stack) and group_list[-1] == len(x), "an end for each group")
-    groups = x.float().tensor_split(group_list.tolist()[:-1])
-    return [
-        torch.cat([rows @ w.float() for rows, w in zip(groups, stack, strict=True)]).to(x.dtype)
-    ]
+    ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
+    require(len(ends) == len(stack) and ends[-1] <= len(x), "an end for each group")
+    require(group_list_type or ends[-1] == len(x), "the last end is the number of rows")
+    *groups, unrouted = x.float().tensor_split(ends)
+    products = [rows @ w.float() for rows, w in zip(groups, stack, strict=True)]
+    return [torch.cat([*products, unrouted.new_zeros(len(unrouted), stack.shape[2])]).to(x.dtype)]
 
 
 def attention(query, key, value, **given):
+    if given.get("input_layout") == "TND":
+        return serving_operators.packed_attention(query, key, value, **given)
     table, heads, block = given["block_table"], given.get("num_heads", 1), given["block_size"]
     kv_heads, size = given.get("num_key_value_heads") or heads, query.shape[2] // heads
     require(query.dtype == key.dtype == value.dtype != torch.float32, "float16 or bfloat16")
@@ -140,7 +135,7 @@ def attention_out(*arguments, out, workspace=None, **given):
 
 
 def flash_attention(query, key, value, heads, layout, mask, scale, keep, sparse_mode):
-    _alike(query, key, value)
+    alike(query, key, value)
     require(layout == "BNSD" and keep == 1, "in the mock, BNSD with no dropout")
     require(query.shape[1] == heads and heads % key.shape[1] == 0, "heads in equal groups")
     require(value.shape[3] <= key.shape[3] == query.shape[3] <= 768, "head sizes")
@@ -168,19 +163,12 @@ def fusion_attention(*tensors_and_layout, **given):
 
 
 def _cast(x, dtype, *rest):
-    return x.to(dtype if isinstance(dtype, torch.dtype) else _BY_NUMBER[dtype], copy=True)
+    return x.to(dtype_of(dtype), copy=True)
 
 
-_BY_NUMBER = {
-    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
-    5: torch.float16,
-    6: torch.float32,
-    7: torch.float64,
-    11: torch.bool,
-    15: torch.bfloat16,
-}
 _NO_DROPOUT = (torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.long))
 KERNELS = {
+    **serving_operators.KERNELS,
     "npu_dtype_cast": _cast,
     "_npu_dtype_cast": _cast,
     "npu_rms_norm": rms_norm,
@@ -205,6 +193,8 @@ def with_faults(name, mode, kernel):
         if name in os.environ.get("MOCK_NPU_MISSING", "").split():
             raise RuntimeError(f"aclnn kernel of {name} not in libopapi.so")
         result = kernel(*arguments, **keywords)
+        if result is None:
+            return None
         first = result if isinstance(result, torch.Tensor) else result[0]
         case = (
             f"{name}:{mode}:{str(first.dtype).removeprefix('torch.')}:{[*first.shape[-1:], 0][0]}:"
@@ -253,3 +243,4 @@ def _register():
 
 
 _register()
+record.this_process()

@@ -89,6 +89,8 @@ void mock_cann::launch(aclrtStream handle, Kernel kernel) {
   }
 }
 
+extern "C" void mock_launch(aclrtStream handle, void (*kernel)()) { launch(handle, kernel); }
+
 aclError aclrtCreateStream(aclrtStream* handle) {
   std::lock_guard lock(streams_mutex);
   *handle = &streams.emplace_back(Stream{current_device()});

@@ -1,0 +1,1 @@
+"""What vllm-ascend compiles by itself, kept in our cache."""

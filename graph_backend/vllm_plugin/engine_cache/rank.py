@@ -1,0 +1,192 @@
+"""One worker's compile folders: restored before the engine needs them, and published afterwards."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from graph_backend._errors import CacheError, GraphError, is_out_of_resources, summary
+from graph_backend._log import logger
+from graph_backend.cache.explain import Explanation, candidates, explain
+from graph_backend.cache.folder import Folder, FolderSpec
+from graph_backend.cache.folder_store import FolderStore, Provenance
+from graph_backend.cache.key import GraphKey
+from graph_backend.cache.manifest import FolderManifest
+from graph_backend.cache.workspace import Workspace
+from graph_backend.vllm_plugin import compat, factors
+from graph_backend.vllm_plugin.engine_cache import folders, inspection, key
+from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE, TRITON_KERNELS
+
+COMPILER = "vllm-ascend"
+# Failures that say nothing of the files: free memory that floats, and a peer that has gone.
+_NOT_OF_FILES = ("memory", "gloo", "hccl", "timed out", "timeout", "connection")
+
+
+class EngineCache:
+    def __init__(self, vllm_config: Any, store: FolderStore, label: str) -> None:
+        self._vllm_config, self._store, self._label = vllm_config, store, label
+        self._stack = contextlib.ExitStack()
+        self._folders: dict[FolderSpec, Folder] = {}
+        self._ingredients: dict[str, str] | None = None
+        self._keys: dict[FolderSpec, GraphKey] = {}
+        self.restored: dict[FolderSpec, FolderManifest] = {}
+        self.entries: dict[FolderSpec, FolderManifest] = {}  # restored, or published since
+        self._has_failed = False
+
+    def redirect(self) -> None:
+        """Points the engine at private folders, which are still empty."""
+        try:
+            factors.named("vllm", factors.of_config(self._vllm_config))
+            self._private = Workspace()
+        except (OSError, TypeError, ValueError) as error:
+            return self._give_up(summary(error))
+        self._stack.callback(self._private.remove)
+        if not self._private.can_run_code:
+            return self._give_up("kernels cannot run from TMPDIR, which is mounted noexec; set it")
+        compilation = self._vllm_config.compilation_config
+        if given := folders.set_by_user() + ["cache_dir"] * bool(compilation.cache_dir):
+            logger.info(f"graph mode: leaving {' and '.join(given)} untouched, and unused")
+        compilation.cache_dir = ""
+        for spec, place in folders.PLACES.items():
+            self._folders[spec] = Folder(spec, self._private.path / place)
+        self._stack.callback(compat.forget_variables)
+        for name, value in folders.variables(self._private.path).items():
+            self._stack.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
+        compat.forget_variables()
+        self._stack.enter_context(compat.hashing(factors.of_environment, factors.of_config))
+        self._stack.enter_context(inspection.cached(self._store, self._label))
+
+    def restore_kernels(self, rank: int) -> None:
+        """Once the device is set, and before the first kernel runs."""
+        if not self._folders or self._ingredients is not None:
+            return
+        try:
+            self._ingredients = key.of_worker(self._vllm_config, rank)
+        except (OSError, LookupError, ImportError) as error:
+            return self._warn_unkeyed(error)
+        for spec in self._folders:
+            if spec != COMPILE_CACHE:
+                self._restore(spec, self._ingredients)
+
+    def restore_graphs(self, models: Iterable[torch.nn.Module], device: torch.device) -> None:
+        """Once the weights are loaded, and before the first forward pass."""
+        if self._ingredients is None:
+            return
+        if compat.builds_static_kernels():
+            self._stack.enter_context(compat.static_kernels_in(self._private.path))
+        try:
+            self._restore(COMPILE_CACHE, self._ingredients | key.of_models(models, device))
+        except (OSError, LookupError, ImportError) as error:
+            self._warn_unkeyed(error)
+
+    @property
+    def missing(self) -> list[FolderSpec]:
+        """The compile cache always has an entry, which names the folders that belong with it."""
+        if COMPILE_CACHE not in self.restored:
+            return [COMPILE_CACHE]
+        needed = self.restored[COMPILE_CACHE].built_with
+        return [spec for spec in self._keys if spec.kind in needed and spec not in self.restored]
+
+    def explain(self, spec: FolderSpec, limit: int | None = None) -> Explanation:
+        if spec not in self._keys:
+            return Explanation(None, [])
+        alike = [each for each in candidates(self._store.layouts, limit) if each.kind == spec.kind]
+        return explain(self._keys[spec].ingredients, {}, alike)
+
+    def publish(self, compile_seconds: float, kv_plan: str | None) -> None:
+        if self._has_failed:
+            return
+        by = Provenance(self._label, COMPILER)
+        filled = [s for s in self._keys if s != COMPILE_CACHE and self._folders[s].files()]
+        for spec in filled:
+            self._save(spec, by)
+        if COMPILE_CACHE in self._keys:  # last, since it stands for the whole start
+            kinds = [spec.kind for spec in filled]
+            by = replace(by, compile_seconds=compile_seconds, kv_plan=kv_plan, built_with=kinds)
+            self._save(COMPILE_CACHE, by)
+        self._store.apply_size_limit()
+
+    def new_files(self) -> dict[FolderSpec, int]:
+        """How many the engine has added to each folder, or changed."""
+        counts = {}
+        for spec, folder in self._folders.items():
+            before = self.restored[spec].files if spec in self.restored else {}
+            counts[spec] = sum(file != before.get(name) for name, file in folder.files().items())
+        return counts
+
+    def report(self) -> list[dict[str, Any]]:
+        added = self.new_files()
+        return [
+            {
+                "kind": spec.kind,
+                "id": entry.id,
+                "status": "hit" if spec in self.restored else "compiled",
+                "files": len(entry.files),
+                "new_files": added[spec],
+            }
+            for spec, entry in self.entries.items()
+        ]
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around a stage of the start that runs what was restored."""
+        used = [spec for spec, manifest in self.restored.items() if manifest.files]
+        try:
+            with self._store.noting_crashes([self._keys[spec].digest for spec in used]):
+                yield
+        except Exception as error:
+            self._set_aside(used, error)
+            raise
+
+    def blame_kernels(self, error: Exception) -> None:
+        """If it came from inside Triton, which loads a kernel at its first launch."""
+        frames = traceback.walk_tb(error.__traceback__)
+        packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames}
+        if "triton" in packages and TRITON_KERNELS in self.restored and not self._has_failed:
+            self._set_aside([TRITON_KERNELS], error)
+
+    def close(self) -> None:
+        self._keys.clear()
+        self._folders.clear()
+        self._stack.close()
+
+    def _restore(self, spec: FolderSpec, ingredients: dict[str, str]) -> None:
+        self._keys[spec] = GraphKey({"kind": spec.kind, **ingredients})
+        if manifest := self._store.restore(self._keys[spec], self._folders[spec]):
+            self.restored[spec] = self.entries[spec] = manifest
+
+    def _save(self, spec: FolderSpec, by: Provenance) -> None:
+        extends = self.entries.get(spec)
+        if manifest := self._store.save(self._keys[spec], self._folders[spec], by, extends):
+            self.entries[spec] = manifest
+
+    def _set_aside(self, specs: Sequence[FolderSpec], error: Exception) -> None:
+        self._has_failed = True
+        is_elsewhere = isinstance(error, GraphError | torch.distributed.DistError) or any(
+            word in summary(error).lower() for word in _NOT_OF_FILES
+        )
+        if specs and not (is_elsewhere or is_out_of_resources(error)):
+            self._store.set_aside([self._keys[spec].digest for spec in specs], summary(error))
+
+    def _give_up(self, cause: str) -> None:
+        if self._store.must_store:
+            raise CacheError(f"cannot cache what the engine compiles: {cause}")
+        logger.warning("the engine keeps to its own folders, outside the cache: %s", cause)
+
+    def _warn_unkeyed(self, error: Exception) -> None:
+        cause = f"the key cannot describe this model ({summary(error)})"
+        if self._store.must_store:
+            raise CacheError(f"cannot cache what the engine compiles: {cause}")
+        logger.warning("the engine compiles at each start, since %s", cause)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,73 @@
+"""Graph mode for one rank whose graphs are vllm-ascend's own."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from graph_backend._errors import CacheMissError
+from graph_backend._log import logger, tell
+from graph_backend.cache.store import GraphStore
+from graph_backend.cache.usage import Usage
+from graph_backend.graphs.lookup import COMPARED_AT_A_MISS, GraphReport, Status
+from graph_backend.settings import Settings
+from graph_backend.vllm_plugin import compat
+from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE
+from graph_backend.vllm_plugin.engine_cache.rank import COMPILER, EngineCache
+
+
+class EngineGraphs:
+    """One entry holds the graph of every batch size, since the engine compiles a range at once."""
+
+    def __init__(self, cache: EngineCache, settings: Settings, sizes: Sequence[int]) -> None:
+        self._cache, self._settings, self._sizes = cache, settings, sizes
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(compat.noting_compiles(self._note_compile))
+        self._status: Status = "compiled" if cache.missing else "hit"
+        self.misses: list[dict[str, Any]] = []
+        self.compiled_pieces = 0
+        self.replayed_tokens: int | None = None  # in this step
+
+    def check(self) -> None:
+        """In place of a start."""
+        self._status = "miss" if self._cache.missing else "hit"
+        for spec in self._cache.missing:
+            why = {"kind": spec.kind, **self._cache.explain(spec).report()}
+            sizes = self._sizes if spec == COMPILE_CACHE else ()
+            self.misses += [{"batch_size": size, **why} for size in sizes or [0]]
+
+    def report_misses(self) -> None:
+        if self._settings.use_cache:
+            for spec in self._cache.missing:
+                why = self._cache.explain(spec, COMPARED_AT_A_MISS)
+                say = tell if self._settings.no_compile else logger.info
+                say(f"miss for the {spec.kind} of {self._settings.model}: {why}")
+        if self._cache.missing and self._settings.no_compile:
+            kinds = " and ".join(spec.kind for spec in self._cache.missing)
+            raise CacheMissError(
+                f"{self._settings.model} has no cached {kinds}, and compiling is ruled out; "
+                "run `graph-cache warm --engine vllm` with the same settings"
+            )
+
+    def started(self, model_runner: Any, store: GraphStore, compile_seconds: float) -> None:
+        self._stack.enter_context(compat.noting_replays(model_runner, self._note_replay))
+        restored, count = self._cache.restored.get(COMPILE_CACHE), max(len(self._sizes), 1)
+        if restored and self._status == "hit":
+            saved = max(restored.compile_seconds - compile_seconds, 0)
+            store.note(restored.model, Usage(hits=count, seconds_saved=saved))
+        else:
+            store.note(self._settings.model, Usage(misses=count))
+
+    @property
+    def reports(self) -> list[GraphReport]:
+        entry = self._cache.entries.get(COMPILE_CACHE)
+        entry_id = entry.id if entry else None
+        return [GraphReport(size, entry_id, self._status, COMPILER) for size in self._sizes]
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _note_compile(self) -> None:
+        self.compiled_pieces += 1
+
+    def _note_replay(self, tokens: int) -> None:
+        self.replayed_tokens = tokens

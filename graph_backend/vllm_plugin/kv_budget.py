@@ -1,0 +1,78 @@
+"""The bytes that one rank offers vLLM for its KV cache, kept the same while free memory floats.
+
+It is counted in bytes, since only vLLM knows what a block takes in a hybrid model, or how many a
+draft model and a KV transfer need. vLLM gives its ranks the blocks that the smallest offer holds.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from graph_backend import kv_sizing
+from graph_backend.cache.key import digest_json
+from graph_backend.cache.store import GraphStore
+from graph_backend.kv_sizing import KVDemand, KVSizing
+from graph_backend.settings import Settings
+
+
+class KVBudget:
+    def __init__(self, vllm_config: Any, settings: Settings, store: GraphStore) -> None:
+        self._vllm_config, self._settings, self._store = vllm_config, settings, store
+        self._sizing: KVSizing | None = None  # stays so for a model without a KV cache
+        self._bytes = self._num_blocks = 0
+
+    def describe(self, model: Any, layers: Mapping[str, Any], rank: int | str) -> None:
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        pages = sorted(layer.spec.page_size_bytes for layer in layers.values())
+        self._scope = digest_json(["vllm", weights, pages, rank])
+        self._one_sequence = sum(
+            layer.max_memory_usage_bytes(self._vllm_config) for layer in layers.values()
+        )
+
+    def guess(self, at_most: float) -> int:
+        """Without a profiling run: the size that was recorded, if it may fit."""
+        fitting = [plan for plan in self._store.plans(self._scope) if plan.bytes <= at_most]
+        if not fitting or self._settings.kv_cache_memory_bytes or self._settings.kv_budget:
+            return self.choose(self._settings.kv_cache_memory_bytes or int(at_most))
+        plan = max(fitting, key=lambda plan: plan.bytes)
+        self._sizing = KVSizing(plan, plan.bytes, reused=True)
+        return plan.bytes
+
+    def choose(self, measured: int, ranks: Any = None) -> int:
+        """`measured` is the worker's own answer, which is the user's size where one was given."""
+        if measured <= 0:
+            return measured  # vLLM says what to do
+        settings, least = self._settings, max(self._one_sequence, 1)
+        budget = settings.kv_budget or measured
+        # The tolerance must not be what stops a start.
+        if settings.kv_cache_memory_bytes or budget - kv_sizing.tolerance_bytes() < least:
+            settings, least = settings.model_copy(update={"kv_cache_memory_bytes": budget}), 1
+        demand = KVDemand(block_bytes=1, min_blocks=least, max_blocks=None)
+        self._sizing = kv_sizing.choose(
+            settings, self._store, self._scope, demand, lambda: budget, ranks
+        )
+        return self._sizing.plan.bytes
+
+    def allocated(self, kv_cache_config: Any) -> None:
+        self._num_blocks = kv_cache_config.num_blocks
+        self._bytes = max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0)
+
+    @property
+    def plan_id(self) -> str | None:
+        return self._sizing.plan.id if self._sizing else None
+
+    def record(self) -> None:
+        if self._sizing:
+            self._store.record(self._sizing.plan)
+
+    def report(self) -> dict[str, int | bool]:
+        reused = bool(self._sizing and self._sizing.reused)
+        return {"bytes": self._bytes, "num_blocks": self._num_blocks, "reused": reused}
+
+    def __str__(self) -> str:
+        if not (sizing := self._sizing):
+            return "no KV cache"
+        age, unused = "reused" if sizing.reused else "new", sizing.budget - sizing.plan.bytes
+        return (
+            f"KV cache of {self._bytes / 2**20:.0f} MiB ({age} size), "
+            f"{unused / 2**20:.0f} MiB of its budget left unused"
+        )

@@ -1,0 +1,28 @@
+"""A kernel of the mock refuses what the vendor's documents rule out."""
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+DTYPES = {
+    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])),
+    5: torch.float16,
+    6: torch.float32,
+    7: torch.float64,
+    11: torch.bool,
+    15: torch.bfloat16,
+}
+
+
+def require(condition, limit):
+    if not condition:
+        raise RuntimeError(f"outside the operator's limits: {limit}")
+
+
+def alike(*tensors):
+    require(tensors[0].dtype in FLOATS and len({t.dtype for t in tensors}) == 1, "one float dtype")
+    require(tensors[0].dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
+
+
+def dtype_of(given):
+    """Some operators take a dtype's number."""
+    return given if isinstance(given, torch.dtype) else DTYPES[given]

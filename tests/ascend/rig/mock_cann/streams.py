@@ -1,0 +1,27 @@
+"""Python functions as kernels on the current stream."""
+
+import ctypes
+import os
+import traceback
+
+import torch
+
+_runtime = ctypes.PyDLL("libascendcl.so")
+_Kernel = ctypes.CFUNCTYPE(None)
+_captured = []  # a graph may replay them at any time
+
+
+def launch(function):
+    if not torch.npu.is_current_stream_capturing():
+        function()
+        return
+
+    def replayed():
+        try:
+            function()
+        except BaseException:  # ctypes would print it, and go on
+            traceback.print_exc()
+            os.abort()
+
+    _captured.append(_Kernel(replayed))
+    _runtime.mock_launch(ctypes.c_void_p(torch.npu.current_stream().npu_stream), _captured[-1])

@@ -1,0 +1,20 @@
+"""This suite runs the real vllm-ascend on the mock NPU: `make test-vllm-ascend`."""
+
+import importlib.util
+import os
+
+import pytest
+from support import engine, processes
+from support.models import save_tiny
+
+if importlib.util.find_spec("vllm_ascend") is None:
+    raise pytest.UsageError("these tests need the mock NPU and vLLM: make test-vllm-ascend")
+
+os.environ.update(engine.OFFLINE)
+os.environ.pop("VLLM_PLUGINS", None)
+processes.PRELOADED += ["torch_npu", "vllm.entrypoints.llm"]
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=32)

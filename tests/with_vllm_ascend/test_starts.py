@@ -1,0 +1,116 @@
+"""The same tokens with and without the switch: cold, and then warm in a new pod."""
+
+import json
+import shutil
+
+import pytest
+from support import caches
+from support.engine import NEW_TOKENS, ON, PROMPTS, command, generate
+from support.engine_models import save_w8a8, save_with_mtp
+from support.models import save_family, save_tiny, stock_tokens
+from support.processes import cli
+
+EVERYTHING = {"inspection", "trace", "graph", "triton"}
+
+
+def moved(folder):
+    return shutil.move(folder, folder.with_name(f"{folder.name} é moved"))
+
+
+def save_experts(folder):
+    return save_family(folder, "qwen3_moe")
+
+
+def save_dense(folder):
+    return save_tiny(folder, "qwen3", head_dim=32)
+
+
+def test_a_dense_model_that_is_built_once_and_shipped(tmp_path, cache):
+    model = save_dense(tmp_path / "model")
+    without = generate(model)
+    assert without.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS)
+    assert without.kinds == EVERYTHING
+    assert not cache.exists()
+
+    built = command("warm", model)
+    assert built.done.ok().statuses == ["compiled"] * 3
+    assert [graph["batch_size"] for graph in built.done.json["graphs"]] == [1, 2, 4]
+    assert set(built.compiles) > set(without.compiles)  # its requests sample in other ways too
+    assert built.left_behind == []
+    listed = cli("list", "--json").json
+    assert sorted((entry["kind"], entry["batch_size"]) for entry in listed) == [
+        ("compile_cache", 0),
+        ("model_inspection", 0),
+        ("triton_kernels", 0),
+    ]
+    cli("push", remote := tmp_path / "remote", "--model", model).ok()
+    shutil.rmtree(cache)
+
+    (users := tmp_path / "users folder").mkdir()
+    (users / "note").write_text("mine")
+    env = {"GRAPH_CACHE_REMOTE": remote, "TRITON_CACHE_DIR": users, "VLLM_CACHE_ROOT": users}
+    env["MOCK_NPU_MEMORY"] = 2**32 - 100 * 2**20  # so that the budget floats by 10 MiB
+    warm = generate(moved(model), ON | {"graph_no_compile": True}, env)
+    assert (warm.tokens, warm.compiles) == (without.tokens, [])
+    assert warm.statuses == [["hit"] * 3]
+    assert caches.files(users) == {"note": b"mine"}
+    [rank] = warm.result["ranks"]
+    assert rank["kv_cache"] == built.done.json["kv_cache"] | {"reused": True}
+    steps = {"1": 0, "2": 0, "4": NEW_TOKENS - 1, "padded_rows": NEW_TOKENS - 1}
+    assert rank["counters"] == {"hits": 3, "misses": 0, "eager_decode_steps": 0, **steps}
+    for said in ("imports", "weights", "profiling", "capture", "compiled 0 graph pieces"):
+        assert any("graph mode" in line and said in line for line in warm.log.splitlines())
+    assert {entry["id"] for entry in cli("list", "--json").json} == {e["id"] for e in listed}
+
+
+def test_experts_on_two_ranks_of_which_one_hits(tmp_path, cache):
+    model = save_experts(tmp_path / "model")
+    parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    cold = generate(model, ON, **parallel)
+    assert cold.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS)
+    assert cold.statuses == [["compiled"] * 3] * 2
+    kernels = [e for e in cli("list", "--json").json if e["kind"] == "triton_kernels"]
+    manifests = [
+        json.loads(next(cache.glob(f"entries/*/{e['id']}.json")).read_text()) for e in kernels
+    ]
+    assert manifests[0]["files"] == manifests[1]["files"]  # so they are stored once
+
+    next(cache.glob(f"entries/*/{cold.result['ranks'][1]['graphs'][0]['id']}.json")).unlink()
+    half = generate(moved(model), ON | {"graph_cache_dir": str(moved(cache))}, **parallel)
+    assert (half.tokens, half.statuses) == (cold.tokens, [["hit"] * 3, ["compiled"] * 3])
+    of_graphs = [line for line in cold.compiles if line.startswith(("trace", "graph"))]
+    assert sorted(half.compiles * 2) == sorted(of_graphs)
+
+
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+EP = {"enable_expert_parallel": True}
+BREAKABLE = {"env": {"VLLM_USE_BREAKABLE_CUDAGRAPH": 1}}
+NO_GRAPHS = {"inspection", "triton"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("save", "options", "compiled"),
+    [
+        pytest.param(save_experts, EP | {"tensor_parallel_size": 2}, EVERYTHING, id="experts"),
+        pytest.param(save_experts, EP | {"data_parallel_size": 2}, EVERYTHING, id="data parallel"),
+        pytest.param(save_with_mtp, {"speculative_config": MTP}, EVERYTHING, id="MTP"),
+        pytest.param(save_w8a8, {"quantization": "ascend"}, EVERYTHING, id="W8A8"),
+        pytest.param(save_dense, BREAKABLE, NO_GRAPHS, id="breakable ACL graphs"),
+        pytest.param(save_dense, {"enforce_eager": True}, NO_GRAPHS, id="enforce_eager"),
+    ],
+)
+def test_cold_and_then_warm_from_a_moved_cache(save, options, compiled, tmp_path, cache):
+    model = save(tmp_path / "model")
+    without, cold = generate(model, **options), generate(model, ON, **options)
+    assert (cold.tokens, cold.kinds) == (without.tokens, compiled)
+    assert sorted(cold.compiles) == sorted(without.compiles) or "size" in str(options)
+    ours = ON | {"graph_cache_dir": str(moved(cache)), "graph_no_compile": True}
+    warm = generate(moved(model), ours, **options)
+    assert (warm.tokens, warm.compiles) == (without.tokens, [])
+    is_eager = "enforce_eager" in options
+    assert warm.log.count("there are no graphs") == is_eager
+    for before, rank in zip(cold.result["ranks"], warm.result["ranks"], strict=True):
+        assert rank["kv_cache"] == before["kv_cache"] | {"reused": True}
+        assert (rank["counters"]["eager_decode_steps"] > 0) == is_eager
+        assert (rank["counters"]["hits"] > 0) != is_eager
