@@ -127,14 +127,15 @@ def test_an_interrupted_push_and_pull_move_only_the_rest(bundle, tmp_path):
         import os
         from graph_backend.cache.shipping.remote import Remote
         real, calls = Remote.{0}, iter(range({1}))
-        def call(self, name, last):
+        def call(self, name, *rest):
             if next(calls, None) is None:
-                real(self, name, last[:1] if isinstance(last, bytes) else last)
+                if rest:  # the file is left half written
+                    real(self, name, 1, lambda path: self._files.pipe_file(path, b"#"))
                 os._exit(9)
-            return real(self, name, last)
+            return real(self, name, *rest)
         Remote.{0} = call
         """
-    assert cli("push", remote, *small, prelude=dying.format("write", 4)).code == 9
+    assert cli("push", remote, *small, prelude=dying.format("_put", 4)).code == 9
     pushed = cli("push", f"file://{remote}", *small, "--json").json
     assert (pushed["entries"], pushed["present"]) == (1, 1)
     assert cli("pull", remote, prelude=dying.format("read", 5)).code == 9
@@ -217,7 +218,7 @@ def link(name):
         ({"change": lambda name, content: None if content == b"b" else content}, "is missing"),
         ({"change": lambda name, content: None if b"# b" in content else content}, "is missing"),
         ({"change": lambda name, content: None if "entries" in name else content}, "not those"),
-        ({"change": lambda n, content: content.replace(b'n":2,', b'n":7,')}, "format version 7"),
+        ({"change": lambda n, content: content.replace(b'n":3,', b'n":7,')}, "format version 7"),
     ],
 )
 def test_a_bad_bundle_is_refused_before_anything_is_written(bundle, tmp_path, cache, how, message):

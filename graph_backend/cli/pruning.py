@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from graph_backend import _workspace
 from graph_backend._log import logger
 from graph_backend.cache import prune as pruning
-from graph_backend.cache import workspace
 from graph_backend.cli import inspecting, options, output
 from graph_backend.cli.options import CacheDir, Json, Model, text
 from graph_backend.settings import parsing as parse
@@ -34,7 +34,7 @@ def prune(
     )
     result = pruning.prune(options.layout(cache_dir), selection, dry_run=dry_run)
     if not dry_run:
-        workspace.remove_abandoned()
+        _workspace.remove_abandoned()
     if result.in_use:
         logger.warning("kept %s in use", output.counted(len(result.in_use), "entry", "entries"))
     if json:

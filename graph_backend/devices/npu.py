@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -80,7 +81,8 @@ def torch_npu() -> Any:
     if importlib.util.find_spec("torch_npu") is None:
         raise SettingError("an NPU needs torch-npu; install ascend-graph[npu], or use the CPU")
     try:
-        with vendor_output.diverted():
+        is_new = "torch_npu" not in sys.modules
+        with vendor_output.diverted() if is_new else contextlib.nullcontext():
             module = importlib.import_module("torch_npu")
     except Exception as error:
         cause = f"torch-npu cannot be imported to use an NPU ({summary(error)})"

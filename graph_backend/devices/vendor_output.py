@@ -5,9 +5,10 @@ import ctypes
 import functools
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
+
+from graph_backend._workspace import Workspace
 
 _WORK_PATH = "ASCEND_WORK_PATH"
 _lock = threading.RLock()
@@ -18,7 +19,7 @@ def diverted() -> Iterator[None]:
     """GE prints from C, so the file descriptor itself is pointed at stderr for a while."""
     with _lock, contextlib.ExitStack() as undo:
         if _WORK_PATH not in os.environ:
-            os.environ[_WORK_PATH] = _work_folder().name
+            os.environ[_WORK_PATH] = str(workspace().path)
             undo.callback(os.environ.pop, _WORK_PATH)
         _flush()
         stdout = os.dup(1)
@@ -30,9 +31,9 @@ def diverted() -> Iterator[None]:
 
 
 @functools.cache
-def _work_folder() -> tempfile.TemporaryDirectory[str]:
+def workspace() -> Workspace:
     """GE goes on using the first one that it sees, so it lasts as long as the process."""
-    return tempfile.TemporaryDirectory(prefix="ascend-graph-", ignore_cleanup_errors=True)
+    return Workspace()
 
 
 def _flush() -> None:

@@ -8,7 +8,7 @@ import numpy
 from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily
 
-from graph_backend.cache import workspace
+from graph_backend import _workspace
 
 _MEANINGS = {
     "hits": "Graphs loaded from the cache.",
@@ -37,7 +37,7 @@ class Counters:
 
 class _Collector:
     ranks: Sequence[Counters] = ()
-    folder: workspace.Workspace
+    folder: _workspace.Workspace
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         rows = [counters.read() for counters in self.ranks]
@@ -59,8 +59,8 @@ _collector = _Collector()
 
 def publish(batch_sizes: Sequence[int], ranks: int) -> str:
     """Serve a new set of counters from this process. Returns the path that workers open."""
-    memory = workspace.MEMORY if os.access(workspace.MEMORY, os.W_OK) else None
-    _collector.folder = workspace.Workspace(memory)
+    memory = _workspace.MEMORY if os.access(_workspace.MEMORY, os.W_OK) else None
+    _collector.folder = _workspace.Workspace(memory)
     path = _collector.folder.path / "counters"
     path.write_bytes(bytes(ranks * (len(_MEANINGS) + len(batch_sizes)) * 8))
     if not _collector.ranks:

@@ -1,5 +1,6 @@
 """Starts of vLLM on the mock NPU, each as a new pod makes it."""
 
+import functools
 import json
 import os
 import shutil
@@ -66,6 +67,7 @@ def in_new_pod(run, *arguments, env=None, **how):
         (pod / name).mkdir()
     variables = {
         "HOME": pod / "home",
+        "TRITON_HOME": pod / "home",
         "XDG_CACHE_HOME": None,
         "TMPDIR": pod / "tmp",
         "MOCK_NPU_COMPILES": pod / "compiles",
@@ -92,7 +94,8 @@ def generate(model, ours=None, env=None, prelude="", **options):
     return in_new_pod(processes.script, program, *given, env=env, prelude=prelude)
 
 
-def command(name, model, *more, env=None):
-    """`warm` or `explain`."""
+def command(name, model, *more, env=None, is_fresh=False):
+    """`warm` or `explain`. A forked process has already read CANN's version."""
+    run = functools.partial(processes.fresh, *processes.CLI) if is_fresh else processes.cli
     given = name, "--engine", "vllm", "--model", model, "--json", *more
-    return in_new_pod(processes.cli, *given, *([] if "--" in more else ["--"]), *FLAGS, env=env)
+    return in_new_pod(run, *given, *([] if "--" in more else ["--"]), *FLAGS, env=env)

@@ -51,6 +51,25 @@ def test_refusals(llama, given, more, message):
         configured(llama, given, **more)
 
 
+def test_the_users_capture_sizes_are_respected_and_the_hash_stays_the_same(llama):
+    sizes = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [3, 5]}}
+    first = configured(llama, ON, **sizes)
+    assert configuring.batch_sizes(first) == (3, 5)
+    second = configured(llama, ON | {"graph_no_compile": True}, **sizes)
+    assert first.compile_factors() == second.compile_factors()
+
+
+def test_the_key_holds_the_variables_that_vllm_names_but_not_a_pods_own(llama, monkeypatch):
+    from graph_backend.vllm_plugin.identity import ingredients
+
+    before = ingredients(config := configured(llama, ON), rank=0)
+    monkeypatch.setenv("VLLM_P2P_SIDE_CHANNEL_HOST", "another-pod")
+    monkeypatch.setenv("VLLM_ASCEND_TRACE_RECOMPILES", "1")
+    assert ingredients(config, rank=0) == before
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert ingredients(config, rank=0) != before
+
+
 def test_another_vllm_gets_a_message(llama, monkeypatch, caplog):
     monkeypatch.setattr(vllm, "__version__", "0.36.0")
     configured(llama, ON)

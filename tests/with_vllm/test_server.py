@@ -1,22 +1,14 @@
 """`warm`, then `vllm serve` on loopback, through the official client."""
 
-import os
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 import torch
 import transformers
-from prometheus_client.parser import text_string_to_metric_families
-from support import caches
+from support import caches, server
 from support.models import save_tiny, stock_tokens
-from support.processes import PATIENCE, cli
+from support.processes import cli
 
 
 def test_a_warmed_server(tmp_path, cache):
@@ -28,41 +20,16 @@ def test_a_warmed_server(tmp_path, cache):
     assert cli(*warm, env=env).ok().statuses == ["compiled"] * 4
     stored = caches.files(cache, "entries", "objects")
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", "tiny"]
-    command += ["--additional-config", '{"enable_graph_mode": true, "graph_no_compile": true}']
-    with (log := tmp_path / "log").open("w") as file:
-        variables = os.environ | {"CXX_COMPILER": "no-such-compiler"}
-        server = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
-    try:
-        address = f"http://127.0.0.1:{port}"
-        wait_for(address, server, log)
+    ours = '{"enable_graph_mode": true, "graph_no_compile": true}'
+    with server.serving(
+        model, *flags, "--additional-config", ours, env={"CXX_COMPILER": "none"}
+    ) as address:
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
         check_chat(client, model)
         check_sampling(client, model)
         check_load(client, model)
         check_metrics(address)
-    finally:
-        server.terminate()
-        server.wait(PATIENCE)
     assert caches.files(cache, "entries", "objects") == stored
-
-
-def fetch(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-        return reply.read().decode()
-
-
-def wait_for(address, server, log):
-    for _ in range(PATIENCE):
-        assert server.poll() is None, log.read_text()
-        try:
-            return fetch(f"{address}/health")
-        except OSError:
-            time.sleep(1)
-    pytest.fail(log.read_text())
 
 
 def complete(client, prompt="Hello", extra=None, **how):
@@ -112,12 +79,7 @@ def check_load(client, model):
 
 
 def check_metrics(address):
-    counted = {
-        (sample.name.removeprefix("ascend_graph_"), sample.labels.get("bucket")): sample.value
-        for family in text_string_to_metric_families(fetch(f"{address}/metrics"))
-        for sample in family.samples
-        if sample.name.startswith("ascend_graph_")
-    }
+    counted = server.counters(address)
     assert [counted[f"{name}_total", None] for name in ("hits", "misses")] == [4, 0]
     assert counted["eager_decode_steps_total", None] == 0
     assert min(counted["steps_total", "1"], counted["steps_total", "8"]) > 0

@@ -22,7 +22,7 @@ from graph_backend.compilers.ascend.acl import AclGraphCompiler
 from graph_backend.compilers.ascend.converters import NotConvertibleError, convertible
 from graph_backend.compilers.ascend.expansion import Expanded, Fault
 from graph_backend.compilers.base import Files, Function, NewRefusalsError, Piece
-from graph_backend.devices import npu
+from graph_backend.devices import npu, vendor_output
 
 RECOMPILED = (
     "GE did not take its stored results, and compiled again; "
@@ -112,7 +112,7 @@ class _GeGraph:
 
     def __init__(self, names: dict[str, Any], files: Files) -> None:
         self._kernel: Function = names["kernel"]
-        self._folder = Path(tempfile.mkdtemp(prefix="ascend-graph-")).resolve()
+        self._folder = Path(tempfile.mkdtemp(dir=vendor_output.workspace().path))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         for name, content in files.items():
             if name.startswith(_RESULT) and ".." not in (parts := name.split("+")[1:]):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from graph_backend._log import logger
+from graph_backend._workspace import Workspace
 from graph_backend.cache.folder import Folder
 from graph_backend.cache.folder_store import FolderStore, Provenance
 from graph_backend.cache.key import GraphKey
-from graph_backend.cache.workspace import Workspace
 from graph_backend.vllm_plugin import compat
 from graph_backend.vllm_plugin.engine_cache import key
 from graph_backend.vllm_plugin.engine_cache.folders import MODEL_INSPECTION

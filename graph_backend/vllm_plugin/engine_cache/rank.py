@@ -11,12 +11,12 @@ import torch
 
 from graph_backend._errors import CacheError, GraphError, is_out_of_resources, summary
 from graph_backend._log import logger
+from graph_backend._workspace import Workspace
 from graph_backend.cache.explain import Explanation, candidates, explain
 from graph_backend.cache.folder import Folder, FolderSpec
 from graph_backend.cache.folder_store import FolderStore, Provenance
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import FolderManifest
-from graph_backend.cache.workspace import Workspace
 from graph_backend.vllm_plugin import compat, factors
 from graph_backend.vllm_plugin.engine_cache import folders, inspection, key
 from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE, TRITON_KERNELS

@@ -103,7 +103,7 @@ def add_rms_norm_quant(x1, x2, gamma, scales, zero_points, *rest, epsilon=1e-6, 
 def add_rms_norm_dynamic_quant(x1, x2, gamma, *, epsilon=1e-6, **given):
     normalised, _, total = torch.ops.mock_cann.npu_add_rms_norm(x1, x2, gamma, epsilon)
     quantised, scale = dynamic_quant(normalised)
-    return quantised, quantised.clone(), total, scale, scale.clone()
+    return quantised, quantised.new_empty(0), total, scale, scale.new_empty(0)
 
 
 def quant_matmul(x, weight, scale, *, output_dtype, pertoken_scale=None, bias=None):
@@ -125,6 +125,7 @@ KERNELS = {
     "npu_moe_gating_top_k": gating_top_k,
     "npu_moe_init_routing_v2": init_routing,
     "npu_moe_token_unpermute": unpermute,
+    "_npu_moe_token_unpermute": lambda rows, *rest: (unpermute(rows, *rest), rows.clone()),
     "npu_dynamic_quant": dynamic_quant,
     "npu_quantize": quantize,
     "npu_add_rms_norm_quant": add_rms_norm_quant,

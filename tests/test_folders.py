@@ -1,0 +1,175 @@
+"""Entries that hold an engine's folder, with no engine."""
+
+import json
+import os
+import pprint
+import shutil
+import tracemalloc
+
+import pytest
+from support import caches
+from support.processes import cli, fresh
+
+from graph_backend._errors import DamagedError
+from graph_backend._workspace import Workspace
+from graph_backend.cache import inventory
+from graph_backend.cache.folder import Folder, FolderSpec
+from graph_backend.cache.folder_store import FolderStore, Provenance
+from graph_backend.cache.key import GraphKey, digest
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.manifest import decode_manifest
+from graph_backend.cache.shipping import bundle
+from graph_backend.cache.shipping.fallback import Fallback
+
+SPEC = FolderSpec("kernels", indexes=("*index.*",))
+KEY, BY = GraphKey({"rank": "0 of 2"}), Provenance("model", "engine")
+
+
+def built(path):
+    folder = Folder(SPEC, path)
+    (path / "a b").mkdir()
+    (kernel := path / "a b/kernel.run").write_bytes(b"\0binary")
+    kernel.chmod(0o755)
+    (path / "index.json").write_text(json.dumps({"paths": [str(kernel), "/usr/lib"]}))
+    (path / "index.py").write_text(pprint.pformat({(1, 2): ("key", str(kernel))}, width=20))
+    (path / "half.tmp").write_text("unfinished")
+    (path / "link").symlink_to("/etc/hostname")
+    return folder
+
+
+def restored(store, path):
+    folder = Folder(SPEC, path)
+    manifest = store.restore(KEY, folder)
+    if manifest:
+        kernel = path / "a b/kernel.run"
+        assert (kernel.read_bytes(), os.access(kernel, os.X_OK)) == (b"\0binary", True)
+        assert json.loads((path / "index.json").read_text()) == {"paths": [str(kernel), "/usr/lib"]}
+        assert eval((path / "index.py").read_text()) == {(1, 2): ("key", str(kernel))}
+        assert folder.files() == manifest.files
+    return manifest, folder
+
+
+@pytest.fixture
+def stored(cache, tmp_path):
+    manifest = FolderStore(cache).save(KEY, built(tmp_path / "it's the first"), BY, None)
+    shutil.rmtree(tmp_path / "it's the first")
+    return manifest
+
+
+@pytest.mark.parametrize("name", ["plain", 'é "x" \\ 😀\n', os.fsdecode(b"\xff")])
+def test_paths_are_rewritten_for_any_place(name, stored, cache, tmp_path):
+    assert sorted(stored.files) == ["a b/kernel.run", "index.json", "index.py"]
+    assert restored(FolderStore(cache), tmp_path / name)[0].id == stored.id
+
+
+def test_ranks_share_their_files(stored, cache, tmp_path):
+    FolderStore(cache).save(GraphKey({"rank": "1 of 2"}), built(tmp_path / "other"), BY, None)
+    assert (len(caches.files(cache, "entries")), len(caches.files(cache, "objects"))) == (2, 3)
+
+
+def test_a_start_that_builds_more_replaces_the_entry_that_it_restored(stored, cache, tmp_path):
+    before, folder = restored(store := FolderStore(cache), tmp_path / "second")
+    assert store.save(KEY, folder, BY, before) is before
+    (folder.path / "more").write_text("a late kernel")
+    after = store.save(KEY, folder, BY, before)
+    assert [entry.manifest.id for entry in inventory.survey(store.layout).entries] == [after.id]
+    assert "more" in restored(FolderStore(cache), tmp_path / "third")[0].files
+
+
+def test_damage_warns_and_leaves_the_folder_empty(stored, cache, tmp_path, caplog):
+    Layout(cache).blob(digest(b"\0binary")).write_bytes(b"\0Binary")
+    assert cli("verify").code == 1
+    store = FolderStore(cache)
+    assert restored(store, tmp_path / "second")[0] is None
+    assert (os.listdir(tmp_path / "second"), "is damaged" in caplog.text) == ([], True)
+    store.save(KEY, built(tmp_path / "third"), BY, None)
+    assert restored(FolderStore(cache), tmp_path / "fourth")[0]
+
+
+@pytest.mark.parametrize("name", ["../outside", "/outside", "a//b", ""])
+def test_a_path_that_leaves_the_folder_is_damage(name, stored):
+    altered = stored.model_copy(update={"files": {name: stored.files["index.py"]}})
+    with pytest.raises(DamagedError, match="files"):
+        decode_manifest(altered.encode())
+
+
+def test_the_commands(stored, cache, tmp_path):
+    [listed] = cli("list", "--json").json
+    assert (listed["kind"], listed["batch_size"]) == ("kernels", 0)
+    assert "kernels: 3 files, rank 0 of 2" in cli("list").ok().out
+    assert "a b/kernel.run" in cli("show", stored.id).ok().out
+    assert cli("show", stored.id, "--json").json["files"]["a b/kernel.run"] == 7
+    key = {"GRAPH_CACHE_SIGNING_KEY": "key"}
+    for send, receive in (("export", "import"), ("push", "pull")):
+        cli(send, tmp_path / send, env=key).ok()
+        cli(receive, tmp_path / send, "--cache-dir", tmp_path / receive, env=key).ok()
+        assert restored(FolderStore(tmp_path / receive), tmp_path / f"{receive}ed")[0]
+    assert cli("prune", "--json").json["freed_bytes"] == 0
+    cli("prune", "--all").ok()
+    assert not caches.files(cache, "entries", "objects")
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_start_fetches_from_a_remote_and_checks_its_signature(writable, stored, tmp_path, caplog):
+    cli("push", tmp_path / "remote", env={"GRAPH_CACHE_SIGNING_KEY": "key"}).ok()
+
+    def store(key):
+        remote = Fallback(str(tmp_path / "remote"), None, key)
+        return FolderStore(tmp_path / "root", remote=remote, writable=writable)
+
+    assert restored(store(b"another"), tmp_path / "second")[0] is None
+    assert "signed with another key" in caplog.text
+    assert restored(store(b"key"), tmp_path / "third")[0].id == stored.id
+    assert bool(caches.files(tmp_path / "root", "entries")) == writable
+
+
+def test_what_is_set_aside_stays_unused_in_layers_and_remotes(stored, cache, tmp_path):
+    cli("push", tmp_path / "remote").ok()
+
+    def store():
+        return FolderStore(tmp_path / "root", [cache], Fallback(str(tmp_path / "remote"), 5, None))
+
+    assert restored(store(), tmp_path / "second")[0]
+    store().set_aside([KEY.digest], "it failed")
+    assert restored(store(), tmp_path / "third")[0] is None
+    store().save(KEY, built(tmp_path / "fourth"), BY, None)
+    assert restored(store(), tmp_path / "fifth")[0]
+
+
+@pytest.mark.parametrize(("signal", "is_kept"), [(9, True), (15, True), (11, False)])
+def test_a_crash_sets_aside_and_a_kill_does_not(signal, is_kept, stored, cache, tmp_path):
+    program = f"""if True:
+        import os, pathlib, resource
+        from graph_backend.cache.folder_store import FolderStore
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with FolderStore(pathlib.Path({str(cache)!r})).noting_crashes([{KEY.digest!r}]):
+            os.kill(os.getpid(), {signal})
+        """
+    assert fresh("-c", program).code == -signal
+    assert bool(restored(FolderStore(cache), tmp_path / "second")[0]) == is_kept
+    assert not caches.files(cache, "starts")
+
+
+def test_prune_removes_the_private_folder_of_a_dead_process_alone(tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    alive = Workspace(str(temporary))
+    program = "import os, graph_backend._workspace as w; kept = w.Workspace(); os._exit(0)"
+    fresh("-c", program, env={"TMPDIR": temporary}).ok()
+    assert len(os.listdir(temporary)) == 2
+    cli("prune", env={"TMPDIR": temporary}).ok()
+    assert list(temporary.iterdir()) == [alive.path]
+
+
+def test_a_large_file_is_never_in_memory(cache, tmp_path):
+    folder = Folder(SPEC, tmp_path / "first")
+    with (folder.path / "large").open("wb") as file:
+        file.truncate(64 * 2**20)
+    tracemalloc.start()
+    try:
+        FolderStore(cache).save(KEY, folder, BY, None)
+        bundle.export(Layout(cache), tmp_path / "bundle", None, None)
+        bundle.import_(Layout(tmp_path / "again"), tmp_path / "bundle", None, None)
+        assert FolderStore(tmp_path / "again").restore(KEY, Folder(SPEC, tmp_path / "second"))
+        assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,41 @@
+"""Our graphs inside vllm-ascend's ACL graphs, by choice."""
+
+import pytest
+from support.engine import NEW_TOKENS, ON, PROMPTS, generate
+from support.models import save_family, save_tiny, stock_tokens
+
+# A prefill of four tokens is as long as a bucket.
+NO_PREFILL_IN_A_GRAPH = """
+    from graph_backend.graphs.dispatch import GraphSet
+    call = GraphSet.__call__
+
+    def checked(graphs, *arguments):
+        from vllm.forward_context import get_forward_context
+
+        for metadata in (get_forward_context().attn_metadata or {}).values():
+            assert metadata.max_query_len == 1, "a prefill ran in a decode graph"
+        return call(graphs, *arguments)
+
+    GraphSet.__call__ = checked
+    """
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"max_num_batched_tokens": 4}),
+        pytest.param("qwen3_moe", {}, marks=pytest.mark.long),
+        pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.long),
+    ],
+)
+def test_cold_and_warm_with_another_kv_size(family, options, tmp_path):
+    save = save_family if "moe" in family else save_tiny
+    model, ours = save(tmp_path / "model", family), ON | {"graph_compiler": "npugraph_ex"}
+    options = options | {"compilation_config": {"decode_cudagraph_capture_request_sizes": [2, 4]}}
+    cold = generate(model, ours, prelude=NO_PREFILL_IN_A_GRAPH, **options)
+    warm = generate(model, ours, gpu_memory_utilization=0.15, **options)
+    assert cold.tokens == warm.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS)
+    assert (cold.statuses[0], warm.statuses[0]) == (["compiled"] * 2, ["hit"] * 2)
+    assert (cold.kinds, warm.kinds) == ({"inspection", "triton"}, set())
+    assert "traced at each start" not in warm.log
+    assert warm.result["ranks"][0]["counters"]["eager_decode_steps"] == 0
