@@ -1,5 +1,7 @@
 """What each released format version wrote, which every later release must open. Never edit it."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,12 +12,22 @@ from support.processes import cli
 
 from graph_backend.cache import inventory
 from graph_backend.cache.document import FORMAT_VERSION
+from graph_backend.cache.folder import Folder, FolderSpec
+from graph_backend.cache.folder_store import FolderStore
+from graph_backend.cache.key import GraphKey
 from graph_backend.cache.layout import Layout
 from graph_backend.compilers.fx import FxCompiler
 from graph_backend.graphs.graph import Graph
 
 STORED = Path(__file__).with_name("stored")
 versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+versions_with_folders = pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+
+
+def copy_cache(stored, cache):
+    shutil.copytree(stored, cache)
+    for folder in (cache, *cache.iterdir()):
+        folder.chmod(0o755)
 
 
 def assert_whole(root):
@@ -37,9 +49,7 @@ def assert_whole(root):
 
 @versions
 def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_path):
-    shutil.copytree(STORED / f"v{version}/cache", cache)
-    for folder in (cache, *cache.iterdir()):
-        folder.chmod(0o755)
+    copy_cache(STORED / f"v{version}/cache", cache)
     assert_whole(cache)
     assert [model["misses"] for model in cli("stats", "--json").json["models"]] == [1, 1]
     assert cli("prune", "--json").json["freed_bytes"] == 0
@@ -57,3 +67,32 @@ def test_a_stored_bundle_imports_with_its_signature(version, cache):
     key = {"GRAPH_CACHE_SIGNING_KEY": "test key"}
     cli("import", STORED / f"v{version}/bundle.zip", env=key).ok()
     assert_whole(cache)
+
+
+def assert_folder_restores(root, path):
+    [listed] = cli("list", "--json", "--cache-dir", root).json
+    assert (listed["kind"], listed["batch_size"]) == ("kernels", 0)
+    assert cli("verify", "--json", "--cache-dir", root).json["sound"] == 1
+    folder = Folder(FolderSpec("kernels", indexes=("*index.*",)), path)
+    assert FolderStore(root).restore(GraphKey({"rank": "0 of 2"}), folder)
+    kernel = path / "a b/kernel.run"
+    assert (kernel.read_bytes(), os.access(kernel, os.X_OK)) == (b"\0binary", True)
+    assert json.loads((path / "index.json").read_text()) == {"paths": [str(kernel), "/usr/lib"]}
+
+
+@versions_with_folders
+def test_a_stored_folder_restores_exports_and_prunes(version, cache, tmp_path):
+    copy_cache(STORED / f"v{version}/folder-cache", cache)
+    assert_folder_restores(cache, tmp_path / "first")
+    cli("export", tmp_path / "bundle").ok()
+    cli("import", tmp_path / "bundle", "--cache-dir", tmp_path / "again").ok()
+    assert_folder_restores(tmp_path / "again", tmp_path / "second")
+    cli("prune", "--all").ok()
+    assert not caches.files(cache, "entries", "objects")
+
+
+@versions_with_folders
+def test_a_stored_bundle_of_a_folder_imports_with_its_signature(version, cache, tmp_path):
+    key = {"GRAPH_CACHE_SIGNING_KEY": "test key"}
+    cli("import", STORED / f"v{version}/folder-bundle.zip", env=key).ok()
+    assert_folder_restores(cache, tmp_path / "restored")
