@@ -31,7 +31,12 @@ def serve(mode: str, model: str) -> dict[str, Any]:
     ours = {"enable_graph_mode": True} if mode == "ours" else {}
     small = {"max_num_seqs": 4, "max_model_len": 128, "max_num_batched_tokens": 32}
     llm = vllm.LLM(
-        model, dtype="float16", skip_tokenizer_init=True, additional_config=ours, **small
+        model,
+        dtype="float16",
+        skip_tokenizer_init=True,
+        gpu_memory_utilization=0.1,  # the mock's memory is the host's
+        additional_config=ours,
+        **small,
     )
     llm.generate([{"prompt_token_ids": [5, 6, 7]}], vllm.SamplingParams(max_tokens=2))
     return {"seconds": process_seconds()}
@@ -83,7 +88,8 @@ def time_pods(scratch: Path, rounds: int) -> dict[str, Any]:
 
     def pod(mode: str) -> float:
         home = scratch / "kept" if mode == "kept" else tempfile.mkdtemp(dir=scratch)
-        env = LOCAL | {"HOME": home, "XDG_CACHE_HOME": home, "GRAPH_CACHE_DIR": scratch / "cache"}
+        homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "TRITON_HOME"), home)
+        env = LOCAL | homes | {"GRAPH_CACHE_DIR": scratch / "cache"}
         return run(Path(__file__).name, mode, model, env=env)["seconds"]
 
     first = pod("ours")
@@ -98,9 +104,8 @@ def main() -> None:
     given = arguments_or_start(__doc__, start)
     output = given.output and given.output.absolute()
     with tempfile.TemporaryDirectory() as scratch:
-        large = time_restores(
-            Path(scratch), 2 * given.rounds + 1
-        )  # before torch is in this process
+        # First, since a child's peak memory starts from its parent's, which torch would raise.
+        large = time_restores(Path(scratch), 2 * given.rounds + 1)
         pods = time_pods(Path(scratch), given.rounds)
     against_kept = pods["ours"]["median"] / pods["kept"]["median"]
     against_cp = large["seconds"]["median"] / large["cp_seconds"]["median"]

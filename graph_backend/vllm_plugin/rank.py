@@ -128,12 +128,14 @@ class Rank:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Around work that may load a restored kernel, but mostly fails for other reasons."""
+        """Around work that may load or build a kernel, but mostly fails for other reasons."""
         try:
             yield
         except Exception as error:
             self._cache.blame_kernels(error)
             raise
+        if self._cache.has_new_kernels():  # now, since a server is often killed
+            self._publish()
 
     def report(self) -> dict[str, Any]:
         """Publishes first, since requests may have built kernels."""

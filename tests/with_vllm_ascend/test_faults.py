@@ -123,6 +123,16 @@ def test_a_start_that_is_killed_loses_nothing_and_the_next_clears_up(
     assert not [*temporary.glob("ascend-graph-*"), *cache.glob("starts/*")]
 
 
+def test_kernels_that_requests_built_outlive_a_kill(qwen3):
+    kill = """
+        import os, vllm
+        vllm.LLM.collective_rpc = lambda *given: os.kill(os.getpid(), 9)
+        """
+    killed = generate(qwen3, ON, prelude=kill, enforce_eager=True)
+    assert killed.done.code == -9
+    assert generate(qwen3, ON, enforce_eager=True).kinds == set()
+
+
 def test_a_read_only_layer_serves_a_start(qwen3, cache, warmed):
     shutil.rmtree(cache)
     assert generate(qwen3, ON, {"GRAPH_CACHE_READONLY_DIRS": warmed}).kinds == set()

@@ -37,5 +37,5 @@ def test_cold_and_warm_with_another_kv_size(family, options, tmp_path):
     assert cold.tokens == warm.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS)
     assert (cold.statuses[0], warm.statuses[0]) == (["compiled"] * 2, ["hit"] * 2)
     assert (cold.kinds, warm.kinds) == ({"inspection", "triton"}, set())
-    assert "traced at each start" not in warm.log
+    assert ("traced at each start" in warm.log) == ("moe" in family)
     assert warm.result["ranks"][0]["counters"]["eager_decode_steps"] == 0

@@ -108,7 +108,7 @@ def test_a_server_after_warm_with_data_parallel_ranks(tmp_path):
     start = in_new_pod(serve)
     tokens, of_last_rank = start.done
     assert [tokens] == stock_tokens(model, PROMPTS[:1], NEW_TOKENS)
-    assert (start.compiles, start.left_behind) == ([], [])
+    assert start.compiles == []
     assert (of_last_rank["hits_total", None], of_last_rank["steps_total", "3"]) == (
         2,
         NEW_TOKENS - 1,

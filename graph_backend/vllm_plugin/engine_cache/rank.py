@@ -36,6 +36,7 @@ class EngineCache:
         self.restored: dict[FolderSpec, FolderManifest] = {}
         self.entries: dict[FolderSpec, FolderManifest] = {}  # restored, or published since
         self._has_failed = False
+        self._published_stamp: int | None = None
 
     def redirect(self) -> None:
         """Points the engine at private folders, which are still empty."""
@@ -101,6 +102,7 @@ class EngineCache:
     def publish(self, compile_seconds: float, kv_plan: str | None) -> None:
         if self._has_failed:
             return
+        self._published_stamp = self._kernels_stamp()
         by = Provenance(self._label, COMPILER)
         filled = [s for s in self._keys if s != COMPILE_CACHE and self._folders[s].files()]
         for spec in filled:
@@ -110,6 +112,10 @@ class EngineCache:
             by = replace(by, compile_seconds=compile_seconds, kv_plan=kv_plan, built_with=kinds)
             self._save(COMPILE_CACHE, by)
         self._store.apply_size_limit()
+
+    def has_new_kernels(self) -> bool:
+        """Cheap enough for each step: Triton makes a folder for each kernel that it builds."""
+        return not self._has_failed and self._kernels_stamp() != self._published_stamp
 
     def new_files(self) -> dict[FolderSpec, int]:
         """How many the engine has added to each folder, or changed."""
@@ -154,6 +160,11 @@ class EngineCache:
         self._keys.clear()
         self._folders.clear()
         self._stack.close()
+
+    def _kernels_stamp(self) -> int | None:
+        with contextlib.suppress(KeyError, OSError):
+            return os.stat(self._folders[TRITON_KERNELS].path).st_mtime_ns
+        return None
 
     def _restore(self, spec: FolderSpec, ingredients: dict[str, str]) -> None:
         self._keys[spec] = GraphKey({"kind": spec.kind, **ingredients})
