@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,7 +19,8 @@ from graph_backend.cache.layout import ReadBlob, checked, chunks_of
 from graph_backend.cache.manifest import Blob, FolderFile
 
 _HERE = "$FOLDER"  # in a stored index, where the folder's own path was
-_THREADS = 8  # a remote's objects are many, and each takes a round trip
+LOCAL_THREADS = 2  # more only wait for each other's Python
+REMOTE_THREADS = 8  # each object takes a round trip
 _UNFINISHED = ("*.tmp", "*.lock", "*/lock", "*tmp.pid_*", "*__pycache__*")
 
 
@@ -39,13 +40,23 @@ class Folder:
         self._known: dict[str, tuple[tuple[int, int], FolderFile]] = {}  # by size and time
         path.mkdir(parents=True, exist_ok=True)
 
-    def fill(self, files: Mapping[str, FolderFile], read: ReadBlob) -> None:
+    def fill(self, files: Mapping[str, FolderFile], read: ReadBlob, threads: int) -> None:
         """All of the files, each one checked, or none."""
+        pending = list(files)
+
+        def copy_until_done() -> None:
+            for name in _taken_from(pending):
+                self._copy(name, files[name], read)
+
         try:
             for parent in {os.path.dirname(name) for name in files}:
-                os.makedirs(self.path / parent, exist_ok=True)
-            with ThreadPoolExecutor(_THREADS) as threads:
-                list(threads.map(lambda name: self._copy(name, files[name], read), files))
+                os.makedirs(f"{self.path}/{parent}", exist_ok=True)
+            with ThreadPoolExecutor(threads) as pool:
+                try:
+                    for job in as_completed([pool.submit(copy_until_done) for _ in range(threads)]):
+                        job.result()
+                finally:
+                    pending.clear()
         except BaseException:
             self._known.clear()
             shutil.rmtree(self.path, ignore_errors=True)
@@ -110,6 +121,12 @@ class Folder:
                 yield _moved(name, file.read(), str(self.path), _HERE)
             else:
                 yield from chunks_of(file)
+
+
+def _taken_from(shared: list[str]) -> Iterator[str]:
+    with contextlib.suppress(IndexError):
+        while True:
+            yield shared.pop()
 
 
 def _moved(name: str, index: bytes, old: str, new: str) -> bytes:

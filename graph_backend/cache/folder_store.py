@@ -12,7 +12,7 @@ from graph_backend._errors import CacheError, DamagedError
 from graph_backend._log import logger, warn_once
 from graph_backend.cache import locks
 from graph_backend.cache.document import Digest, Document
-from graph_backend.cache.folder import Folder
+from graph_backend.cache.folder import LOCAL_THREADS, REMOTE_THREADS, Folder
 from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.cache.layout import Layout, ReadBlob
 from graph_backend.cache.manifest import Blob, FolderManifest
@@ -146,7 +146,7 @@ class FolderStore(GraphStore):
                         found[path] = manifest
         for path in sorted(found, key=lambda path: _merit(found[path]), reverse=True):
             with self._reading(layout, path):
-                if self._fill(folder, found[path], layout.stream_blob):
+                if self._fill(folder, found[path], layout.stream_blob, LOCAL_THREADS):
                     self._homes[found[path].id] = layout
                     self.mark_used(found[path], folder)
                     return found[path]
@@ -162,14 +162,14 @@ class FolderStore(GraphStore):
                 yield from self.layout.stream_blob(blob) if is_here else fetch(blob)
 
             with self._remote.tolerating(manifest.id):
-                if self._fill(folder, manifest, read):
+                if self._fill(folder, manifest, read, REMOTE_THREADS):
                     self._write(manifest, folder)
                     return manifest
         return None
 
-    def _fill(self, folder: Folder, manifest: FolderManifest, read: ReadBlob) -> bool:
+    def _fill(self, folder: Folder, manifest: FolderManifest, read: ReadBlob, threads: int) -> bool:
         try:
-            folder.fill(manifest.files, read)
+            folder.fill(manifest.files, read, threads)
         except OSError as error:
             warn_once(
                 f"cannot restore {manifest.kind} to {folder.path} ({error.strerror}), so the "
