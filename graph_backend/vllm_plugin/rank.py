@@ -39,7 +39,8 @@ class Rank:
         self._settings = configuring.settings_of(vllm_config, device)
         self._store = FolderStore.of(self._settings, writable=not self.only_looks)
         self._sizes = configuring.batch_sizes(vllm_config)
-        self._counters = metrics.Counters(self._carried["metrics"], self._sizes, self._overall_rank)
+        path = self._carried["metrics"]
+        self._counters = metrics.WorkerCounters(path, self._sizes, self._overall_rank)
         self._observing, self._is_serving = from_variable("log_step_times"), False
         self._seconds = dict.fromkeys(_STAGES, 0.0)
         self.kv = KVBudget(vllm_config, self._settings, self._store)

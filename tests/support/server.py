@@ -33,12 +33,12 @@ def serving(model, *flags, env, cwd=None):
             server.wait(PATIENCE)
 
 
-def counters(address):
+def counters(address, rank=0):
     return {
         (sample.name.removeprefix("ascend_graph_"), sample.labels.get("bucket")): sample.value
         for family in text_string_to_metric_families(_fetch(f"{address}/metrics"))
         for sample in family.samples
-        if sample.name.startswith("ascend_graph_")
+        if sample.name.startswith("ascend_graph_") and sample.labels["rank"] == str(rank)
     }
 
 

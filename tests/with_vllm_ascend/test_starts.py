@@ -103,7 +103,7 @@ def test_a_server_after_warm_with_data_parallel_ranks(tmp_path):
                 extra_body={"return_token_ids": True},
                 extra_headers={"X-data-parallel-rank": "1"},
             )
-            return reply.choices[0].token_ids, server.counters(address)
+            return reply.choices[0].token_ids, server.counters(address, rank=1)
 
     start = in_new_pod(serve)
     tokens, of_last_rank = start.done
