@@ -42,7 +42,7 @@ class Folder:
 
     def fill(self, files: Mapping[str, FolderFile], read: ReadBlob, threads: int) -> None:
         """All of the files, each one checked, or none."""
-        pending = list(files)
+        pending = list(files)  # shared, since a future for each file doubles the time
 
         def copy_until_done() -> None:
             for name in _taken_from(pending):
