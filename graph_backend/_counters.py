@@ -4,7 +4,14 @@ import threading
 from typing import Literal, get_args
 
 Event = Literal[
-    "hits", "misses", "compiles", "traces", "pieces_compiled", "pieces_reused", "damaged"
+    "hits",
+    "misses",
+    "compiles",
+    "traces",
+    "pieces_compiled",
+    "pieces_reused",
+    "damaged",
+    "eager_calls",
 ]
 
 _counts: dict[str, int] = dict.fromkeys(get_args(Event), 0)
@@ -19,9 +26,9 @@ def count(event: Event, times: int = 1) -> None:
 def stats() -> dict[str, int]:
     """Counts for this process.
 
-    `hits`, `misses` and `compiles` count graphs, one per batch size. `traces` counts passes
-    through a model's Python, `pieces_compiled` and `pieces_reused` the distinct parts of the
-    graphs that were built, and `damaged` the entries that were set aside.
+    `hits`, `misses` and `compiles` count graphs. `traces` counts passes through a model's Python,
+    `pieces_compiled` and `pieces_reused` the distinct parts of the graphs that were built,
+    `damaged` the entries that were set aside, and `eager_calls` the calls that ran without a graph.
     """
     with _lock:
         return dict(_counts)

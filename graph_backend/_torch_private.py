@@ -5,6 +5,7 @@ The tracer's and the compiler's modules take seconds to import, so each function
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -184,19 +185,33 @@ def overridden_composites(key: str) -> list[Any]:
     return operators
 
 
-def fake_mode(*, symbolic: bool = False) -> Any:
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+def size_source(expression: Any) -> str:
+    """A symbolic size or condition as Python. Raises NotImplementedError where there is none."""
+    from torch.utils._sympy.printers import PythonPrinter
 
-    shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False) if symbolic else ShapeEnv()
-    return FakeTensorMode(shape_env=shapes)
+    source: str = PythonPrinter().doprint(expression)
+    known = {"math", "max", "min", "abs", "float", "round", *map(str, expression.free_symbols)}
+    if not all(n in known or hasattr(math, n) for n in compile(source, "", "eval").co_names):
+        raise NotImplementedError(source)
+    return source
+
+
+def compute_size(expression: Any, values: Mapping[Any, Any]) -> Any:
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
 
 
 class FakeTracer:
     """Records the ATen operators that a function runs on tensors without data."""
 
     def __init__(self) -> None:
-        self.mode = fake_mode(symbolic=True)
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.mode: Any = FakeTensorMode(shape_env=shapes)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -237,20 +252,20 @@ class FakeTracer:
 
         self.mode.dispatch = corrected
 
-    def symbol(self, hint: int, name: str = "batch") -> torch.SymInt:
+    def symbol(self, hint: int, name: str = "batch", *, is_length: bool = True) -> torch.SymInt:
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         shapes, source = self.mode.shape_env, ConstantSource(name)
-        symbol = shapes.create_symbol(
-            hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
-        )
+        how = {"positive": is_length or None, "do_not_specialize_zero_one": True}
+        symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC, **how)
         size: torch.SymInt = shapes.create_symintnode(symbol, hint=hint, source=source)
-        torch._check(size >= 1)
+        if is_length:
+            torch._check(size >= 1)
         return size
 
     def conditions(self) -> list[Any]:
-        """What the traced code assumed of the symbol, as sympy expressions."""
+        """What the traced code assumed of the symbols, as sympy expressions."""
         return [guard.expr for guard in self.mode.shape_env.guards]
 
     def record(
@@ -283,17 +298,19 @@ class _Generated(BaseException):
 
 
 def inductor_source(
-    module: fx.GraphModule, inputs: Sequence[torch.Tensor], settings: Mapping[str, Any]
+    module: fx.GraphModule, inputs: Sequence[Any], mode: Any, settings: Mapping[str, Any]
 ) -> tuple[str, dict[str, torch.Tensor]]:
     """Inductor's Python wrapper with its C++ kernels inline, and the constants that it names."""
     from unittest.mock import patch
 
     from torch._dynamo.convert_frame import compile_lock
     from torch._functorch import config as autograd_config
+    from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
+    from torch.fx.experimental import _config as shapes_config
 
     def stop(source: str) -> None:
         raise _Generated(source, dict(V.graph.constants))
@@ -303,6 +320,8 @@ def inductor_source(
             compile_lock,
             config.patch(dict(settings)),
             autograd_config.patch(enable_autograd_cache=False),
+            shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            tracing(TracingContext(mode)),
             patch.object(GraphLowering, "save_output_code", stop),
             torch.inference_mode(False),
             torch.no_grad(),

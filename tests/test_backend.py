@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.processes import fresh, write
+from support.processes import cli, fresh, write
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,14 +44,14 @@ def test_found_by_entry_point_and_a_second_process_compiles_nothing(tmp_path):
 
 
 @torch.no_grad()
-def test_symbolic_sizes_get_a_graph_each_up_to_the_limit(counts, caplog):
+def test_symbolic_sizes_get_a_graph_each_up_to_the_limit_and_then_share_one(counts):
     model = mlp()
     fast = compiled(model, dynamic=True, max_graphs=3)
     for size in (2, 3, 5, 3, 2, 6, 7):
         x = torch.randn(size, 8)
         assert_close(fast(x), model(x))
-    assert counts("compiles") == 3
-    assert caplog.text.count("max_graphs") == 1
+    assert (counts("compiles"), counts("eager_calls")) == (4, 0)
+    assert [entry["batch_size"] for entry in cli("list", "--json").json] == [0, 2, 3, 5]
 
 
 @torch.no_grad()

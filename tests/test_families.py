@@ -17,7 +17,7 @@ def runner(model, **options):
 def assert_stock_tokens_from_graphs(served, model, prompts, count):
     expected = stock_tokens(model, prompts, count)
     assert [result.token_ids for result in served.generate(prompts, count)] == expected
-    assert served._engine.step_counts == {"graph": count - 1, "eager": 0}
+    assert served._engine.serving.step_counts == {"graph": count - 1, "eager": 0}
     return expected
 
 
@@ -55,10 +55,10 @@ def test_a_step_reads_only_the_chosen_experts_and_copies_none(tmp_path, compiler
         hook.remove()
         for weights in layer.experts.parameters():
             weights[[expert for expert in range(8) if expert not in used]] = torch.nan
-    torch.testing.assert_close(engine.decode(*inputs), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(engine.serving.decode(*inputs), expected, rtol=1e-4, atol=1e-4)
 
     with torch.profiler.profile(profile_memory=True) as profile:
-        engine.decode(*inputs)
+        engine.serving.decode(*inputs)
     sizes = [event.self_cpu_memory_usage for event in profile.events()]
     assert 0 < max(sizes) < layers[0].experts.down_proj[0].nbytes
 

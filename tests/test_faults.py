@@ -219,7 +219,7 @@ def test_a_ready_runner_compiles_nothing_and_touches_no_disk(llama, tmp_path):
         prompts = [list(range(1, 2 + length)) for length in range(0, 120, 3)]
         runner.generate(prompts, max_tokens=60, temperature=1, seed=0, stop_token_ids=[5])
         assert graph_backend.stats() == before
-        print(json.dumps([touched, runner._engine.step_counts]))
+        print(json.dumps([touched, runner._engine.serving.step_counts]))
         """,
     )
     touched, steps = script(program, llama).json

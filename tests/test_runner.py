@@ -38,7 +38,7 @@ def test_without_the_switch_it_is_eager(llama, expected, cache):
 def test_greedy_tokens_are_transformers(llama, expected, options):
     served = runner(llama, **options)
     assert tokens(served.generate(PROMPTS, max_tokens=24)) == expected
-    assert served._engine.step_counts["eager"] == 0
+    assert served._engine.serving.step_counts["eager"] == 0
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -64,7 +64,7 @@ def test_stop_tokens_end_a_request_and_a_waiting_one_joins(llama, expected):
         assert result.finish_reason == ("length" if end is None else "stop")
     steps = [len(output) - 1 for output in tokens(results)]
     in_fixed_pairs = sum(max(steps[index : index + 2]) for index in range(0, len(steps), 2))
-    assert served._engine.step_counts["graph"] < in_fixed_pairs
+    assert served._engine.serving.step_counts["graph"] < in_fixed_pairs
 
 
 def test_the_models_own_end_token_stops_it(tmp_path, expected):
@@ -93,7 +93,7 @@ def test_a_reply_ends_at_max_model_len(llama):
 def test_padded_rows_change_only_the_requests_own_slots(llama):
     engine = runner(llama, batch_sizes=[8])._engine
     caches = [tensor.fill_(7) for layer in engine.steps.caches for tensor in layer]
-    engine.decode(*engine.steps.decode_inputs([(5, 0, [3]), (6, 2, [9]), (7, 17, [1, 4])]))
+    engine.serving.decode(*engine.steps.decode_inputs([(5, 0, [3]), (6, 2, [9]), (7, 17, [1, 4])]))
     for tensor in caches:
         assert (tensor != 7).any(-1).nonzero().tolist() == [[3, 0], [4, 1], [9, 2]]
 

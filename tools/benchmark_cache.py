@@ -59,12 +59,13 @@ def over_steps(scratch: Path) -> dict[str, Any]:
     config = transformers.AutoConfig.from_pretrained(SMOL, vocab_size=2048, **sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch / "model")
     engine = open_engine(model=scratch / "model", batch_sizes=[2, 4], cache_dir=scratch / "steps")
-    process, sampling, marks = psutil.Process(), Sampling.create(51, ignore_eos=True), {}
+    process, marks = psutil.Process(), {}
     for turn in range(1, 111):
-        engine.generate([[5, 6, 7]] * (turn % 4 + 1), sampling)
+        count = turn % 4 + 1
+        engine.generate([[5, 6, 7]] * count, Sampling.for_prompts(count, 51, ignore_eos=True))
         if turn in (10, 110):
             memory = round(process.memory_info().rss / 2**20, 1)
-            marks[engine.step_counts["graph"]] = {"mib": memory, "files": process.num_fds()}
+            marks[engine.serving.step_counts["graph"]] = {"mib": memory, "files": process.num_fds()}
     return marks
 
 

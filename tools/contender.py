@@ -43,14 +43,16 @@ def open_engine(**options: Any) -> "Engine":
 
 def stepper(engine: "Engine", size: int) -> Callable[[int], object]:
     """Prefills `size` sequences, and returns their n-th decode step."""
+    from graph_backend.runner.steps import Chunk
+
     width = -(-(CONTEXT + STEPS) // engine.steps.block_size)
     tables = [list(range(row * width, (row + 1) * width)) for row in range(size)]
     for prompt, blocks in zip(prompts(size).tolist(), tables, strict=True):
-        engine.steps.prefill(prompt, blocks)
+        engine.serving.prefill(*engine.steps.prefill_inputs([Chunk(prompt, 0, blocks)]))
 
     def step(index: int) -> object:
         rows = [(index, CONTEXT + index, blocks) for blocks in tables]
-        return engine.decode(*engine.steps.decode_inputs(rows))
+        return engine.serving.decode(*engine.steps.decode_inputs(rows))
 
     return step
 

@@ -72,7 +72,10 @@ class Explanation:
 
 
 def batch_sizes_text(sizes: Sequence[int]) -> str:
-    return f"batch size{'s' * (len(sizes) > 1)} {', '.join(map(str, sizes))}"
+    """0 stands for a dynamic graph."""
+    fixed = [str(size) for size in sizes if size]
+    parts = [f"batch size{'s' * (len(fixed) > 1)} {', '.join(fixed)}"] if fixed else []
+    return " and ".join(parts + ["dynamic sizes"] * (0 in sizes))
 
 
 def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[AnyManifest]:

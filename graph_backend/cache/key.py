@@ -1,7 +1,7 @@
 """Digests, and the key that names a graph."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +35,11 @@ class GraphKey:
     def digest(self) -> str:
         return digest_json(dict(self.ingredients))
 
-    def entry_id(self, reads: Mapping[str, str], traced_graph: str | None = None) -> str:
-        """One key can have several entries, whose traces read different things."""
-        return digest_json([self.digest, traced_graph or dict(reads)])
+    def entry_id(
+        self,
+        reads: Mapping[str, str],
+        traced_graph: str | None = None,
+        conditions: Sequence[str] = (),
+    ) -> str:
+        """One key can have several entries, whose traces read or assumed different things."""
+        return digest_json([self.digest, traced_graph or dict(reads), *conditions])

@@ -12,7 +12,7 @@ from graph_backend.cache.key import digest
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]{0,200}$")]
 Files = Mapping[str, bytes]
-GRAPH_KINDS = ("graph",)
+GRAPH_KINDS = ("graph", "dynamic_graph", "prefill_graph")
 _KIND = re.compile(rb'[^,]*,[^,]*,"kind":"(\w+)"')
 
 
@@ -39,7 +39,7 @@ class PieceRecord(Document):
 
 
 class CallingConvention(Record):
-    """How to call an entry's program. Its inputs are `weights`, then the tensor arguments."""
+    """How to call an entry's program. Its inputs: `weights`, the tensor arguments, `symbols`."""
 
     weights: list[str]
     written_inputs: list[int]
@@ -52,6 +52,9 @@ class CallingConvention(Record):
     reads_strides: bool = False
     enters_autocast: bool = False
     between_graphs: list[str] = Field(default_factory=list)
+    symbols: list[str] = Field(default_factory=list)
+    conditions: list[str] = Field(default_factory=list)  # Python, on the symbols
+    split_conditions: list[str] | None = None  # on `batch`, for a larger one to run in parts
 
 
 class _Manifest(Document):

@@ -7,7 +7,7 @@ import typer
 
 import graph_backend
 from graph_backend._errors import GraphError, SettingError, is_out_of_resources, summary
-from graph_backend.cli import doctor, inspecting, output, pruning, serving, shipping
+from graph_backend.cli import doctor, generating, inspecting, output, pruning, serving, shipping
 
 app = typer.Typer(
     add_completion=False,
@@ -17,7 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serving.warm)
-app.command()(serving.generate)
+app.command()(generating.generate)
 app.command()(serving.explain)
 app.command("list")(inspecting.list_entries)
 app.command()(inspecting.show)

@@ -23,9 +23,9 @@ def plain(text: object) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
-def say(text: object = "") -> None:
+def say(text: object = "", end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(plain(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=not end)
 
 
 def tell(text: object) -> None:

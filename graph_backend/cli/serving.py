@@ -1,4 +1,4 @@
-"""The commands that load a model: `warm`, `explain` and `generate`."""
+"""The commands `warm` and `explain`, and what `generate` shares with them."""
 
 import contextlib
 import dataclasses
@@ -12,17 +12,16 @@ from graph_backend import _versions
 from graph_backend._errors import GraphError, ModelError, SettingError, summary
 from graph_backend.cache.explain import batch_sizes_text, candidates
 from graph_backend.cache.layout import Layout
+from graph_backend.cache.manifest import GRAPH_KINDS
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
-from graph_backend.runner.request import Sampling
-from graph_backend.settings import Settings, load, parse_options, text_file
+from graph_backend.settings import Settings, load, parse_options
 from graph_backend.settings import parsing as parse
 
 if TYPE_CHECKING:
     from graph_backend.graphs.loading import Progress
     from graph_backend.runner.engine import Engine
 
-MAX_PROMPTS_BYTES = 64 * 2**20
 EngineName = Annotated[
     str,
     text("--engine", "NAME", "Whose graphs: runner or vllm. Arguments of `vllm serve` follow --."),
@@ -49,14 +48,15 @@ def warm(
         output.as_json(report)
     else:
         rows: list[tuple[Any, ...]] = [
-            (g["batch_size"], g["status"], (g["id"] or "-")[:12]) for g in report["graphs"]
+            (g["batch_size"] or "prefill", g["status"], (g["id"] or "-")[:12])
+            for g in (*report["graphs"], *report.get("prefill_graphs", ()))
         ]
         if rows:
             output.table(("Batch size", "Status", "Entry"), rows)
         if folders := report.get("folders"):
             rows = [(f["rank"], f["kind"], f["status"], f["files"], f["id"][:12]) for f in folders]
             output.table(("Rank", "Folder", "Status", "Files", "Entry"), rows)
-        output.say(_summary(report))
+        output.say(summary_of(report))
         for where, miss in _distinct_misses(report):
             output.tell(f"miss at {where}: {miss['summary']}")
     if report["misses"]:
@@ -87,47 +87,7 @@ def explain(
             output.say(f"  {difference['text']}")
         if hidden := len(miss["differences"]) - len(shown):
             output.say(f"  and {hidden} more as a result, which --verbose lists")
-    output.say(_summary(report))
-
-
-@with_model_options
-def generate(
-    given: dict[str, Any],
-    prompt: Annotated[list[str] | None, text("--prompt", "TEXT", "A prompt. Repeats.")] = None,
-    prompts_file: Annotated[
-        str | None, text("--prompts-file", "FILE", "One prompt a line.")
-    ] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template.")] = False,
-    max_tokens: Annotated[str, text("--max-tokens", "N", "New tokens, at most.")] = "16",
-    temperature: Annotated[str, text("--temperature", "T", "0 is greedy.")] = "0",
-    top_p: Annotated[str, text("--top-p", "P", "Sample from this much probability.")] = "1",
-    seed: Annotated[str | None, text("--seed", "N", "Makes sampling repeatable.")] = None,
-    enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Use no graphs.")] = False,
-    no_compile: Annotated[bool, typer.Option("--no-compile", help="Fail on a miss.")] = False,
-    cache_dir: CacheDir = None,
-    json: Json = False,
-) -> None:
-    """Serve prompts in graph mode, building what is missing."""
-    switches = {"enforce_eager": enforce_eager or None, "no_compile": no_compile or None}
-    given = given | switches | {"cache_dir": cache_dir}
-    settings = load(parse_options(given))
-    sampling = Sampling.create(max_tokens, temperature, top_p, seed)
-    prompts = [*(prompt or ()), *(_read_prompts(prompts_file) if prompts_file else ())]
-    if not prompts:
-        raise SettingError("no prompt was given; pass --prompt, or a --prompts-file with some")
-    engine = open_engine(settings)
-    encoded = engine.encode(prompts, chat=chat)
-    engine.load()
-    with _progress(engine) as advance:
-        engine.prepare(advance)
-    output.tell(_summary(_report(engine)))
-    completions = engine.generate(encoded, sampling)
-    if json:
-        outputs = [dataclasses.asdict(completion) for completion in completions]
-        output.as_json(_report(engine) | {"outputs": outputs, "steps": engine.step_counts})
-        return
-    for number, completion in enumerate(completions, 1):
-        output.say(f"[{number}] {completion.text}" if len(completions) > 1 else completion.text)
+    output.say(summary_of(report))
 
 
 def _start(
@@ -148,10 +108,10 @@ def _start(
     engine.load(writable=not look_only)
     if look_only:
         misses = engine.check()
-        return _report(engine) | {"misses": misses}
-    with _progress(engine) as advance:
+        return report_of(engine) | {"misses": misses}
+    with progress_bar(engine) as advance:
         engine.prepare(advance)
-    return _report(engine) | {"misses": []}
+    return report_of(engine) | {"misses": []}
 
 
 def import_torch() -> None:
@@ -181,7 +141,8 @@ def open_engine(settings: Settings) -> "Engine":
 def _refuse_entry_name(settings: Settings) -> None:
     """`list` shows the names of models that were never loaded from a checkpoint, too."""
     for manifest in candidates([Layout(settings.cache_dir)]):
-        if (manifest.model, manifest.kind, manifest.kv_plan) == (settings.model, "graph", None):
+        is_graph = manifest.kind in GRAPH_KINDS
+        if is_graph and (manifest.model, manifest.kv_plan) == (settings.model, None):
             raise ModelError(
                 f"{settings.model} is not a checkpoint, but the name of entries from capture or "
                 "torch.compile; to see why those miss, run their program with "
@@ -196,17 +157,12 @@ def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
         groups.setdefault((miss.get("rank"), miss.get("kind"), miss["reason"]), []).append(miss)
     for (rank, kind, _), misses in groups.items():
         sizes = [miss["batch_size"] for miss in misses]
-        what = batch_sizes_text(sizes) if any(sizes) else f"the {kind}"
+        what = f"the {kind}" if kind else batch_sizes_text(sizes)
         yield what + ("" if rank is None else f" of rank {rank}"), misses[0]
 
 
-def _read_prompts(path: str) -> list[str]:
-    lines = text_file.read("the prompts file", path, MAX_PROMPTS_BYTES).split("\n")
-    return [line.lstrip("\ufeff") for line in lines if line.strip("\ufeff").strip()]
-
-
 @contextlib.contextmanager
-def _progress(engine: "Engine") -> Iterator["Progress"]:
+def progress_bar(engine: "Engine") -> Iterator["Progress"]:
     columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
     hidden = not output.errors.is_terminal or not engine.settings.graph_mode
     with progress.Progress(
@@ -216,27 +172,29 @@ def _progress(engine: "Engine") -> Iterator["Progress"]:
         transient=True,
         disable=hidden,
     ) as bar:
-        task = bar.add_task("", total=len(engine.batch_sizes))
+        task = bar.add_task("", total=len(engine.batch_sizes) + 1)
 
         def advance(report: Any) -> None:
             bar.advance(task)
             if report.status == "compiled":
-                output.tell(f"compiled the graph for batch size {report.batch_size}")
+                size = report.batch_size
+                output.tell(f"compiled the graph for {f'batch size {size}' if size else 'prefill'}")
 
         yield advance
 
 
-def _report(engine: "Engine") -> dict[str, Any]:
+def report_of(engine: "Engine") -> dict[str, Any]:
     return {
         "model": engine.checkpoint.name,
         "graphs": [dataclasses.asdict(graph) for graph in engine.graphs],
+        "prefill_graphs": [dataclasses.asdict(graph) for graph in engine.prefill_graphs],
         "kv_cache": engine.kv_cache.report(),
         "seconds": {stage: round(seconds, 3) for stage, seconds in engine.seconds.items()},
     }
 
 
-def _summary(report: dict[str, Any]) -> str:
-    statuses = [graph["status"] for graph in report["graphs"]]
+def summary_of(report: dict[str, Any]) -> str:
+    statuses = [each["status"] for each in (*report["graphs"], *report.get("prefill_graphs", ()))]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
     took = f" in {seconds:.2f} s" if (seconds := report["seconds"]["graphs"]) else ""
     cache = report["kv_cache"]

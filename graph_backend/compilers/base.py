@@ -1,15 +1,16 @@
 """What a compiler is given, and what it must provide."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from graph_backend import _torch_private as private
+from graph_backend.compilers import sizes as symbolic
 from graph_backend.compilers.source import function_name, render
 
 Files = Mapping[str, bytes]
@@ -19,8 +20,8 @@ Function = Callable[..., Sequence[Any]]
 class TensorSpec(NamedTuple):
     """A tensor without its values. The device is a type: its index differs from pod to pod."""
 
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
+    shape: tuple[Any, ...]  # ints, and in a dynamic graph symbolic sizes
+    stride: tuple[Any, ...]
     dtype: torch.dtype
     device: str
 
@@ -28,11 +29,22 @@ class TensorSpec(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
 
-    def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+    def empty(self, symbols: Mapping[Any, torch.SymInt]) -> torch.Tensor:
+        shape, stride = symbolic.resolved((self.shape, self.stride), symbols)
+        return torch.empty_strided(shape, stride, dtype=self.dtype, device=self.device)
 
     def outline(self) -> torch.Tensor:
-        return self._replace(device="meta").empty()
+        shape, stride = ([*map(symbolic.at_arbitrary_values, each)] for each in self[:2])
+        return torch.empty_strided(shape, stride, dtype=self.dtype, device="meta")
+
+    def permuted(self, order: Sequence[int]) -> "TensorSpec":
+        shape, stride = (tuple(each[at] for at in order) for each in (self.shape, self.stride))
+        return self._replace(shape=shape, stride=stride)
+
+    def contiguous(self) -> "TensorSpec":
+        lengths = [size or 1 for size in self.shape]
+        stride = tuple(math.prod(lengths[at + 1 :]) for at in range(len(lengths)))
+        return self._replace(stride=stride)
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -41,11 +53,14 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
-    """A graph of operators with fixed shapes, from tensors to a tuple of tensors.
+    """A graph of operators, from tensors to a tuple of tensors.
 
     A piece returns no view of an input, and changes none unless the compiler takes whole graphs.
     Each node's `meta["spec"]` is a TensorSpec, or None where its value is not one tensor. An input
     whose `meta["fixed"]` is true, such as a weight, keeps its address from call to call.
+
+    A piece of a dynamic graph has `sizes`: the symbols that it uses, each with an example's value.
+    It is called with their values after its tensors.
 
     A piece with an `operator` has no graph. It is the compiler's own kernel for that operator, for
     any shape, and is called as the operator is.
@@ -53,6 +68,7 @@ class Piece:
 
     graph: fx.Graph
     operator: Any = None
+    sizes: Mapping[Any, int] = field(default_factory=dict)
 
     @classmethod
     def cut_out(cls, nodes: Sequence[fx.Node]) -> tuple["Piece", list[fx.Node], list[fx.Node]]:
@@ -69,6 +85,10 @@ class Piece:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in outputs))
         return cls(graph), inputs, outputs
+
+    def with_sizes(self, examples: Mapping[Any, int]) -> "Piece":
+        used = symbolic.symbols_in(self.graph) if examples else set()
+        return Piece(self.graph, sizes={s: value for s, value in examples.items() if s in used})
 
     @staticmethod
     def is_operator(files: Files) -> bool:
@@ -88,21 +108,24 @@ class Piece:
             f"# a{index}: {spec}{', fixed' * (index in self.fixed_inputs)}\n"
             for index, spec in enumerate(self.inputs)
         )
-        return header + render(self.graph)
+        header += "".join(f"# {s}: may be negative\n" for s in self.sizes if not s.is_positive)
+        return header + render(self.graph, self.sizes)
 
     @cached_property
     def fixed_inputs(self) -> frozenset[int]:
         inputs = enumerate(self.graph.find_nodes(op="placeholder"))
         return frozenset(index for index, node in inputs if node.meta.get("fixed"))
 
-    def module(self) -> fx.GraphModule:
+    def copy_of_graph(self) -> fx.Graph:
         graph = fx.Graph()
         graph.output(graph.graph_copy(self.graph, {}))
-        return fx.GraphModule(torch.nn.Module(), graph)
+        return graph
 
-    def fake_inputs(self) -> list[torch.Tensor]:
-        with torch.inference_mode(False), private.fake_mode():
-            return [spec.empty() for spec in self.inputs]
+    def module(self, changed: fx.Graph | None = None) -> fx.GraphModule:
+        """For torch's compilers. Takes over `changed`, a copy that passes have worked on."""
+        graph = self.copy_of_graph() if changed is None else changed
+        symbolic.make_inputs_of(self.sizes, graph)
+        return fx.GraphModule(torch.nn.Module(), graph)
 
 
 class NewRefusalsError(Exception):
@@ -140,7 +163,10 @@ class Compiler(ABC):
 
     @abstractmethod
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
-        """Do the work that needs Python now, and return the rest as a job for another thread."""
+        """Do the work that needs Python now, and return the rest as a job for another thread.
+
+        What it assumes of a piece's `sizes` goes into the file `sizes.CONDITIONS`.
+        """
 
     def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
         """More pieces, numbered after these, which the program has been changed to call."""

@@ -2,22 +2,26 @@
 
 import keyword
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
 from graph_backend._errors import TraceError
-from graph_backend._torch_private import OpOverload
+from graph_backend._torch_private import OpOverload, size_source
+from graph_backend.compilers.sizes import is_symbolic
 
 _HEADER = "import math\nimport operator\n\nimport torch\n\n"
 # For an engine's own types of argument: from a value to the source that makes it.
 CONSTANT_WRITERS: dict[type, Callable[[Any], str]] = {}
 
 
-def render(graph: fx.Graph) -> str:
-    """A module that defines `forward`. Names follow position, so equal graphs give equal text."""
+def render(graph: fx.Graph, symbols: Iterable[Any] = ()) -> str:
+    """A module that defines `forward`. Names follow position, so equal graphs give equal text.
+
+    A dynamic graph's `symbols` are its last arguments.
+    """
     inputs = graph.find_nodes(op="placeholder")
     names = {node: f"a{index}" for index, node in enumerate(inputs)}
     last_user = {used: node for node in graph.nodes for used in node.all_input_nodes}
@@ -38,7 +42,8 @@ def render(graph: fx.Graph) -> str:
             done = (names[used] for used in node.all_input_nodes if last_user[used] is node)
             if dead := [name for name in done if name.startswith("v")]:
                 body.append(f"del {', '.join(dead)}")
-    signature = f"\ndef forward({', '.join(names[node] for node in inputs)}):\n"
+    parameters = [*(names[node] for node in inputs), *map(str, symbols)]
+    signature = f"\ndef forward({', '.join(parameters)}):\n"
     return _HEADER + "".join(constants) + signature + "".join(f"    {line}\n" for line in body)
 
 
@@ -69,6 +74,8 @@ def literal(value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
         return names[value]
     if value is None or type(value) in (bool, int, str):
         return repr(value)
+    if is_symbolic(value):
+        return size_source(value)
     if type(value) in CONSTANT_WRITERS:
         return CONSTANT_WRITERS[type(value)](value)
     if isinstance(value, float):

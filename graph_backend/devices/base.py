@@ -13,11 +13,12 @@ DummyRun = Callable[[int, int], object]  # runs the model on so many rows of so 
 class Device(Protocol):
     torch_device: torch.device
     block_size: int  # the default
+    max_num_batched_tokens: int  # the default
 
     def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
         """From the setting `dtype`."""
 
-    def kv_budget(self, settings: Settings, max_model_len: int, dummy_run: DummyRun) -> int:
+    def kv_budget(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
         """The bytes that the KV cache may take."""
 
     def synchronize(self) -> None:

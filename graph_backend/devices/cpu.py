@@ -32,12 +32,13 @@ _CGROUP_FILES = (
 class Cpu(Device):
     torch_device = torch.device("cpu")
     block_size = 16
+    max_num_batched_tokens = 512
 
     def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, "float32" if wanted == "auto" else wanted)
         return dtype
 
-    def kv_budget(self, settings: Settings, max_model_len: int, dummy_run: DummyRun) -> int:
+    def kv_budget(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
         return host_budget(settings.gpu_memory_utilization)
 
     def synchronize(self) -> None:

@@ -26,6 +26,7 @@ _GRAPH_ENGINE_BYTES = 512 * 2**20
 
 class Npu(Device):
     block_size = 128
+    max_num_batched_tokens = 2048
 
     def __init__(self, name: str) -> None:
         self._npu = torch_npu().npu
@@ -47,9 +48,9 @@ class Npu(Device):
         dtype: torch.dtype = getattr(torch, wanted)
         return dtype
 
-    def kv_budget(self, settings: Settings, max_model_len: int, dummy_run: DummyRun) -> int:
+    def kv_budget(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
         """The allowed share of the device, less what is taken and what steps will take."""
-        for_steps = self._peak(dummy_run, 1, max_model_len)
+        for_steps = self._peak(dummy_run, 1, prefill_tokens)
         decode = self._peak(dummy_run, settings.buckets()[-1], 1)
         if settings.graph_mode:
             # Graphs share their working memory, and keep it while a prefill runs.
@@ -71,7 +72,7 @@ class Npu(Device):
         except RuntimeError as error:
             raise SettingError(
                 f"a profiling run of {rows} x {length} tokens failed ({summary(error)}); "
-                "lower max_model_len or max_num_seqs"
+                "lower max_num_batched_tokens or max_num_seqs"
             ) from error
         return int(self._npu.max_memory_allocated() - before)
 

@@ -19,12 +19,13 @@ def trials() -> dict[str, list[dict[str, Any]]]:
     present = [kernel for kernel in KERNELS.values() if not absence(kernel)]
     cases = [Case(kernel, dtype, size) for kernel in present for dtype in dtypes for size in _SIZES]
     cases = [case for case in cases if not case.npu.limits(*case.sample("cpu"))]
-    faults = {"eager": list(map(eager_fault, cases))}
+    faults = {"eager": dict(zip(cases, map(eager_fault, cases), strict=True))}
+    cases = [case for case in cases if case.npu.in_graphs]
     for compiler in (GeCompiler("torchair", {}), AclGraphCompiler("npugraph_ex", {})):
-        faults[compiler.name] = compiler.prober().try_all(cases)
+        faults[compiler.name] = dict(zip(cases, compiler.prober().try_all(cases), strict=True))
     by_operator = defaultdict(list)
     for mode, found in faults.items():
-        for case, fault in zip(cases, found, strict=True):
+        for case, fault in found.items():
             trial = {"mode": mode, "dtype": str(case.dtype), "size": case.size, "fault": fault}
             by_operator[case.npu.vendor_operator].append(trial)
     return by_operator

@@ -16,6 +16,7 @@ from graph_backend._log import logger
 from graph_backend.diagnosis.finding import answer
 from graph_backend.graphs.rounding import mismatch_with
 from graph_backend.runner.engine import Engine
+from graph_backend.runner.steps import Chunk
 from graph_backend.settings import load, parse_options
 
 _LENGTH = 256
@@ -40,25 +41,26 @@ def start(folder: Path, compiler: str, device: str) -> dict[str, Any]:
     engine = Engine(load(parse_options(given)))
     engine.load()
     engine.prepare()
-    steps, width = engine.steps, engine.steps.table_width
+    serving, steps, width = engine.serving, engine.steps, engine.steps.table_width
     # Three padded rows that grow across the end of a block, which the start's own check does not.
     rows = [
         (start, list(range(row * width, (row + 1) * width)))
         for row, start in enumerate((3, 60, 126))
     ]
-    for start, blocks in rows:
-        steps.prefill(range(start), blocks)
     mismatches = []
+    inputs = steps.prefill_inputs([Chunk(range(start), 0, blocks) for start, blocks in rows])
+    if mismatch := mismatch_with(serving.prefill(*inputs), functools.partial(steps, *inputs)):
+        mismatches.append(f"the result of a prefill {mismatch}")
     for step in range(4):
         inputs = steps.decode_inputs([(step, start + step, blocks) for start, blocks in rows])
-        if mismatch := mismatch_with(engine.decode(*inputs), functools.partial(steps, *inputs)):
+        if mismatch := mismatch_with(serving.decode(*inputs), functools.partial(steps, *inputs)):
             mismatches.append(f"the result of decode step {step} {mismatch}")
     return {
-        "statuses": [graph.status for graph in engine.graphs],
+        "statuses": [graph.status for graph in (*engine.graphs, *engine.prefill_graphs)],
         "mismatches": mismatches,
         "warnings": [record.getMessage() for record in warnings.buffer],
         "graphs_ready_seconds": round(engine.seconds["graphs"], 3),
-        "graph_step_ms": _milliseconds(engine, functools.partial(engine.decode, *inputs)),
+        "graph_step_ms": _milliseconds(engine, functools.partial(serving.decode, *inputs)),
         "eager_step_ms": _milliseconds(engine, functools.partial(steps, *inputs)),
     }
 

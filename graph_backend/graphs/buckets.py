@@ -7,6 +7,7 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import devices
+from graph_backend.graphs.shapes import Shapes, TensorShape
 from graph_backend.graphs.spec import Call
 
 Axes = Sequence[Sequence[int]]
@@ -38,17 +39,58 @@ def describe_call(call: Call, axes: Axes | None = None) -> list[str]:
         if not isinstance(leaf, torch.Tensor):
             return repr(leaf)
         batch = next(dimensions, ())
-        shape = ", ".join("batch" if d in batch else str(n) for d, n in enumerate(leaf.shape))
-        place = leaf.device.type + devices.format_note(leaf)
-        return f"{str(leaf.dtype).removeprefix('torch.')}[{shape}] on {place}"
+        return _spelled(leaf, ["batch" if d in batch else n for d, n in enumerate(leaf.shape)])
 
-    return [*map(spell, call.leaves), *([] if call.tree is None else [repr(call.tree)])]
+    return [*map(spell, call.leaves), *_structure(call)]
 
 
-def data_shapes(call: Call) -> str:
+def describe_dynamic(call: Call, shapes: Shapes) -> list[str]:
+    """With the symbols in place of their values. A leaf that does not fit is given as it is."""
+
+    def spell(leaf: Any, shape: TensorShape | str | None) -> str:
+        if isinstance(shape, str):
+            return shape if type(leaf) is int else repr(leaf)
+        if shape is None or getattr(leaf, "ndim", None) != len(shape.sizes):
+            return _spelled(leaf, getattr(leaf, "shape", ()))
+        pairs = zip(shape.sizes, leaf.shape, strict=True)
+        text = _spelled(leaf, [size if isinstance(size, str) else given for size, given in pairs])
+        return text if shape.strides is None else f"{text} strides {list(shape.strides)}"
+
+    if len(call.leaves) != len(shapes.leaves):
+        return describe_call(call)
+    return [*map(spell, call.leaves, shapes.leaves), *_structure(call)]
+
+
+def data_shapes(call: Call, shapes: Shapes | None) -> str:
     """For listings. Dynamo passes a model's weights and buffers as arguments too."""
-    data = [tensor for tensor in call.tensors if not private.has_fixed_address(tensor)]
-    return " ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in data)
+    listed = []
+    for index, leaf in enumerate(call.leaves):
+        if isinstance(leaf, torch.Tensor) and not private.has_fixed_address(leaf):
+            shape = shapes and shapes.leaves[index]
+            sizes = shape.sizes if isinstance(shape, TensorShape) else leaf.shape
+            listed.append(_spelled(leaf, sizes).partition(" on ")[0])
+    return " ".join(listed)
+
+
+def _spelled(leaf: object, sizes: Sequence[object]) -> str:
+    if not isinstance(leaf, torch.Tensor):
+        return repr(leaf)
+    place = leaf.device.type + devices.format_note(leaf)
+    return f"{str(leaf.dtype).removeprefix('torch.')}[{', '.join(map(str, sizes))}] on {place}"
+
+
+def signature_text(call: Call, leaves: Sequence[str]) -> str:
+    """For messages: a description's leaves, each where the call has it."""
+
+    class Text(str):
+        __repr__ = str.__str__
+
+    args, kwargs = Call([*map(Text, leaves[: len(call.leaves)])], call.tree).arguments()
+    return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
+
+
+def _structure(call: Call) -> list[str]:
+    return [] if call.tree is None else [repr(call.tree)]
 
 
 def batch_axes(examples: Mapping[int, Call]) -> Axes | None:

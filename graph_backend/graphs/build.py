@@ -1,6 +1,7 @@
 """The steps from a trace to an entry. `pipeline.py` has their order."""
 
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from graph_backend.cache.manifest import (
     PieceRecord,
 )
 from graph_backend.compilers.base import NewRefusalsError, Piece
+from graph_backend.compilers.sizes import CONDITIONS
 from graph_backend.compilers.source import render
 from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
@@ -28,6 +30,7 @@ from graph_backend.graphs.padding.sizes import Padding
 from graph_backend.graphs.partition import partition, refused_calls, written_inputs
 from graph_backend.graphs.piece_pool import Job, PiecePool
 from graph_backend.graphs.rounding import TOLERANCES
+from graph_backend.graphs.shapes import predicate
 from graph_backend.graphs.specialize import graph_digest, specialize
 from graph_backend.graphs.trace import Trace
 from graph_backend.graphs.verify import Verifier
@@ -35,7 +38,7 @@ from graph_backend.graphs.verify import Verifier
 
 @dataclass
 class Program:
-    """One batch size's graph, as calls of pieces. `jobs` compile them."""
+    """One bucket's graph, as calls of pieces. `jobs` compile them."""
 
     batch_size: int
     trace: Trace
@@ -73,7 +76,7 @@ class Builder:
         self._require_repeatable(trace)
         graph = specialize(trace, size)
         self._compiler.rewrite(graph)
-        calls, pieces = partition(graph, self._compiler, self._spec)
+        calls, pieces = partition(graph, self._compiler, self._spec, trace.sizes)
         calling = CallingConvention(
             weights=trace.weights,
             written_inputs=written_inputs(graph),
@@ -83,6 +86,9 @@ class Builder:
             enters_autocast=trace.enters_autocast,
             between_graphs=refused_calls(graph, self._compiler),
             output_form=digest(repr(trace.output_tree)),
+            symbols=list(dynamic.shapes.symbols)
+            if (dynamic := self._spec.dynamic_of(size))
+            else [],
         )
         return Program(size, trace, calls, pieces, calling)
 
@@ -131,17 +137,29 @@ class Builder:
             for files in self._compiler.link(program.graph, [files for _, files in pieces]):
                 key = digest_json({name: digest(content) for name, content in files.items()})
                 pieces.append((key, files))
+            conditions = self._size_conditions(program, [files for _, files in pieces])
+            program.calling = program.calling.model_copy(update={"conditions": conditions})
             unchecked = self._entry(program, pieces, {}, None)
             graph = Graph(unchecked, self._compiler, self._lookup.device)
             output_tree = self._verifier.compare(graph)
+            lengths = [symbol.name for symbol in program.trace.sizes if symbol.is_positive]
+            conditions = conditions + self._verifier.compare_at_other_sizes(graph, lengths)
             padding = self._padding.decide(program.trace, graph)
-            program.calling = program.calling.model_copy(update=padding)
+            program.calling = program.calling.model_copy(update=padding | {"conditions": conditions})
             for index, function in graph.pieces.items():
                 key, files = pieces[index]
                 pieces[index] = key, {**files, **self._compiler.files_after_run(function)}
         entry = self._entry(program, pieces, *self._conditions(program))
         self._clock = time.monotonic()
         return entry, output_tree
+
+    def _size_conditions(self, program: Program, pieces: list[Files]) -> list[str]:
+        assumed = (files.get(CONDITIONS, b"").decode().splitlines() for files in pieces)
+        conditions = list(dict.fromkeys(itertools.chain(program.trace.holds_if, *assumed)))
+        dynamic = self._spec.dynamic_of(program.batch_size)
+        if dynamic and not predicate(dynamic.shapes.symbols, conditions)(*dynamic.sizes):
+            raise CompileError(f"a piece of {self._spec.label} was compiled for other sizes")
+        return conditions
 
     def _conditions(self, program: Program) -> tuple[dict[str, str], str | None]:
         """What a later start rechecks: the reads, or where they cannot tell all, the graph."""
@@ -170,9 +188,12 @@ class Builder:
         traced_graph: str | None,
     ) -> Entry:
         key = self._lookup.key(program.batch_size)
-        source = render(program.graph).encode()
+        dynamic = self._spec.dynamic_of(program.batch_size)
+        example = self._spec.example_of(program.batch_size)
+        source = render(program.graph, program.calling.symbols).encode()
         manifest = Manifest(
-            id=key.entry_id(reads, traced_graph),
+            kind=dynamic.kind if dynamic else "graph",
+            id=key.entry_id(reads, traced_graph, program.calling.conditions),
             key=key.digest,
             model=self._spec.label,
             batch_size=program.batch_size,
@@ -183,7 +204,7 @@ class Builder:
             ingredients=dict(key.ingredients),
             reads=reads,
             traced_graph=traced_graph,
-            inputs=buckets.data_shapes(self._spec.example(program.batch_size)),
+            inputs=buckets.data_shapes(example, dynamic.shapes if dynamic else None),
             settings=dict(self._spec.settings),
             calling=program.calling,
             program=Blob.of(source),

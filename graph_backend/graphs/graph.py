@@ -11,6 +11,7 @@ from graph_backend.cache.manifest import CallingConvention, Entry
 from graph_backend.compilers.base import Compiler, Function, Piece
 from graph_backend.compilers.source import execute
 from graph_backend.graphs import buckets
+from graph_backend.graphs.shapes import Sizes, predicate
 
 
 class Graph:
@@ -21,6 +22,7 @@ class Graph:
     ) -> None:
         self.manifest = entry.manifest
         self.calling: CallingConvention = entry.manifest.calling
+        self.holds_for = predicate(self.calling.symbols, self.calling.conditions)
         program = entry.program
         self.pieces: dict[int, Function] = {}
         for index, piece in enumerate(entry.manifest.pieces):
@@ -34,14 +36,16 @@ class Graph:
         first = len(self.calling.weights)
         self.written_arguments = [i - first for i in self.calling.written_inputs if i >= first]
 
-    def run(self, weights: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[Any]:
+    def run(
+        self, weights: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor], sizes: Sizes = ()
+    ) -> list[Any]:
         had_grad = torch.is_grad_enabled()
         private.set_grad_enabled(False)  # a tenth of the cost of torch.no_grad()
         try:
             if private.autocast_is_on():
                 with private.without_autocast():  # its casts are in the graph
-                    return list(self._forward(*weights, *tensors))
-            return list(self._forward(*weights, *tensors))
+                    return list(self._forward(*weights, *tensors, *sizes))
+            return list(self._forward(*weights, *tensors, *sizes))
         finally:
             private.set_grad_enabled(had_grad)
 
@@ -52,13 +56,14 @@ class Graph:
         axes: buckets.Axes,
         padding: torch.Tensor | None,
         rows: int,
+        sizes: Sizes = (),
     ) -> list[Any]:
         """Run on contiguous copies that are padded to the bucket. Outputs keep their padding."""
         fitted = [
             (tensor if padding is None else buckets.pad(tensor, dims, padding)).contiguous()
             for tensor, dims in zip(tensors, axes, strict=True)
         ]
-        outputs = self.run(weights, fitted)
+        outputs = self.run(weights, fitted, sizes)
         for index in self.written_arguments:
             if fitted[index] is not tensors[index]:
                 with torch.no_grad():

@@ -1,6 +1,7 @@
 """From entries to graphs that are ready to serve. Each is run once before it is trusted."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,7 @@ from graph_backend.cache.usage import Usage
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.lookup import GraphReport, Lookup, Status
-from graph_backend.graphs.spec import GraphSpec
+from graph_backend.graphs.spec import DYNAMIC, GraphSpec
 from graph_backend.graphs.verify import Verifier
 
 Progress = Callable[[GraphReport], None]
@@ -82,14 +83,14 @@ class Loader:
         return self._loaded
 
     def _missing(self) -> list[int]:
-        return [size for size in self._lookup.spec.batch_sizes if size not in self._loaded.graphs]
+        return [size for size in self._lookup.spec.buckets if size not in self._loaded.graphs]
 
     def _load(self, sizes: Sequence[int], *, compare_each: bool = False) -> list[int]:
         """Serve each entry that passes. Returns the sizes of those that failed."""
         failed: list[int] = []
         graphs: dict[int, Graph] = {}
         # Eager is quickest on few rows, but one row would not show how rows affect each other.
-        to_compare = sorted(sizes, key=lambda size: (size == 1, size))
+        to_compare = sorted(sizes, key=lambda size: (size <= 1, size))
         # Largest first, so that smaller graphs fit into the device memory that it has taken.
         for size in sorted(sizes, reverse=True):
             if found := self._lookup.find(size):
@@ -111,7 +112,7 @@ class Loader:
                 elif size <= to_compare[0]:
                     self._verifier.warm_up(graph)
             if size not in failed:
-                if graph.manifest.traced_graph:
+                if graph.manifest.traced_graph and size != DYNAMIC:
                     self._decide_padding(graph)
                 count("hits")
                 self._serve(graph, "hit")
@@ -142,6 +143,13 @@ class Loader:
                 f"{self._lookup.spec.label} is split into several graphs, which is slower: "
                 f"{graph.manifest.compiler} cannot take {'; '.join(calls)}"
             )
+        for condition in graph.calling.conditions:
+            if fixed := re.fullmatch(r"(\w+) == ([2-9]|\d\d+)", condition):
+                warn_once(
+                    f"{self._lookup.spec.label} takes the size {fixed[1]!r} as a plain number, as "
+                    "len(x) or range(n) does, so each value of it is compiled on its own; "
+                    "x.shape[0] and tensor operations would spare that"
+                )
         self._store.mark_used(graph.manifest, graph)
         self._loaded.graphs[size] = graph
         self._loaded.statuses[size] = status

@@ -11,7 +11,13 @@ import torch
 from graph_backend import _versions, devices
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
-from graph_backend.cache.explain import Explanation, batch_sizes_text, candidates, explain
+from graph_backend.cache.explain import (
+    Difference,
+    Explanation,
+    batch_sizes_text,
+    candidates,
+    explain,
+)
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
@@ -19,6 +25,7 @@ from graph_backend.compilers import choice
 from graph_backend.compilers.base import Compiler
 from graph_backend.graphs.key.ingredients import Keys
 from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.shapes import predicate
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.graphs.specialize import graph_digest
 from graph_backend.graphs.trace import Traces
@@ -41,13 +48,13 @@ class GraphReport:
 
 
 class Lookup:
-    """Runs no stored code."""
+    """Runs no stored code, apart from a dynamic graph's conditions."""
 
     def __init__(self, spec: GraphSpec, settings: Settings, store: GraphStore) -> None:
         _versions.warn_if_untested("torch", torch.__version__)
         self.spec, self.store, self._settings = spec, store, settings
         self.snapshot = ModelSnapshot(spec.model, spec.exemptions)
-        tensors = [*spec.example(spec.batch_sizes[0]).tensors, *self.snapshot.tensors.values()]
+        tensors = [*spec.example_of(spec.buckets[0]).tensors, *self.snapshot.tensors.values()]
         self.device = [*devices.accelerators(tensors), devices.CPU][0]
         self.traces = Traces(spec, self.snapshot, self.device.type)
         self.compilers = choice.candidates(settings, self.device.type)
@@ -69,7 +76,7 @@ class Lookup:
     def check(self) -> tuple[list[GraphReport], list[dict[str, Any]]]:
         """What a start would find, and the reason for each miss."""
         reports = []
-        for size in self.spec.batch_sizes:
+        for size in self.spec.buckets:
             if found := self.find(size):
                 reports.append(GraphReport.of(found[0].manifest, "hit"))
             else:
@@ -90,11 +97,17 @@ class Lookup:
                 where = batch_sizes_text(alike)
                 tell(f"miss for {self.spec.label} at {where}: {explained[alike[0]]}")
 
+    def _holds_for_sizes(self, manifest: Manifest) -> bool:
+        dynamic, calling = self.spec.dynamic_of(manifest.batch_size), manifest.calling
+        return not dynamic or predicate(calling.symbols, calling.conditions)(*dynamic.sizes)
+
     def _holds_by_reads(self, manifest: Manifest) -> bool:
+        if not self._holds_for_sizes(manifest):
+            return False
         return not manifest.traced_graph and not self.snapshot.differences(manifest.reads)
 
     def _holds_by_trace(self, manifest: Manifest) -> bool:
-        if not manifest.traced_graph:
+        if not (manifest.traced_graph and self._holds_for_sizes(manifest)):
             return False
         size = manifest.batch_size
         if graph_digest(self.traces.for_size(size), size) == manifest.traced_graph:
@@ -105,9 +118,15 @@ class Lookup:
     def _explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
         """`limit` bounds the number of entries that are compared."""
         manifests = [m for m in candidates(self.store.layouts, limit) if isinstance(m, Manifest)]
-        return {
-            size: explain(
-                self.key(size).ingredients, self.spec.settings, manifests, self.snapshot.differences
-            )
-            for size in sizes
-        }
+        return {size: self._explain_one(size, manifests) for size in sizes}
+
+    def _explain_one(self, size: int, manifests: Sequence[Manifest]) -> Explanation:
+        ingredients = self.key(size).ingredients
+        why = explain(ingredients, self.spec.settings, manifests, self.snapshot.differences)
+        nearest, dynamic = why.nearest, self.spec.dynamic_of(size)
+        if dynamic and isinstance(nearest, Manifest) and not why.differences:
+            symbols = dynamic.shapes.symbols
+            for condition in nearest.calling.conditions:
+                if not predicate(symbols, [condition])(*dynamic.sizes):
+                    return Explanation(nearest, [Difference(condition, "true", "false")])
+        return why

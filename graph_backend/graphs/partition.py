@@ -7,7 +7,7 @@ A compiler of whole graphs also takes those operators, and the writes to a model
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -20,8 +20,13 @@ from graph_backend.graphs.spec import GraphSpec
 from graph_backend.kernels.library import KERNELS
 
 
-def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> tuple[fx.Graph, list[Piece]]:
-    """A graph that calls `piece_0`, `piece_1`, ..., and those distinct pieces."""
+def partition(
+    graph: fx.Graph, compiler: Compiler, spec: GraphSpec, sizes: Mapping[Any, int]
+) -> tuple[fx.Graph, list[Piece]]:
+    """A graph that calls `piece_0`, `piece_1`, ..., and those distinct pieces.
+
+    `sizes` are a dynamic graph's symbols, with their values in the example.
+    """
     operations = [node for node in graph.nodes if node.op == "call_function"]
     eager = _eager_nodes(graph, operations, compiler, spec.opaque_namespace)
     program = fx.Graph()
@@ -34,7 +39,7 @@ def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> tuple[fx.
     def call(piece: Piece, arguments: Any) -> fx.Node:
         index, _ = pieces.setdefault(piece.source, (len(pieces), piece))
         given = fx.map_arg(tuple(arguments), values.__getitem__)
-        return program.create_node("call_module", f"piece_{index}", given)
+        return program.create_node("call_module", f"piece_{index}", (*given, *piece.sizes))
 
     for is_eager, run in groupby(operations, eager.__contains__):
         nodes = list(run)
@@ -47,7 +52,7 @@ def partition(graph: fx.Graph, compiler: Compiler, spec: GraphSpec) -> tuple[fx.
             continue
         piece, inputs, outputs = Piece.cut_out(nodes)
         if outputs or any(map(private.written_arguments, nodes)):
-            results = call(piece, inputs)
+            results = call(piece.with_sizes(sizes), inputs)
             for position, node in enumerate(outputs):
                 values[node] = program.call_function(operator.getitem, (results, position))
     for extra in (Piece(fx.Graph(), kernel) for kernel in spec.kernels):

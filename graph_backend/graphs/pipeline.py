@@ -2,6 +2,7 @@
 
 from graph_backend import devices
 from graph_backend._errors import CacheMissError
+from graph_backend.cache.explain import batch_sizes_text
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.loading import LoadedGraphs, Loader, Progress
 from graph_backend.graphs.lookup import Lookup
@@ -12,7 +13,7 @@ from graph_backend.settings import Settings
 def load_or_build(
     spec: GraphSpec, settings: Settings, store: GraphStore, progress: Progress | None = None
 ) -> LoadedGraphs:
-    """One graph for each batch size: from the cache where it is, and into it first where not."""
+    """One graph for each bucket: from the cache where it is, and into it first where not."""
     lookup = Lookup(spec, settings, store)  # makes each size's key, with no trace
     with devices.selected(lookup.device):
         return _load_or_build(lookup, Loader(lookup, progress), settings)
@@ -26,7 +27,7 @@ def _load_or_build(lookup: Lookup, loader: Loader, settings: Settings) -> Loaded
     if settings.no_compile:
         lookup.report_misses(missing)
         raise CacheMissError(
-            f"{spec.label} has no cached graph for batch sizes {missing}, and compiling is "
+            f"{spec.label} has no cached graph for {batch_sizes_text(missing)}, and compiling is "
             "ruled out; run `graph-cache warm` with the same settings"
         )
 

@@ -11,9 +11,11 @@ import torch
 from graph_backend._errors import InputError
 from graph_backend._torch_private import has_operator_overrides, pytree
 from graph_backend.graphs.key.exemptions import Exemption
+from graph_backend.graphs.shapes import Shapes, Sizes, TensorShape
 
+DYNAMIC = 0  # the batch size under which a dynamic graph is kept and listed
 _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
-_LEAVES = (torch.Tensor, *_SCALARS)
+_LEAVES = (torch.Tensor, torch.SymInt, *_SCALARS)
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,34 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 @dataclass(frozen=True)
+class Dynamic:
+    """A graph for any `shapes`. The one that is wanted holds for `sizes`, and is traced there.
+
+    With `trials`, `example` takes any sizes. A new graph is then also compared with eager at those
+    of them that it holds for, and with each length at 1.
+    """
+
+    shapes: Shapes
+    sizes: Sizes
+    example: Callable[[Sizes], Call]
+    trials: Sequence[Sizes] = ()
+    kind: str = "dynamic_graph"
+
+    @property
+    def axes(self) -> list[list[int]]:
+        """The open dimensions of each tensor whose layout is ours to choose."""
+        tensors = (leaf for leaf in self.shapes.leaves if isinstance(leaf, TensorShape))
+        return [
+            [at for at, size in enumerate(sizes) if isinstance(size, str) and strides is None]
+            for sizes, strides in tensors
+        ]
+
+
+@dataclass(frozen=True)
 class GraphSpec:
     """What to compile: a model, and example calls of it for each batch size.
 
+    `dynamic` asks for one more graph, which is not for one batch size.
     `axes` holds each tensor argument's batch dimensions, or is None if sizes cannot be padded.
     `scratch` narrows a tensor that the model writes to the part that the examples touch.
     `validate` is called before the first trace, and raises if the model must not be served.
@@ -83,8 +110,8 @@ class GraphSpec:
 
     model: Callable[..., Any]
     label: str
-    batch_sizes: Sequence[int]
-    example: Callable[[int], Call]
+    batch_sizes: Sequence[int] = ()
+    example: Callable[[int], Call] = lambda size: Call(())
     axes: Sequence[Sequence[int]] | None = None
     ingredients: Mapping[str, str] = field(default_factory=dict)
     kv_plan: str | None = None
@@ -97,3 +124,15 @@ class GraphSpec:
     is_generated: bool = False
     unseen: Sequence[str] = ()
     settings: Mapping[str, str] = field(default_factory=dict)
+    dynamic: Dynamic | None = None
+
+    @property
+    def buckets(self) -> list[int]:
+        return [*self.batch_sizes, *([DYNAMIC] if self.dynamic else [])]
+
+    def dynamic_of(self, bucket: int) -> Dynamic | None:
+        return self.dynamic if bucket == DYNAMIC else None
+
+    def example_of(self, bucket: int) -> Call:
+        dynamic = self.dynamic_of(bucket)
+        return dynamic.example(dynamic.sizes) if dynamic else self.example(bucket)

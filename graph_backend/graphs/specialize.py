@@ -1,9 +1,10 @@
-"""From a symbolic trace to the graph for one batch size.
+"""From a symbolic trace to the graph for one batch size, or to a dynamic graph.
 
 Each node gets `meta["spec"]` (see Piece), `meta["storages"]`, the memory that its tensors live
-in, and `meta["static"]`, which is false where a size or a number is known only at run time.
+in, and `meta["static"]`, which is false where a size or a number is known only once it has run.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,18 +21,22 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Sizes:
-    def __init__(self, symbol: Any, batch_size: int) -> None:
-        self._values = {} if symbol is None else {symbol: batch_size}
+    def __init__(self, values: Mapping[Any, Any]) -> None:
+        self._values, self._symbols = values, set(values.values())
         self._known: dict[Any, Any] = {}
 
     def number(self, value: Any) -> Any:
-        """None if it depends on a tensor's values."""
+        """None if it depends on a tensor's values, or varies and is no size."""
         if not isinstance(value, _SYMBOLIC):
             return value
         key = (value.node.expr, value.node.pytype)
         if key not in self._known:
             result = value.node.expr.subs(self._values)
-            self._known[key] = None if result.free_symbols else value.node.pytype(result)
+            if not result.free_symbols:
+                self._known[key] = value.node.pytype(result)
+            else:
+                is_size = value.node.pytype is int and result.free_symbols <= self._symbols
+                self._known[key] = result if is_size else None
         return self._known[key]
 
     def spec(self, tensor: torch.Tensor) -> TensorSpec | None:
@@ -40,14 +45,20 @@ class _Sizes:
         if None in shape or None in stride:
             return None
         # The stride of a dimension of one means nothing, and must not tell equal pieces apart.
-        stride = tuple(step if size > 1 else 1 for size, step in zip(shape, stride, strict=True))
+        stride = tuple(
+            1 if size in (0, 1) else step for size, step in zip(shape, stride, strict=True)
+        )
         return TensorSpec(shape, stride, tensor.dtype, tensor.device.type)
 
 
 def specialize(trace: Trace, batch_size: int) -> fx.Graph:
-    sizes = _Sizes(trace.symbol, batch_size)
+    sizes = _Sizes(trace.named if trace.symbol is None else {trace.symbol: batch_size})
     graph = fx.Graph()
-    copies: dict[fx.Node, Any] = {}
+    copies: dict[fx.Node, Any] = {
+        node: sizes.number(node.meta["val"])
+        for node in trace.module.graph.find_nodes(op="placeholder")
+        if isinstance(node.meta.get("val"), torch.SymInt)
+    }
     rest = (node for node in trace.module.graph.nodes if node.op != "placeholder")
     for node in (*trace.inputs, *rest):
         value: Any = node.meta.get("val")
@@ -71,7 +82,7 @@ def graph_digest(trace: Trace, batch_size: int) -> str:
     graph = specialize(trace, batch_size)
     inputs = [(str(n.meta["spec"]), n.meta["fixed"]) for n in graph.find_nodes(op="placeholder")]
     calling = trace.weights, trace.written_attributes, trace.reads_strides, trace.enters_autocast
-    return digest_json([render(graph), inputs, repr(trace.output_tree), calling])
+    return digest_json([render(graph), inputs, repr(trace.output_tree), calling, *trace.holds_if])
 
 
 def _constant(module: fx.GraphModule, node: fx.Node) -> Any:

@@ -19,10 +19,12 @@ from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
 from graph_backend.graphs import npu_tracing
 from graph_backend.graphs.effects import Effects
+from graph_backend.graphs.fake_inputs import FakeInputs
 from graph_backend.graphs.key import ingredients, origin
 from graph_backend.graphs.key.reads import ReadRecorder, model_line
 from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.spec import Call, GraphSpec, is_plain
+from graph_backend.graphs.shapes import predicate
+from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec, is_plain
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,13 @@ class Trace:
     written_attributes: list[str]
     reads_strides: bool
     enters_autocast: bool
+    # Of a dynamic trace:
+    sizes: dict[Any, int]  # each symbol that was left open, with its value in the example
+    named: dict[Any, Any]  # from the tracer's symbols to those
+    holds_if: list[str]  # its conditions, as Python
 
     def holds_for(self, batch_size: int) -> bool:
-        if self.symbol is None:
+        if self.symbol is None or batch_size == DYNAMIC:
             return batch_size == self.batch_size
         return all(condition.subs(self.symbol, batch_size) for condition in self.conditions)
 
@@ -90,10 +96,14 @@ class Traces:
     def again(self, batch_size: int) -> Trace:
         count("traces")
         given = self._spec, self._snapshot, self._device, batch_size
-        if self._spec.axes and batch_size > 1:
+        dynamic = self._spec.dynamic_of(batch_size)
+        if dynamic or (self._spec.axes and batch_size > 1):
             modes = ingredients.modes(self._device)
             try:
-                return _trace(*given, symbolic=True)
+                trace = _trace(*given, symbolic=True)
+                # It does not hold for its own example if some size in it is 0, or a squeezed 1.
+                if not dynamic or predicate(dynamic.shapes.symbols, trace.holds_if)(*dynamic.sizes):
+                    return trace
             except TraceError as error:
                 # Some code, more so in older torch, takes only a plain number as a size. Our own
                 # refusals stand: a second trace might not see an effect that the first has had.
@@ -110,14 +120,14 @@ class Traces:
 def _trace(
     spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int, *, symbolic: bool
 ) -> Trace:
-    example = spec.example(batch_size)
+    example = spec.example_of(batch_size)
     tracer, recorder, effects = private.FakeTracer(), ReadRecorder(snapshot), Effects(device)
     weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
     output_trees = []
     before = snapshot.again().facts
 
-    def forward(*tensors: torch.Tensor) -> list[Any]:
-        call = example.with_tensors(tensors)
+    def forward(*given: Any) -> list[Any]:
+        call = inputs.call(given)
         args, kwargs = call.arguments()
         modes = ingredients.modes(device)
         with weights, recorder.recording():
@@ -139,13 +149,11 @@ def _trace(
             snapshot.preserved() as written,
             tracer.active(),
         ):
-            batch = tracer.symbol(batch_size) if symbolic else None
-            axes = spec.axes or [()] * len(example.tensors)
-            fakes = [_fake(*pair, batch) for pair in zip(example.tensors, axes, strict=True)]
+            inputs = FakeInputs(tracer, spec, batch_size, example, symbolic=symbolic)
             if device == "npu":
-                module = npu_tracing.record(tracer, forward, fakes)
+                module = npu_tracing.record(tracer, forward, inputs.values)
             else:
-                module = tracer.record(forward, fakes)
+                module = tracer.record(forward, inputs.values)
     except GraphError:
         raise
     except Exception as error:
@@ -158,7 +166,7 @@ def _trace(
     values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     devices.require_one(devices.accelerators(tensors), spec.label)
-    arguments = module.graph.find_nodes(op="placeholder")[: len(fakes)]
+    arguments = module.graph.find_nodes(op="placeholder")[: len(example.tensors)]
     used = {path: node for path, node in weights.nodes.items() if node.users}
     for node, tensor in zip(arguments, example.tensors, strict=True):
         node.meta["fixed"] = private.has_fixed_address(tensor)
@@ -175,7 +183,7 @@ def _trace(
         weights=list(used),
         output_tree=output_trees[0],
         batch_size=batch_size,
-        symbol=None if batch is None or batch.node.expr.is_number else batch.node.expr,
+        symbol=inputs.batch_symbol,
         conditions=tracer.conditions(),
         branches=recorder.branches,
         reads={name: after.reading(name).value for name in recorder.reads},
@@ -183,6 +191,9 @@ def _trace(
         written_attributes=sorted(written),
         reads_strides=effects.reads_strides(writes_arguments=_writes_to(arguments, module.graph)),
         enters_autocast=effects.enters_autocast,
+        sizes=inputs.sizes,
+        named=inputs.symbols.by_traced,
+        holds_if=inputs.conditions(module.graph, recorder.branches),
     )
 
 
@@ -204,17 +215,16 @@ def _writes_to(arguments: Sequence[fx.Node], graph: fx.Graph) -> bool:
 
 def _storable(result: Any) -> Any:
     if not isinstance(result, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool):
-        literal(result)
+        try:
+            literal(result)
+        except TraceError:
+            kind = type(result).__name__
+            fix = "return its tensors in its place"
+            fix = "pass use_cache=False, or set it in the config" if "Cache" in kind else fix
+            raise TraceError(
+                f"the model returns a {kind}, which cannot be stored in a graph; {fix}"
+            ) from None
     return result
-
-
-def _fake(like: torch.Tensor, axes: Sequence[int], batch: torch.SymInt | None) -> torch.Tensor:
-    with private.without_function_modes():
-        shape, stride, dtype, device = like.shape, like.stride(), like.dtype, like.device
-    if batch is None or not axes:
-        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
-    sizes = [batch if axis in axes else size for axis, size in enumerate(shape)]
-    return torch.empty(sizes, dtype=dtype, device=device)
 
 
 class _WeightsAsInputs(TorchFunctionMode):

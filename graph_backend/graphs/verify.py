@@ -1,5 +1,8 @@
 """Comparing a graph with the model itself, leaving weights, caches and random state untouched."""
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +16,7 @@ from graph_backend.graphs import buckets
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.rounding import first_mismatch, is_half
+from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import Call, GraphSpec
 
 Forward = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # weights, arguments
@@ -36,19 +40,50 @@ class Verifier:
 
     def warm_up(self, graph: Graph) -> None:
         """Run it once, so that a graph that raises does so now and not while serving."""
-        self.run(graph, self.example(graph), graph.run)
+        sizes = self._sizes(graph)
+        self.run(graph, self.example(graph), functools.partial(graph.run, sizes=sizes))
 
-    def compare(self, graph: Graph) -> Any:
+    def compare(self, graph: Graph, sizes: Sizes = ()) -> Any:
         """Raises if the graph is wrong. Returns the structure of the model's result."""
-        call = self.example(graph)
+        sizes = sizes or self._sizes(graph)
+        call = self.example(graph, sizes)
         expected = self._eager(graph, call)
-        got = self.run(graph, call, graph.run)
+        got = self.run(graph, call, functools.partial(graph.run, sizes=sizes))
         if difference := self._difference(got, expected, graph, call):
+            named = zip(graph.calling.symbols, sizes, strict=True)
+            where = ", ".join(f"{symbol} {size}" for symbol, size in named)
             raise CompileError(
-                f"the graph for batch size {graph.manifest.batch_size} disagrees with eager "
-                f"({difference}); {_advice(graph)}"
+                f"the graph for {where or f'batch size {graph.manifest.batch_size}'} disagrees "
+                f"with eager ({difference}); {_advice(graph)}"
             )
         return expected.tree
+
+    def compare_at_other_sizes(self, graph: Graph, lengths: Sequence[str]) -> list[str]:
+        """Of a dynamic graph. Returns conditions against each way for these `lengths` to be 1
+        that it is not shown to be right for."""
+        dynamic = self._spec.dynamic_of(graph.manifest.batch_size)
+        if dynamic is None or not dynamic.trials:
+            return [f"{symbol} > 1" for symbol in lengths]
+        for sizes in dynamic.trials:
+            if min(sizes) > 1 and graph.holds_for(*sizes):
+                with contextlib.suppress(InputError):  # the model itself refuses these
+                    self.compare(graph, sizes)
+        conditions = []
+        for count in range(1, len(lengths) + 1):
+            for ones in itertools.combinations(lengths, count):
+                pairs = zip(dynamic.shapes.symbols, dynamic.sizes, strict=True)
+                if not self._agrees(graph, tuple(1 if s in ones else size for s, size in pairs)):
+                    others = (f"{s} > 1" if s in ones else f"{s} == 1" for s in lengths)
+                    conditions.append(" or ".join(others))
+        return conditions
+
+    def _agrees(self, graph: Graph, sizes: Sizes) -> bool:
+        try:
+            return graph.holds_for(*sizes) and self.compare(graph, sizes) is not None
+        except Exception as error:
+            if is_out_of_resources(error):
+                raise
+            return False
 
     def pads_like_eager(self, graph: Graph, rows: int, output_axes: buckets.Axes) -> bool:
         full = self.example(graph)
@@ -73,10 +108,13 @@ class Verifier:
         unrounded = self._eager_padded(graph, call, padding, rows, output_axes)
         return not self._difference(unrounded, expected, graph, call)
 
-    def example(self, graph: Graph) -> Call:
+    def example(self, graph: Graph, sizes: Sizes = ()) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
-        call = self._spec.example(graph.manifest.batch_size)
-        if not self.axes:
+        if dynamic := self._spec.dynamic_of(graph.manifest.batch_size):
+            call, all_axes = dynamic.example(sizes or dynamic.sizes), dynamic.axes
+        else:
+            call, all_axes = self._spec.example(graph.manifest.batch_size), list(self.axes)
+        if not all_axes:
             return call
         generator = torch.Generator().manual_seed(0)
 
@@ -86,7 +124,7 @@ class Verifier:
             noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
             return torch.where(tensor == 0, noise, tensor.detach() * (1 - noise / 2))
 
-        return call.with_tensors(list(map(varied, call.tensors, self.axes)))
+        return call.with_tensors(list(map(varied, call.tensors, all_axes)))
 
     def run(self, graph: Graph, call: Call, forward: Forward) -> Outcome:
         """Runs `forward` in the graph's place, and undoes its writes."""
@@ -106,6 +144,10 @@ class Verifier:
             finally:
                 for tensor, saved in zip(written, before, strict=True):
                     tensor.copy_(saved)
+
+    def _sizes(self, graph: Graph) -> Sizes:
+        dynamic = self._spec.dynamic_of(graph.manifest.batch_size)
+        return dynamic.sizes if dynamic else ()
 
     def _difference(self, got: Outcome, expected: Outcome, graph: Graph, call: Call) -> str | None:
         count = len(got.outputs)

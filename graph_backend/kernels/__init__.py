@@ -6,6 +6,7 @@ from graph_backend.kernels.expert_linear import expert_linear
 from graph_backend.kernels.kv_write import paged_kv_write
 from graph_backend.kernels.linear import linear
 from graph_backend.kernels.paged_attention import paged_attention
+from graph_backend.kernels.prefill_attention import prefill_attention
 from graph_backend.kernels.rms_norm import rms_norm
 from graph_backend.kernels.rotary import rotary
 from graph_backend.kernels.swiglu import swiglu
@@ -17,6 +18,7 @@ __all__ = [
     "linear",
     "paged_attention",
     "paged_kv_write",
+    "prefill_attention",
     "rms_norm",
     "rotary",
     "swiglu",

@@ -33,6 +33,7 @@ class NpuKernel:
     limits: Callable[..., str | None]
     sample: Callable[[Callable[..., torch.Tensor], int], Sequence[Any]]
     ge_limits: Callable[..., str | None] = lambda *arguments: None
+    in_graphs: bool = True  # otherwise it runs between them
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Kernel:
             absence(self)
             or self.npu.limits(*arguments)
             or (in_ge and self.npu.ge_limits(*arguments))
-            or fault(Case(self, arguments[0].dtype, arguments[0].shape[-1]))
+            or fault(Case(self, arguments[0].dtype, int(arguments[0].shape[-1])))
         )
         if reason:
             tell(f"using the slower reference kernel for {self.name}: {reason}")

@@ -108,7 +108,7 @@ def on_npu(
     return output.view(batch, heads, size)
 
 
-def _limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> str | None:
+def npu_limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> str | None:
     _, heads, size = query.shape
     _, block_size, width = key_cache.shape
     limits = {
@@ -130,7 +130,7 @@ paged_attention = define(
     NpuKernel(
         "npu_fused_infer_attention_score",
         run=on_npu,
-        limits=_limits,
+        limits=npu_limits,
         sample=lambda random, size: (
             *(random(2, 4, size), random(2, 128, 2 * size), random(2, 128, 2 * size)),
             *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20]), 0.1),

@@ -1,6 +1,7 @@
 """Which models the runner can serve, and up to what length. The others are refused at start-up."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -86,8 +87,8 @@ def _stopping_at(layer: torch.nn.Module | None) -> Iterator[None]:
 
 
 @torch.no_grad()
-def dummy_run(model: Any, rows: int, length: int) -> None:
-    positions = torch.arange(length, device=model.device).repeat(rows, 1)
+def dummy_run(model: Any, max_model_len: int, rows: int, length: int) -> None:
+    positions = (torch.arange(length) % max_model_len).to(model.device).repeat(rows, 1)
     last_logits(model, positions * 0, positions, attention.Probe())
 
 
@@ -99,17 +100,30 @@ def any_token(vocabulary: int, index: Any) -> Any:
 def last_logits(
     model: Any, token_ids: torch.Tensor, positions: torch.Tensor, paged: attention.Pass
 ) -> torch.Tensor:
-    output = model(
+    return logits(model, token_ids, positions, paged, logits_to_keep=1)[:, -1]
+
+
+def logits(
+    model: Any,
+    token_ids: torch.Tensor,
+    positions: torch.Tensor,
+    paged: attention.Pass,
+    **keywords: Any,
+) -> torch.Tensor:
+    output: torch.Tensor = model(
         input_ids=token_ids,
         position_ids=positions,
         # Without one, transformers looks for packed sequences in the positions.
         attention_mask=torch.ones_like(token_ids, dtype=torch.bool),
         use_cache=False,
-        logits_to_keep=1,
         paged=paged,
-    )
-    logits: torch.Tensor = output.logits[:, -1]
-    return logits
+        **keywords,
+    ).logits
+    return output
+
+
+def takes_logits_to_keep(model: Any) -> bool:
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
 
 
 @contextlib.contextmanager

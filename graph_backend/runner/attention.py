@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from graph_backend._errors import ModelError
-from graph_backend.kernels import paged_attention, paged_kv_write
+from graph_backend.kernels import paged_attention, paged_kv_write, prefill_attention
 
 IMPLEMENTATION = "ascend_graph_paged"
 PROBE_TOKENS = 4
@@ -78,18 +78,28 @@ class Probe(Pass):
 
 
 class Prefill(Pass):
-    """One whole prompt."""
+    """Parts of several prompts, packed into one row of the batch."""
 
-    def __init__(self, caches: Sequence[LayerCache], slot_mapping: Tensor) -> None:
+    def __init__(
+        self,
+        caches: Sequence[LayerCache],
+        slot_mapping: Tensor,
+        block_tables: Tensor,
+        seq_lens: Tensor,
+        query_ends: Tensor,
+    ) -> None:
         super().__init__()
         self._caches, self._slot_mapping = caches, slot_mapping
+        self._sequences = block_tables, seq_lens, query_ends
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     ) -> Tensor:
-        rows = key[0].transpose(0, 1), value[0].transpose(0, 1)
-        paged_kv_write(*rows, *self._caches[self.layers], self._slot_mapping)
-        return _causal_attention(query, key, value, scale, window)
+        cache = self._caches[self.layers]
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        paged_kv_write(key, value, *cache, self._slot_mapping)
+        output: Tensor = prefill_attention(query, *cache, *self._sequences, scale, window)
+        return output[None]
 
 
 class Decode(Pass):

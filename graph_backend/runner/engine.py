@@ -1,32 +1,32 @@
-"""The runner's start, stage by stage, and its serving loop."""
+"""The runner's start, stage by stage."""
 
 import functools
-import itertools
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from graph_backend import devices, kv_sizing
 from graph_backend._errors import InputError
-from graph_backend._log import tell
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.dynamic import DynamicGraphSet
 from graph_backend.graphs.loading import Progress
 from graph_backend.graphs.lookup import GraphReport, Lookup
 from graph_backend.graphs.pipeline import load_or_build
-from graph_backend.graphs.spec import Call, GraphSpec
+from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec
 from graph_backend.runner import architecture
-from graph_backend.runner.batching import Batch, Request
+from graph_backend.runner.batching import Scheduler
 from graph_backend.runner.checkpoint import Checkpoint, Prompt
+from graph_backend.runner.dummy_runs import DummyRuns
 from graph_backend.runner.kv_cache import KVLayout
+from graph_backend.runner.reply import Reply
 from graph_backend.runner.request import Completion, Sampling
-from graph_backend.runner.sampling import Sampler
-from graph_backend.runner.steps import DummyRuns, Steps
-from graph_backend.settings import Settings, from_variable
+from graph_backend.runner.serving import Serving
+from graph_backend.runner.steps import Steps
+from graph_backend.settings import Settings
 
 
 class Engine:
@@ -35,25 +35,27 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         kv_sizing.tolerance_bytes()  # a bad value is refused before any weight is read
         self.device = devices.choose(settings.device)
-        self.checkpoint = Checkpoint(settings.model)
+        self.checkpoint = Checkpoint(settings.model, settings.revision)
         self.settings = settings.model_copy(update={"model": self.checkpoint.name})
         self.batch_sizes = settings.buckets()
         self.max_rows = self.batch_sizes[-1]
         architecture.require_attention_only(self.checkpoint.config, self.checkpoint.name)
         config = self.checkpoint.text_config
         self.max_model_len = architecture.max_model_len(config, settings.max_model_len)
+        wanted = settings.max_num_batched_tokens or self.device.max_num_batched_tokens
+        self.max_prefill_tokens = min(wanted, self.max_rows * (self.max_model_len - 1))
         self.graphs: list[GraphReport] = []
+        self.prefill_graphs: list[GraphReport] = []
         self.seconds = {"weights": 0.0, "graphs": 0.0}
-        self.step_counts = {"graph": 0, "eager": 0}
-        self._lock = threading.Lock()
-        self._observing = from_variable("log_step_times")
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
         encoded = []
-        for number, prompt in enumerate(prompts, 1):
+        for number, given in enumerate(prompts, 1):
+            templated = self.checkpoint.templated(given, chat=chat)
+            prompt = given if templated is None else templated
             if self.checkpoint.is_far_over(prompt, self.max_model_len):
                 raise self._too_long(number, f"over {2 * self.max_model_len}")
-            tokens = self.checkpoint.encode(prompt, chat=chat)
+            tokens = self.checkpoint.encode(prompt, add_special_tokens=templated is None)
             if not tokens:
                 raise InputError(f"prompt {number} is empty; give it at least one token")
             if len(tokens) >= self.max_model_len:
@@ -82,10 +84,12 @@ class Engine:
         layout = KVLayout(self._probe.shapes, block_size, dtype)
         self._store = GraphStore.of(settings, writable=writable)
         self.kv_cache = self._size_kv_cache(model, layout)
-        caches = layout.allocate(self.kv_cache.plan.num_blocks, self.device.torch_device)
+        num_blocks = self.kv_cache.plan.num_blocks
+        caches = layout.allocate(num_blocks, self.device.torch_device)
         self.steps = Steps(model, caches, self.max_model_len)
         self._dummy_runs = DummyRuns(self.steps, name, self.max_model_len)
-        self.decode: Callable[..., torch.Tensor] = self.steps
+        scheduler = Scheduler(self.max_rows, self.max_prefill_tokens, num_blocks, block_size)
+        self.serving = Serving(self.steps, scheduler, self.device)
         stops = getattr(model.generation_config, "eos_token_id", None)
         self._end_tokens = frozenset([stops] if isinstance(stops, int) else stops or ())
 
@@ -96,20 +100,45 @@ class Engine:
             self._dummy_runs.require_stock_result()
             return
         self._dummy_runs.fill_scratch(self._probe.samples)
-        self.loaded = load_or_build(self._spec(), self.settings, self._store, progress)
-        graphs = GraphSet(self.loaded, watch="nothing")
+        load = functools.partial(load_or_build, settings=self.settings, store=self._store)
+        self.loaded = load(self._spec(), progress=progress)
+        decode = GraphSet(self.loaded, watch="nothing")
         for rows in range(1, self.max_rows):
             with architecture.refusing(self.checkpoint.name):
-                graphs.bucket_for(rows)
+                decode.bucket_for(rows)
+        prefill = DynamicGraphSet(self.loaded, load, {}, watch="nothing")
+        for sizes in self._extreme_prefills():
+            prefill.cover(sizes)
         self._store.record(self.kv_cache.plan)
-        self.decode = graphs
-        self.graphs = self.loaded.reports
+        self.serving.decode, self.serving.prefill = decode, prefill
+        self.graphs = [each for each in self.loaded.reports if each.batch_size != DYNAMIC]
+        self.prefill_graphs = prefill.reports
         self.seconds["graphs"] = time.perf_counter() - self._weights_ready
 
     def check(self) -> list[dict[str, Any]]:
         """Find out what `prepare` would load. Returns the reason for each miss."""
-        self.graphs, misses = Lookup(self._spec(), self.settings, self._store).check()
+        reports, misses = Lookup(self._spec(), self.settings, self._store).check()
+        self.graphs = [each for each in reports if each.batch_size != DYNAMIC]
+        self.prefill_graphs = [each for each in reports if each.batch_size == DYNAMIC]
         return misses
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], samplings: Sequence[Sampling]
+    ) -> list[Completion]:
+        return self.serving.generate(list(map(self._reply, prompts, samplings)))
+
+    def stream(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[Completion]:
+        return self.serving.stream(self._reply(prompt, sampling))
+
+    def _reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
+        return Reply(prompt, sampling, self.checkpoint, self._end_tokens, self.max_model_len)
+
+    def _extreme_prefills(self) -> list[tuple[int, int]]:
+        """As tokens and sequences. A model or an operator's limit may need another graph there."""
+        tokens = self.max_prefill_tokens
+        sequences = min(self.max_rows, tokens)
+        longest = min(tokens, self.max_model_len - 1)
+        return [(tokens, sequences), (longest, 1), (sequences, sequences), (1, 1)]
 
     def _spec(self) -> GraphSpec:
         dummy_runs, plan = self._dummy_runs, self.kv_cache.plan
@@ -130,54 +159,8 @@ class Engine:
             kv_plan=plan.id,
             scratch=dummy_runs.scratch,
             validate=dummy_runs.require_stock_result,
+            dynamic=dummy_runs.prefill(),
         )
-
-    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        stops = sampling.stop_token_ids | (frozenset() if sampling.ignore_eos else self._end_tokens)
-        requests = [
-            Request(
-                prompt,
-                min(sampling.max_tokens, self.max_model_len - len(prompt)),
-                Sampler(sampling),
-                stops,
-            )
-            for prompt in prompts
-        ]
-        num_blocks = self.kv_cache.plan.num_blocks
-        batch = Batch(requests, self.max_rows, num_blocks, self.steps.block_size)
-        with self._lock, torch.no_grad(), devices.selected(self.device.torch_device):
-            while batch.waiting or batch.running:
-                while request := batch.admit():
-                    batch.advance(request, self.steps.prefill(request.prompt, request.blocks).cpu())
-                if batch.running:
-                    self._decode_step(batch)
-        return [self._completion(request) for request in requests]
-
-    def _decode_step(self, batch: Batch) -> None:
-        running, times = list(batch.running), [self._now()]
-        inputs = self.steps.decode_inputs([request.row for request in running])
-        times.append(self._now())
-        logits = self.decode(*inputs)
-        times.append(self._now())
-        for request, row in zip(running, logits.cpu(), strict=True):
-            batch.advance(request, row)
-        if self._observing:
-            prepare, forward, sample = (b - a for a, b in itertools.pairwise([*times, self._now()]))
-            tell(
-                f"decode step of {len(running)}: prepare {prepare:.2f} ms, "
-                f"forward {forward:.2f} ms, sample {sample:.2f} ms"
-            )
-        self.step_counts["eager" if self.decode is self.steps else "graph"] += 1
-
-    def _now(self) -> float:
-        if self._observing:
-            self.device.synchronize()
-        return time.perf_counter() * 1000
-
-    def _completion(self, request: Request) -> Completion:
-        if request.has_stopped:
-            return Completion(self.checkpoint.decode(request.output[:-1]), request.output, "stop")
-        return Completion(self.checkpoint.decode(request.output), request.output, "length")
 
     def _size_kv_cache(self, model: Any, layout: KVLayout) -> kv_sizing.KVSizing:
         one_sequence = layout.blocks_for(self.max_model_len)
@@ -186,7 +169,7 @@ class Engine:
         scope = digest_json([type(model).__name__, weights, repr(layout), model.device.type])
 
         def measure() -> int:
-            dummy_run = functools.partial(architecture.dummy_run, model)
-            return self.device.kv_budget(self.settings, self.max_model_len, dummy_run)
+            dummy_run = functools.partial(architecture.dummy_run, model, self.max_model_len)
+            return self.device.kv_budget(self.settings, self.max_prefill_tokens, dummy_run)
 
         return kv_sizing.choose(self.settings, self._store, scope, demand, measure)

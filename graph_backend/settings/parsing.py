@@ -1,6 +1,7 @@
 """Values as people type them. `name` is the setting, as the error should spell it."""
 
 import ast
+import contextlib
 import difflib
 import json
 import math
@@ -69,6 +70,19 @@ def number(name: str, value: Any) -> float:
     if not 0 <= result < math.inf or isinstance(value, bool):
         raise _refuse(name, value, "a number of at least 0")
     return result
+
+
+def positive(name: str, value: object) -> float:
+    with contextlib.suppress(SettingError):
+        if result := number(name, value):
+            return result
+    raise _refuse(name, value, "a number above 0")
+
+
+def text(name: str, value: object) -> str:
+    if not (isinstance(value, str) and value):
+        raise _refuse(name, value, "a text that is not empty")
+    return value
 
 
 def fraction(name: str, value: Any) -> float:
@@ -163,9 +177,13 @@ def device(name: str, value: object) -> str:
 
 
 def length(name: str, value: object) -> int:
+    return token_count(name, value, minimum=2)
+
+
+def token_count(name: str, value: object, minimum: int = 1) -> int:
     """vLLM's spelling: 8k is 8000 and 8K is 8192."""
     is_short = isinstance(value, str) and re.fullmatch(r"[0-9.]+[kKmM]", value.strip())
-    return integer(name, size(name, value) if is_short else value, minimum=2)
+    return integer(name, size(name, value) if is_short else value, minimum)
 
 
 def model(name: str, value: object) -> str:

@@ -84,6 +84,17 @@ class Settings(Schema):
     model: Annotated[
         str, _option(parse.model, "NAME", "A name on the Hugging Face hub, or a folder.")
     ] = ""
+    revision: Annotated[
+        str | None, _option(parse.text, "NAME", "A branch, tag or commit on the hub.")
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None,
+        _option(
+            parse.token_count,
+            "N",
+            "Tokens in one prefill pass. Default: 512 on a CPU, 2048 on an NPU.",
+        ),
+    ] = None
     max_num_seqs: Annotated[
         int | None,
         _option(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graph_backend import kernels
+from graph_backend._counters import count
 from graph_backend._log import warn_once
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
@@ -97,4 +98,5 @@ class GraphLayer:
         if fits and not unknown:
             return self._graphs(input_ids.int(), positions.long())
         self.has_run_eagerly = True
+        count("eager_calls")
         return eager(input_ids=input_ids, positions=positions, **others)

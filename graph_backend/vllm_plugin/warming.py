@@ -17,7 +17,7 @@ from graph_backend.vllm_plugin import allowlist, compat, configuring, first_requ
 
 _AS_IN_VLLM = (
     *("model", "max_num_seqs", "max_model_len", "dtype", "block_size"),
-    *("gpu_memory_utilization", "kv_cache_memory_bytes"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "revision"),
 )
 _AS_KEYS = {"cache_dir": "graph_cache_dir", "compiler": "graph_compiler"}
 

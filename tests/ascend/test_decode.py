@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 from graph_backend import GraphError, ModelRunner
 from graph_backend.graphs.graph import Graph
+from graph_backend.runner.steps import Chunk
 
 PROMPTS = token_prompts(5, 30, 14)
 both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
@@ -42,8 +43,8 @@ def assert_step_is_the_stock_models(engine, model, tolerance):
     """Logits and KV contents, against transformers in float32 on the CPU."""
     stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     expected = stock(torch.tensor(PROMPTS[1:2]), use_cache=True)
-    engine.steps.prefill(PROMPTS[1][:-1], [3, 1])
-    logits = engine.decode(*engine.steps.decode_inputs([(PROMPTS[1][-1], 29, [3, 1])]))
+    engine.serving.prefill(*engine.steps.prefill_inputs([Chunk(PROMPTS[1][:-1], 0, [3, 1])]))
+    logits = engine.serving.decode(*engine.steps.decode_inputs([(PROMPTS[1][-1], 29, [3, 1])]))
     pairs = [(logits[0], expected.logits[0, -1])]
     for ours, layer in zip(engine.steps.caches, expected.past_key_values.layers, strict=True):
         pairs += [(ours.keys[1, 13], layer.keys[0, :, -1].flatten())]

@@ -93,3 +93,21 @@ FAMILIES = {
 
 def save_family(folder, family):
     return save_tiny(folder, family, **FAMILIES[family])
+
+
+def tiny_bert():
+    sizes = {name: TINY[name] for name in ("vocab_size", "hidden_size", "intermediate_size")}
+    config = transformers.BertConfig(
+        num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=64, **sizes
+    )
+    torch.manual_seed(0)
+    return transformers.BertModel(config).eval()
+
+
+def sentences(batch, length, device="cpu"):
+    """Each ends somewhere else, as a tokenizer pads them."""
+    ends = torch.randint(1, length + 1, (batch, 1))
+    return {
+        "input_ids": torch.randint(100, (batch, length)).to(device),
+        "attention_mask": (torch.arange(length) < ends).long().to(device),
+    }

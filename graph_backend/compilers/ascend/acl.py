@@ -11,7 +11,9 @@ from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.expansion import Expanded, Fault, expand
+from graph_backend.compilers.ascend.fusion import fuse
 from graph_backend.compilers.base import Files, Function, Piece
+from graph_backend.compilers.source import execute, render
 from graph_backend.devices import npu
 
 # Passes that assume a graph without writes are off, since ours writes in place already. Outputs are
@@ -39,6 +41,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 # Where an engine captures the whole step itself, a piece only launches its kernels.
 _INSIDE_A_CAPTURE = {"force_eager": True, "clone_input": False, "clone_output": False}
+_UNCAPTURED = "fused.py"
 _FROZEN = {"npugraph_ex": "frozen_parameter", "torchair": "experimental_config.frozen_parameter"}
 
 
@@ -59,6 +62,20 @@ class AclGraphCompiler(vendor.VendorCompiler):
             if torch.bool in dtypes:
                 return "it reads a mask on the CPU"
         return None
+
+    def convert(self, piece: Piece) -> Files:
+        if not piece.sizes:
+            return super().convert(piece)
+        # A capture needs fixed shapes. Each fused operator finds the vendor's kernel as it runs.
+        graph = piece.copy_of_graph()
+        fuse(graph)
+        return {_UNCAPTURED: render(graph, piece.sizes).encode()}
+
+    def load(self, files: Files) -> Function:
+        if _UNCAPTURED not in files:
+            return super().load(files)
+        forward: Function = execute(files[_UNCAPTURED], "piece", {})["forward"]
+        return forward
 
     def expand(self, piece: Piece, fault: Fault) -> Expanded:
         return expand(piece, fault)

@@ -13,6 +13,7 @@ from graph_backend.compilers.ascend import layouts
 from graph_backend.compilers.ascend.fusion import fuse
 from graph_backend.compilers.ascend.splicing import splice
 from graph_backend.compilers.base import Piece
+from graph_backend.compilers.sizes import Symbols
 from graph_backend.devices.npu_strides import with_device_strides
 from graph_backend.kernels.library import KERNELS, Case
 
@@ -21,7 +22,7 @@ Fault = Callable[[Case], str | None]
 
 @dataclass(frozen=True)
 class Expanded:
-    """After the piece's inputs come the values of its inputs `length_inputs`, as numbers."""
+    """After the piece's tensors come numbers: its sizes, or the values of its `length_inputs`."""
 
     module: fx.GraphModule
     inputs: list[Any]
@@ -29,6 +30,7 @@ class Expanded:
     length_inputs: list[int]
     layouts: dict[str, Any]
     notes: list[str]
+    symbols: Symbols
 
 
 def expand(
@@ -40,10 +42,12 @@ def expand(
 ) -> Expanded:
     """With `decompositions` the result is pure, for GE. `versions` override our NPU kernels."""
     in_ge = decompositions is not None
-    module = piece.module()
-    fuse(module.graph)
-    edges = layouts.make_contiguous(module.graph)
-    inputs = module.graph.find_nodes(op="placeholder")
+    graph = piece.copy_of_graph()
+    fuse(graph)
+    edges = layouts.make_contiguous(graph)
+    specs = [node.meta["spec"] for node in graph.find_nodes(op="placeholder")]
+    module = piece.module(graph)
+    inputs = graph.find_nodes(op="placeholder")
     calls = module.graph.find_nodes(op="call_function", target=kernels.paged_attention)
     length_inputs = [
         index
@@ -64,11 +68,17 @@ def expand(
     tracer = private.FakeTracer()
     tracer.correct_results(with_device_strides)
     with tracer.active():
-        fakes: list[Any] = [node.meta["spec"].empty() for node in inputs]
+        symbols = Symbols(tracer, piece.sizes)
+        fakes: list[Any] = [
+            *(each.empty(symbols.values) for each in specs),
+            *symbols.values.values(),
+        ]
         rows = sum(len(fakes[index]) for index in length_inputs)
         fakes += [tracer.symbol(2, f"length_{row}") for row in range(rows)]
         if decompositions is None:
             traced = tracer.record(run, fakes)
+        elif piece.sizes:
+            traced = record_pure(run, fakes)
         else:
             spliced = splice(module.graph, fakes, expander.call_function, record_pure)
             traced = spliced or record_pure(run, fakes)
@@ -76,7 +86,7 @@ def expand(
     traced.recompile()
     fixed = sorted(piece.fixed_inputs.difference(edges["copied"]))
     notes = list(dict.fromkeys(expander.notes))
-    return Expanded(traced, fakes, fixed, length_inputs, edges, notes)
+    return Expanded(traced, fakes, fixed, length_inputs, edges, notes, symbols)
 
 
 class _Expander(fx.Interpreter):

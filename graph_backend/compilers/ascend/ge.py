@@ -58,17 +58,19 @@ class GeCompiler(vendor.VendorCompiler):
             )
             distinct = {_kind_of_call(node): node for node in calls}
             refused = {
-                kind: why for kind, node in distinct.items() if (why := self._try_alone(node))
+                kind: why
+                for kind, node in distinct.items()
+                if (why := self._try_alone(node, piece))
             }
             if refused.keys() <= self._refused.keys():
                 raise
             self._refused |= refused
             raise NewRefusalsError from error
 
-    def _try_alone(self, node: fx.Node) -> str | None:
+    def _try_alone(self, node: fx.Node, whole: Piece) -> str | None:
         parts = [user for user in node.users if user.target is operator.getitem]
         try:
-            super().convert(Piece.cut_out([node, *parts])[0])
+            super().convert(Piece.cut_out([node, *parts])[0].with_sizes(whole.sizes))
         except NotConvertibleError as error:
             return error.cause
         return None
@@ -81,8 +83,12 @@ class GeCompiler(vendor.VendorCompiler):
         settings = vendor.package("torchair").CompilerConfig()
         settings.mode = "max-autotune"
         tuning = settings.experimental_config
-        tuning.enable_view_optimize = self.options.get("enable_view_optimize", True)
-        tuning.frozen_parameter = self.options.get("enable_frozen_parameter", False)
+        # With symbolic sizes, this pass can drop a transpose.
+        optimizes_views = self.options.get("enable_view_optimize", True)
+        tuning.enable_view_optimize = optimizes_views and not expanded.symbols.values
+        # The layers of a dynamic graph share their pieces, each with its own weights.
+        is_frozen = self.options.get("enable_frozen_parameter", False)
+        tuning.frozen_parameter = is_frozen and not expanded.symbols.values
         tuning.tiling_schedule_optimize = True  # attention's lengths stay on the device
         tuning.pattern_fusion_pass = False  # done already
         try:
@@ -124,8 +130,8 @@ class _GeGraph:
         self._addresses: list[int] = []
         self._formats: list[int | None] = []
 
-    def __call__(self, *inputs: torch.Tensor) -> Sequence[Any]:
-        self._require_same_formats(inputs)
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        self._require_same_formats([each for each in inputs if type(each) is not int])
         outputs = self._kernel(*inputs)
         if self._stored_binaries:
             if self._binaries() != self._stored_binaries:

@@ -25,13 +25,13 @@ def make_contiguous(graph: fx.Graph) -> dict[str, Any]:
     for index, node in enumerate(inputs):
         spec = node.meta["spec"]
         order = _memory_order(spec)
-        given = spec.outline().permute(order)
+        given = spec.permuted(order)
         if not (node.meta.get("fixed") and spec.device == "npu") and written.isdisjoint(
             node.meta["storages"]
         ):
             copied.append(index)
             given = given.contiguous()
-        node.meta["spec"] = TensorSpec.of(given)._replace(device="npu")
+        node.meta["spec"] = given._replace(device="npu")
         if order != sorted(order):
             input_orders[index] = order
             with graph.inserting_after(inputs[-1]):
@@ -74,9 +74,9 @@ def adapted(
 
 def _memory_order(spec: TensorSpec) -> list[int]:
     """From the outermost dimension to the innermost. One that takes no memory keeps its place."""
-    dimensions = range(len(spec.shape))
-    movable = [each for each in dimensions if spec.shape[each] > 1 and spec.stride[each]]
-    by_stride = iter(sorted(movable, key=lambda each: -spec.stride[each]))
+    dimensions, outline = range(len(spec.shape)), spec.outline()
+    movable = [each for each in dimensions if outline.shape[each] > 1 and outline.stride(each)]
+    by_stride = iter(sorted(movable, key=lambda each: -outline.stride(each)))
     return [next(by_stride) if each in movable else each for each in dimensions]
 
 

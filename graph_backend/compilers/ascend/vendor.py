@@ -18,9 +18,11 @@ from graph_backend.compilers.ascend import host, layouts, streams
 from graph_backend.compilers.ascend.expansion import Expanded, Fault
 from graph_backend.compilers.ascend.probing import Prober
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
+from graph_backend.compilers.sizes import CONDITIONS, is_symbolic
 from graph_backend.compilers.source import execute
 from graph_backend.devices import npu as ascend
 from graph_backend.devices import vendor_output
+from graph_backend.kernels import attention
 from graph_backend.kernels.library import KERNELS, absence
 from graph_backend.settings import from_variable
 
@@ -67,6 +69,11 @@ class VendorCompiler(Compiler):
         host.hoist_host_work(graph)
 
     def refusal(self, node: fx.Node) -> str | None:
+        kernel = KERNELS.get(node.target)
+        if kernel and kernel.npu and not kernel.npu.in_graphs:
+            return ""
+        if node.target is attention and node.meta["spec"] and _is_dynamic(node):
+            return ""  # torch-npu chooses its kernel by plain numbers, which would fix the sizes
         return host.why_on_host(node)
 
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
@@ -78,7 +85,8 @@ class VendorCompiler(Compiler):
         expanded = self.expand(piece, prober.fault)
         if not prober.try_new_cases():
             expanded = self.expand(piece, prober.fault)
-        return self.generate(expanded)
+        files = self.generate(expanded)
+        return {**files, **expanded.symbols.files()}  # converters may have added conditions
 
     def prober(self) -> Prober:
         return Prober(self.kind, lambda p: self.load(self.generate(self.expand(p, lambda _: None))))
@@ -119,13 +127,18 @@ class VendorCompiler(Compiler):
             warn_once(note)
         own = self.kernel(names, files)
         kernel = _quiet_at_first(own)
-        if self.options.get("enable_frozen_parameter"):
+        if self.options.get("enable_frozen_parameter") and CONDITIONS not in files:
             kernel = _at_first_addresses(kernel, names["FIXED_INPUTS"])
         if not self.options.get("captured_by_engine"):
             kernel = streams.serialized(kernel)
         kernel = layouts.adapted(kernel, **names["LAYOUTS"])
         kernel.__wrapped__ = own  # type: ignore[attr-defined]
         return kernel
+
+
+def _is_dynamic(node: fx.Node) -> bool:
+    specs = (each.meta["spec"] for each in node.all_input_nodes)
+    return any(is_symbolic(size) for spec in specs if spec for size in spec.shape)
 
 
 def without_device_index(source: str) -> bytes:

@@ -12,7 +12,8 @@ import xxhash
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import CompileError, TraceError
-from graph_backend.compilers.base import Piece
+from graph_backend.compilers.base import Files, Piece
+from graph_backend.compilers.sizes import Symbols
 from graph_backend.compilers.source import function_name, literal
 
 _SETTINGS = {
@@ -39,6 +40,8 @@ _SETTINGS = {
 }
 # Threads are counted when a kernel runs, since an entry may be served on another machine.
 _THREADED = {"cpp.threads": 8, "cpp.dynamic_threads": True}
+# An example is small, and says nothing of the calls to come.
+_ANY_SIZE = _THREADED | {"cpp.min_chunk_size": 1}
 _SERIAL = {"cpp.threads": 1, "cpp.dynamic_threads": False}
 _SERIAL_ELEMENTS = 2**16  # under this, waking threads costs more than they save
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
@@ -60,13 +63,19 @@ template <typename Body> static const char* guarded(Body body) {{
 class Generated:
     wrapper: str
     kernels: dict[str, str]
+    conditions: Files
 
 
 def generate(piece: Piece) -> Generated:
-    settings = _SETTINGS | (_THREADED if _is_large(piece) else _SERIAL)
-    source, constants = private.inductor_source(piece.module(), piece.fake_inputs(), settings)
+    threading = _ANY_SIZE if piece.sizes else _THREADED if _is_large(piece) else _SERIAL
+    tracer = private.FakeTracer()
+    with tracer.active():
+        symbols = Symbols(tracer, piece.sizes)
+        inputs = [*(spec.empty(symbols.values) for spec in piece.inputs), *symbols.values.values()]
+    settings = _SETTINGS | threading
+    source, constants = private.inductor_source(piece.module(), inputs, tracer.mode, settings)
     if not source:
-        return Generated(piece.source, {})
+        return Generated(piece.source, {}, {})
     kernels: dict[str, str] = {}
     statements = _needed_by_call(ast.parse(source))
     lines = [f"{name} = {literal(tensor)}" for name, tensor in constants.items()]
@@ -84,7 +93,8 @@ def generate(piece: Piece) -> Generated:
     header = ["import torch", *map(_extern_definition, externs)]
     if re.search(r"\b(inductor_ops|torch\.ops\.inductor|torch\.ops\.prims)\.", body):
         header.append("import torch._inductor.inductor_prims")
-    return Generated("\n".join([*header, body.replace("extern_kernels.", "extern_")]), kernels)
+    wrapper = "\n".join([*header, body.replace("extern_kernels.", "extern_")])
+    return Generated(wrapper, kernels, symbols.files())
 
 
 def library_source(kernels: Mapping[str, str]) -> str:
@@ -140,9 +150,9 @@ def _kernel_definition(statement: ast.stmt) -> tuple[str, list[str], str] | None
 
 
 def _exported(name: str, argument_types: list[str], code: str) -> str:
-    """The kernel under a name of its own, taking one array of pointers."""
+    """The kernel under a name of its own, taking one array of pointers and sizes."""
     code, found = re.subn(r'extern "C"\s+void\s+kernel\(', "static void run(", code)
-    if found != 1 or not all(kind.endswith("*") for kind in argument_types):
+    if found != 1 or not all(kind.endswith(("*", " int64_t")) for kind in argument_types):
         raise CompileError(
             f"torch {torch.__version__} wrote a kernel of a form that we do not know; "
             "use a supported torch, or the compiler 'fx'"

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
+from graph_backend.compilers import sizes
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.cpu import tape, toolchain
 from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
@@ -63,7 +64,8 @@ class InductorCompiler(Compiler):
             source = codegen.library_source(kernels)
             library = {LIBRARY: toolchain.build_library(source, flags)} if kernels else {}
             wrappers = {
-                index: {WRAPPER: each.wrapper.encode(), **(library if each.kernels else {})}
+                index: {WRAPPER: each.wrapper.encode(), **each.conditions}
+                | (library if each.kernels else {})
                 for index, each in generated.items()
             }
             tuned = {CPU_KERNELS[piece.operator].source() for piece in pieces if piece.operator}
@@ -78,7 +80,8 @@ class InductorCompiler(Compiler):
     def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
         from graph_backend.compilers.cpu import linking
 
-        return linking.link(program, compiled)
+        # A tape holds fixed sizes and offsets.
+        return [] if sizes.symbols_in(program) else linking.link(program, compiled)
 
     def load(self, files: Files) -> Function:
         return tape.Linked(files) if tape.TAPE in files else load_piece(files)

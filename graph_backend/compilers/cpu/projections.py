@@ -1,4 +1,7 @@
-"""An FX pass that turns matmuls of a few rows with weights into our `linear` operator."""
+"""An FX pass that turns matmuls of a few rows with weights into our `linear` operator.
+
+A dynamic graph may have few rows at any call. Cut at its matmuls, its layers also share pieces.
+"""
 
 import operator
 from collections import defaultdict
@@ -9,10 +12,10 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend import kernels
-from graph_backend.kernels.cpu import DTYPES
+from graph_backend.compilers.sizes import is_symbolic
+from graph_backend.kernels.cpu import DTYPES, MAX_ROWS
 
 aten = torch.ops.aten
-MAX_ROWS = 32  # beyond this, arithmetic is the cost and torch's own matmul is as good
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -53,7 +56,9 @@ def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
         return None
     weight, spec = transposed.args[0], node.meta["spec"]
     rows, columns = spec.shape
-    if weight.op != "placeholder" or spec.dtype not in DTYPES or not 0 < rows <= MAX_ROWS:
+    if weight.op != "placeholder" or spec.dtype not in DTYPES:
+        return None
+    if not (is_symbolic(rows) or 0 < rows <= MAX_ROWS):
         return None
     if bias and (bias.op != "placeholder" or bias.meta["spec"].shape != (columns,)):
         return None

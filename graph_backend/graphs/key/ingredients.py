@@ -37,7 +37,7 @@ class Keys:
         self._model = {"structure": digest_json(snapshot.facts)}
         if not spec.is_generated:
             self._model |= _named(snapshot.facts)
-        self._inputs = {size: _inputs(spec, size) for size in spec.batch_sizes}
+        self._inputs = {size: _inputs(spec, size) for size in spec.buckets}
         self._identity = functools.cache(lambda compiler: compiler.identity())
         self._spec = spec
 
@@ -113,7 +113,9 @@ def extra(value: object) -> tuple[dict[str, str], list[str]]:
 
 
 def _inputs(spec: GraphSpec, batch_size: int) -> str:
-    call = spec.example(batch_size)
+    call = spec.example_of(batch_size)
+    if dynamic := spec.dynamic_of(batch_size):
+        return "; ".join(buckets.describe_dynamic(call, dynamic.shapes))
     described = "; ".join(buckets.describe_call(call, spec.axes))
     if spec.axes:
         return described  # always contiguous

@@ -10,17 +10,20 @@ from typing import Any
 
 import torch
 
+from graph_backend import _torch_private as private
 from graph_backend._errors import GraphError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.padding import probing
+from graph_backend.graphs.padding.independence import rows_are_independent
 from graph_backend.graphs.padding.rows import (
     RowFlow,
     RowsMixError,
     UndecidedError,
     follow_rows,
 )
+from graph_backend.graphs.spec import DYNAMIC
 from graph_backend.graphs.specialize import specialize
 from graph_backend.graphs.trace import Trace, Traces
 from graph_backend.graphs.verify import Verifier
@@ -37,6 +40,7 @@ class Padding:
         self.traces_used: list[Trace] = []
         self._traces, self._verifier = traces, verifier
         self._proven: dict[int, OutputAxes] = {}  # by the id of a trace, for all of its sizes
+        self._independent: set[int] = set()  # the ids of traces
 
     def decide(self, trace: Trace, graph: Graph) -> dict[str, Any]:
         """The fields of the graph's calling convention that concern padding."""
@@ -65,11 +69,22 @@ class Padding:
             "padded_sizes": sorted(padded),
             "output_axes": axes,
             "eager_sizes": sorted(undecided),
+            "split_conditions": self._split_conditions(trace) if padded else None,
         }
+
+    def _split_conditions(self, trace: Trace) -> list[str] | None:
+        """On the size of a larger batch, for the model to treat it as it treats this one."""
+        if id(trace) not in self._independent or not _sizes_are_polynomials(trace):
+            return None
+        batch = {trace.symbol: type(trace.symbol)("batch", integer=True, positive=True)}
+        try:
+            return [private.size_source(each.xreplace(batch)) for each in trace.conditions]
+        except NotImplementedError:
+            return None
 
     def _groups(self, trace: Trace, batch_size: int) -> list[tuple[Trace, list[int]]]:
         """The smaller sizes with their trace. One look at the graph holds for a whole group."""
-        if not self._verifier.axes or batch_size == 1:
+        if not self._verifier.axes or batch_size in (1, DYNAMIC):
             return []
         if trace.symbol is None:
             if batch_size > _MANY_TRACES:
@@ -107,6 +122,8 @@ class Padding:
         rows, batch_size = sizes[-1], graph.manifest.batch_size
         small, large = specialize(other, rows), specialize(trace, batch_size)
         flow = follow_rows(small, rows, large, batch_size, self._traces.opaque_namespace)
+        if other is trace and rows_are_independent(flow):
+            self._independent.add(id(trace))
         if flow.unproven or flow.lost:
             return self._probed(flow, sizes, graph), flow.output_axes
         if len(sizes) > 1:

@@ -16,6 +16,7 @@ from graph_backend import kernels
 from graph_backend.kernels.cpu.native import THREADS, Native
 
 DTYPES = (torch.float32, torch.bfloat16)
+MAX_ROWS = 32  # beyond this, arithmetic is the cost and torch's own matmul is as good
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def _linear(
 ) -> list[Tensor]:
     x = x.contiguous()
     rows, depth = x.shape
+    if rows > MAX_ROWS:
+        return [_many_rows(x, *layer) for layer in zip(weights, biases, strict=True)]
     call: list[Any] = [x.itemsize, THREADS, x, rows, depth, len(weights), 0]
     outputs = []
     for weight, bias in zip(weights, biases, strict=True):
@@ -54,6 +57,10 @@ def _linear(
         call += (weight, 0 if bias is None else bias, output, columns)
     native(*call)
     return outputs
+
+
+def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 def _takes_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> bool:

@@ -67,7 +67,7 @@ class TorchNpuGraphBase:
         loaded.append((self._graph, self._options))
 
     def set_hint_shape(self, inputs, outputs):
-        assert all(size >= 0 for shape in inputs for size in shape), "a dynamic shape"
+        self._shapes = inputs  # a dynamic size is -1
 
     def compile(self):
         self._is_compiled = True
@@ -104,6 +104,9 @@ class TorchNpuGraphBase:
             place = torch.device("cpu") if placement == _ON_HOST else device
             require(tensor.device == place, f"an input on {place}, not {tensor.device}")
             require(tensor.is_contiguous(), "contiguous inputs")
+        for tensor, shape in zip(inputs, self._shapes, strict=True):
+            fits = all(size in (-1, given) for size, given in zip(shape, tensor.shape, strict=True))
+            require(fits, f"an input of shape {shape}, not {list(tensor.shape)}")
         with torch._C.DisableTorchFunction():
             computed = evaluator.evaluate(self._graph, list(map(on_host, inputs)))
             outputs = [
@@ -113,5 +116,6 @@ class TorchNpuGraphBase:
                 for value, target in zip(computed, assigned or [None] * len(computed), strict=True)
             ]
             for output, value in zip(outputs, computed, strict=True):
+                require(output.shape == value.shape, "an output of the shape that it computes")
                 on_host(output).copy_(value)
         return outputs

@@ -1,0 +1,146 @@
+"""Running a model's graphs, after the checks that take the place of Dynamo's guards."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from graph_backend import _torch_private as private
+from graph_backend import devices
+from graph_backend._counters import count
+from graph_backend._errors import InputError
+from graph_backend._log import warn_once
+from graph_backend._torch_private import pytree
+from graph_backend.graphs import buckets
+from graph_backend.graphs.effects import autocast_dtype
+from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.loading import LoadedGraphs
+from graph_backend.graphs.shapes import Sizes
+from graph_backend.graphs.spec import Call
+from graph_backend.graphs.watch import ModelWatch
+
+# What each call checks for changes. "nothing" is for a model that no user can reach.
+Watch = Literal["model", "weights", "nothing"]
+
+_BY_LAYOUT = (
+    "depends on how its arguments lie in memory, so calls with views run eagerly; "
+    "pass contiguous clones to use the graphs"
+)
+
+
+@dataclass(frozen=True)
+class Route:
+    """How calls with one signature are served."""
+
+    graph: Graph
+    output_tree: Any  # None for a lone value
+    axes: buckets.Axes
+    rows: int = 0
+    padding: torch.Tensor | None = None
+    sizes: Sizes = ()
+
+
+class CheckedGraphs:
+    def __init__(self, loaded: LoadedGraphs, sizes: Iterable[int], watch: Watch) -> None:
+        self.graphs = {size: loaded.graphs[size] for size in sorted(sizes)}
+        self._output_trees, self._label = loaded.output_trees, loaded.spec.label
+        self._device, self._torch_device = loaded.device.type, loaded.device
+        self._autocast = ingredients.autocast(self._device)
+        self._autocast_dtype = autocast_dtype(self._device)
+        conventions = {size: graph.calling for size, graph in self.graphs.items()}
+        self._is_users = watch == "model"  # an engine lays its arguments out as in the examples
+        self._watch = ModelWatch(
+            loaded.snapshot, conventions, loaded.reads, weights_only=not self._is_users
+        )
+        self._unwatched = None
+        if watch == "nothing":
+            self._unwatched = {size: self._watch.weights(size) for size in conventions}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CheckedGraphs":
+        """The graphs hold no state, so the copy shares them. It follows the model's copy."""
+        twin = memo[id(self)] = copy.copy(self)
+        twin._watch = copy.deepcopy(self._watch, memo)
+        return twin
+
+    @property
+    def model(self) -> Any:
+        return self._watch.model
+
+    def output_tree(self, graph: Graph) -> Any:
+        tree = self._output_trees[graph.calling.output_form]
+        return None if tree.is_leaf() else tree
+
+    def run(self, route: Route, call: Call) -> Any:
+        graph, tensors = route.graph, call.tensors
+        calling, weights = graph.calling, self.weights(graph)
+        if calling.reads_strides and self._is_users and not all(map(_is_as_traced, tensors)):
+            return self.run_eagerly(call, _BY_LAYOUT)
+        if graph.written_arguments:
+            _require_no_lost_alias(route, tensors)
+        outputs = graph.run_padded(
+            weights, tensors, route.axes, route.padding, route.rows, route.sizes
+        )
+        if route.padding is not None:
+            pairs = zip(outputs, calling.output_axes, strict=True)
+            outputs = [buckets.first_rows(output, axes, route.rows) for output, axes in pairs]
+        tree = route.output_tree
+        return outputs[0] if tree is None else pytree.tree_unflatten(outputs, tree)
+
+    def weights(self, graph: Graph) -> Sequence[torch.Tensor]:
+        """Raises if the model, or autocast, is no longer what was captured."""
+        if self._autocast != "off" or private.autocast_is_on():
+            self._require_same_autocast()
+        elif graph.calling.enters_autocast:
+            self._require_same_autocast_dtype()
+        size = graph.manifest.batch_size
+        return self._unwatched[size] if self._unwatched else self._watch.weights(size)
+
+    def run_eagerly(self, call: Call, why: str) -> Any:
+        warn_once(f"{self._label} {why}")
+        count("eager_calls")
+        args, kwargs = call.arguments()
+        with torch.no_grad():
+            return self.model(*args, **kwargs)
+
+    def require_same_device(self, call: Call) -> None:
+        for device in devices.accelerators(call.tensors):
+            if device != self._torch_device:
+                raise InputError(
+                    f"the graphs are on {self._torch_device} but were given a tensor on {device}; "
+                    "move it, or capture again there"
+                )
+
+    def _require_same_autocast_dtype(self) -> None:
+        now = autocast_dtype(self._device)
+        if now != self._autocast_dtype:
+            raise InputError(
+                f"the model turns on autocast, whose dtype was {self._autocast_dtype} at capture "
+                f"and is {now} now; capture again"
+            )
+
+    def _require_same_autocast(self) -> None:
+        if (now := ingredients.autocast(self._device)) != self._autocast:
+            raise InputError(
+                f"autocast was {self._autocast} at capture and is {now} now; "
+                "call the graphs as they were captured, or capture again"
+            )
+
+
+def _is_as_traced(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.storage_offset() == 0
+
+
+def _require_no_lost_alias(route: Route, tensors: list[torch.Tensor]) -> None:
+    """A copy made for padding or layout no longer sees writes to the memory that it came from."""
+    if route.padding is None and all(map(torch.Tensor.is_contiguous, tensors)):
+        return
+    storages = list(map(private.storage_id, tensors))
+    for index in route.graph.written_arguments:
+        if storages.count(storages[index]) > 1:
+            raise InputError(
+                f"the model writes to tensor argument {index}, which shares memory with another; "
+                "pass a clone, or contiguous tensors of an exact batch size"
+            )

@@ -1,0 +1,97 @@
+"""Made-up steps: the examples for graphs, and the comparison with the stock model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from graph_backend._errors import InputError, ModelError
+from graph_backend.graphs.rounding import mismatch_with
+from graph_backend.graphs.shapes import Shapes, TensorShape
+from graph_backend.graphs.spec import Call, Dynamic
+from graph_backend.runner import architecture, attention
+from graph_backend.runner.steps import Chunk, Steps
+
+SCRATCH_BLOCKS = 4  # the blocks that examples and checks touch, unless a long one needs more
+
+
+class DummyRuns:
+    """Made-up inputs for a `Steps`, which touch only the first blocks of its cache."""
+
+    def __init__(self, steps: Steps, name: str, max_model_len: int) -> None:
+        self._steps, self._name = steps, name
+        self._blocks = min(SCRATCH_BLOCKS, len(steps.caches[0].keys))
+        self._touched, self._max_model_len = self._blocks, max_model_len
+        self._vocabulary = steps.model.config.get_text_config(decoder=True).vocab_size
+
+    def decode_inputs(self, batch_size: int) -> tuple[Tensor, ...]:
+        longest = min(self._steps.block_size, self._max_model_len)
+        # Rows that share a block are equal, or the order of their writes would matter.
+        blocks = (row % self._blocks for row in range(batch_size))
+        rows = [(self._token(block), (2 + block) % longest, [block]) for block in blocks]
+        return self._steps.decode_inputs(rows)
+
+    def prefill(self) -> Dynamic:
+        per_token, per_sequence = TensorShape(("tokens",)), TensorShape(("sequences",))
+        tables = TensorShape(("sequences", self._steps.table_width))
+        leaves = [per_token, per_token, per_token, tables, per_sequence, per_sequence]
+        return Dynamic(
+            Shapes(("tokens", "sequences"), leaves),
+            sizes=(min(7, 2 * self._max_model_len), 2),
+            example=lambda sizes: Call(self._prefill_inputs(*sizes)),
+            trials=[(min(40, 3 * self._max_model_len), 3)],
+            kind="prefill_graph",
+        )
+
+    def _prefill_inputs(self, tokens: int, sequences: int) -> tuple[Tensor, ...]:
+        if tokens < sequences:
+            raise InputError("a sequence in a prefill has at least one token")
+        lengths = [len(range(index, tokens, sequences)) for index in range(sequences)]
+        start = min(2, self._max_model_len - lengths[0])  # as a later chunk does
+        width = -(-(start + lengths[0]) // self._steps.block_size)
+        self._touched = max(self._touched, width)
+        chunks = []
+        for index, length in enumerate(lengths):
+            first = index % max(self._blocks // width, 1) * width  # as above, if they share blocks
+            ids = [self._token(first + position) for position in range(length)]
+            chunks.append(Chunk(ids, start, range(first, first + width)))
+        return self._steps.prefill_inputs(chunks)
+
+    def scratch(self, tensor: Tensor) -> Tensor:
+        is_cache = tensor.shape[:2] == self._steps.caches[0].keys.shape[:2]
+        return tensor[: self._touched] if is_cache else tensor
+
+    def fill_scratch(self, samples: Sequence[Tensor]) -> None:
+        """With real keys and values, different in each block.
+
+        Zeros would hide a graph that reads the wrong slots. On noise, a trained model amplifies
+        rounding until nothing can be compared; it also needs its first token, to rest attention on.
+        """
+        slots = torch.arange(self._steps.block_size)
+        others = (slots + torch.arange(self._blocks)[:, None]) % (attention.PROBE_TOKENS - 1) + 1
+        chosen = others.masked_fill(slots == 0, 0).to(self._steps.device)
+        tensors = (tensor for cache in self._steps.caches for tensor in cache)
+        for tensor, sample in zip(tensors, samples, strict=True):
+            tensor[: self._blocks].copy_(sample[chosen])
+
+    @torch.no_grad()
+    def require_stock_result(self) -> None:
+        """Prefill and decode must give what the model gives with its own attention."""
+        steps, model = self._steps, self._steps.model
+        length = min(6, self._blocks * steps.block_size, self._max_model_len)
+        tokens, blocks = [self._token(index) for index in range(length)], range(self._blocks)
+        with architecture.refusing(self._name):
+            # Packed as two sequences, of which the second goes on from the first.
+            half = (length - 1) // 2
+            chunks = [Chunk(tokens[:half], 0, blocks), Chunk(tokens[half:-1], half, blocks)]
+            prefilled = steps(*steps.prefill_inputs([each for each in chunks if each.tokens]))[-1]
+            decoded = steps(*steps.decode_inputs([(tokens[-1], length - 1, blocks)]))[0]
+            ours = torch.stack([prefilled, decoded]).to(model.dtype)
+            whole = torch.tensor([tokens], device=steps.device)
+            with architecture.as_stock(model):
+                mismatch = mismatch_with(ours, lambda: model(whole).logits[0, -2:].to(model.dtype))
+            if mismatch:
+                raise ModelError(f"with a paged KV cache its result {mismatch}")
+
+    def _token(self, index: int) -> int:
+        return int(architecture.any_token(self._vocabulary, attention.PROBE_TOKENS + index))
