@@ -27,11 +27,13 @@ def arguments(description: str | None, rounds: int | None = 3) -> argparse.Argum
     return parser
 
 
-def arguments_or_start(description: str | None, start: Callable[..., Any]) -> argparse.Namespace:
+def arguments_or_start(
+    description: str | None, start: Callable[..., Any], model: str = SMOL
+) -> argparse.Namespace:
     """For a tool that `run`s itself: given positional arguments, it makes one start and exits."""
     parser = arguments(description)
     parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
-    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--model", default=model)
     given = parser.parse_args()
     if given.start:
         print("\n" + json.dumps(start(*given.start)))  # a peer may have left a line unfinished
