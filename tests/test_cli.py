@@ -50,8 +50,13 @@ def test_prompts_from_flags_a_file_and_the_chat_template(tiny, llama, tmp_path):
 
 
 def test_list_and_show(tiny, llama):
-    built = cli("warm", *tiny).json["graphs"]
+    built = cli("warm", *tiny).graphs
     listed = cli("list", "--json").json
+    assert {e["batch_size"]: e["kind"] for e in listed} == {
+        0: "prefill_graph",
+        1: "graph",
+        2: "graph",
+    }
     assert {e["id"]: e["batch_size"] for e in listed} == {g["id"]: g["batch_size"] for g in built}
     assert all(entry["model"] == str(llama) and entry["bytes"] > 0 for entry in listed)
     assert built[0]["id"][:12] in cli("list").out

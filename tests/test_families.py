@@ -26,7 +26,7 @@ def test_tiny_models(tmp_path, family, counts):
     model = save_family(tmp_path / "model", family)
     served = runner(model, batch_sizes=[4], compiler="inductor" if family in NATIVE else "fx")
     expected = assert_stock_tokens_from_graphs(served, model, PROMPTS, 20)
-    assert counts("traces") == 1
+    assert counts("traces") == 2  # decode and prefill
     # The test is worth something only if tokens depend on the context.
     assert stock_tokens(model, [PROMPTS[1][-1:]], 20)[0] != expected[1]
 

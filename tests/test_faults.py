@@ -69,7 +69,8 @@ def serve(tiny, expected):
     def run(*more, **how):
         prompts = ["--prompt", "Hi", "--prompt", "there", "--max-tokens", 4]
         done = cli("generate", *tiny, *prompts, *more, **how)
-        assert (done.tokens, done.json["steps"]["eager"]) == (expected, 0)
+        assert done.tokens == expected
+        assert done.json["steps"]["eager"] == done.json["prefills"]["eager"] == 0
         return done
 
     return run
@@ -82,7 +83,7 @@ def test_a_damaged_file_is_rebuilt_once(serve, warmed, folder, damage):
     is_needed = folder in ("entries", "objects")
     is_noticed = is_needed and (folder, damage) != ("entries", "missing")
     rebuilt = serve()
-    assert rebuilt.statuses.count("compiled") == is_needed
+    assert [graph["status"] for graph in rebuilt.graphs].count("compiled") == is_needed
     assert sum("is damaged" in line for line in rebuilt.warnings) == is_noticed
     assert serve(prelude=NO_BUILDING).warnings == []
 
@@ -99,8 +100,9 @@ def test_an_entry_that_loads_and_then_fails_is_rebuilt(serve, warmed, old, new):
     caches.rewrite_pieces(warmed, lambda source: source.replace(old.encode(), new.encode()))
     cli("verify").ok()
     rebuilt = serve()
-    assert (rebuilt.statuses, len(rebuilt.warnings)) == (["compiled"] * 2, 2)
-    assert serve().statuses == ["hit"] * 2
+    assert [graph["status"] for graph in rebuilt.graphs] == ["compiled"] * 3
+    assert len(rebuilt.warnings) == 3
+    assert [graph["status"] for graph in serve().graphs] == ["hit"] * 3
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_four_starts_at_once(tiny, flock):
     started = [start_cli("warm", *tiny, prelude=prelude) for _ in range(4)]
     statuses = [status for start in started for status in start.wait().ok().statuses]
     assert statuses.count("compiled") == 2 or flock != "fcntl.flock"
-    assert cli("verify", "--json").json["sound"] == 2
+    assert cli("verify", "--json").json["sound"] == 3
 
 
 def test_a_user_who_cannot_write_the_locks_still_waits(tiny, warmed):
@@ -235,10 +237,10 @@ def test_other_cpu_features_miss_and_are_explained(llama):
         other = cpu.identity() | {"cpu.features": "neon"}
         cpu.identity = lambda: other
         """
-    [miss] = cli("explain", *options, prelude=prelude).json["misses"]
-    assert [(each["field"], each["new"]) for each in miss["differences"]] == [
-        ("cpu.features", "neon")
-    ]
+    decode, prefill = cli("explain", *options, prelude=prelude).json["misses"]
+    for miss in (decode, prefill):
+        [difference] = miss["differences"]
+        assert (difference["field"], difference["new"]) == ("cpu.features", "neon")
 
 
 def test_a_changed_config_value_misses_and_is_explained(tiny, llama, tmp_path):
@@ -260,7 +262,7 @@ def test_stats_count_hits_misses_and_time_saved(tiny, llama, cache):
     cli("warm", *tiny, "--check").ok()
     total = cli("stats", "--json").json
     [model] = total["models"]
-    assert [model[name] for name in ("model", "entries", "hits", "misses")] == [str(llama), 2, 4, 2]
+    assert [model[name] for name in ("model", "entries", "hits", "misses")] == [str(llama), 3, 6, 3]
     built = sum(entry["compile_seconds"] for entry in cli("list", "--json").json)
     assert model["seconds_saved"] == pytest.approx(2 * built)
     assert total["bytes"] == sum(map(len, caches.files(cache, "entries", "objects").values()))
@@ -277,7 +279,7 @@ def test_verify_finds_damage(cache):
 def test_the_size_limit_is_applied_after_each_publication(tiny, cache):
     caches.publish(cache, "old", days_old=9, pieces=[b"o" * 10**6])
     kept = caches.publish(cache, "young", days_old=1, pieces=[b"y" * 10**6])
-    built = cli("warm", *tiny, env={"GRAPH_CACHE_MAX_SIZE": "1.5MB"}).json["graphs"]
+    built = cli("warm", *tiny, env={"GRAPH_CACHE_MAX_SIZE": "1.5MB"}).graphs
     left = {entry["id"] for entry in cli("list", "--json").json}
     assert left == {kept.id, *(graph["id"] for graph in built)}
 
@@ -286,7 +288,7 @@ def failing_graphs(error):
     return f"""
 import errno, torch
 from graph_backend.graphs.graph import Graph
-def run(*given):
+def run(*given, **named):
     raise {error}
 Graph.run = run
 """

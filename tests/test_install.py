@@ -46,4 +46,4 @@ def test_an_installed_copy_runs_the_main_job(source, llama, tmp_path, monkeypatc
     assert run("warm", *options).statuses == ["compiled"]
     served = run("generate", *options, "--prompt", "Hello")
     assert (served.statuses, served.tokens) == (["hit"], stock_tokens(llama, ["Hello"], 16))
-    assert len(run("prune", "--max-size", "1kB").json["removed"]) == 1
+    assert len(run("prune", "--max-size", "1kB").json["removed"]) == 2

@@ -17,7 +17,7 @@ def test_explain_names_the_setting_and_its_effects_only_on_request(tiny):
     cli("warm", *tiny, "--max-model-len", 128).ok()
     changed = [*tiny[:-1], "--max-model-len", 64]
     heading, setting, hidden, _ = cli("explain", *changed).ok().out.splitlines()
-    assert heading.startswith("Batch sizes 1, 2: differs from entry")
+    assert heading.startswith("Batch sizes 1, 2 and prefill: differs from entry")
     assert (setting, "--verbose" in hidden) == ("  max_model_len 128 -> 64", True)
     verbose = cli("explain", *changed, "--verbose").ok().out.splitlines()
     assert (verbose[1], "  model.table_width 8 -> 4" in verbose) == (setting, True)
@@ -28,7 +28,7 @@ def test_explain_names_the_setting_and_its_effects_only_on_request(tiny):
 
 def test_a_cold_start_gives_its_reason_once(tiny):
     logged = cli("warm", *tiny, "--batch-sizes", "1,2,4,8").ok().err
-    assert logged.count("miss for") == logged.count("at batch sizes 1, 2, 4, 8: ") == 1
+    assert logged.count("miss for") == logged.count("at batch sizes 1, 2, 4, 8 and prefill: ") == 1
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """Bundles, remotes, layers and signatures."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -88,19 +89,19 @@ def test_a_bundle_carries_entries_and_their_kv_plan(warmed, tmp_path):
     exported = cli(
         "export", tmp_path / "b", *builder, "--model", options[1], "--json", env=KEY
     ).json
-    assert (exported["entries"], exported["plans"]) == (2, 1)
-    assert cli("import", tmp_path / "b", "--json", env=KEY).json["entries"] == 2
+    assert (exported["entries"], exported["plans"]) == (3, 1)
+    assert cli("import", tmp_path / "b", "--json", env=KEY).json["entries"] == 3
     assert_hits(options, prelude=NO_BUILDING)
-    assert cli("import", tmp_path / "b", "--json").json["present"] == 2
+    assert cli("import", tmp_path / "b", "--json").json["present"] == 3
 
 
 def test_through_s3(warmed, s3, tmp_path):
     builder, options = warmed
     for command in ("push", "pull"):
         assert "no such bucket" in cli(command, "s3://absent/x", *builder).refusal()
-    assert cli("push", s3, *builder, "--json", env=KEY).json["entries"] == 2
+    assert cli("push", s3, *builder, "--json", env=KEY).json["entries"] == 3
     assert cli("push", s3, *builder, "--json", env=KEY).json["bytes"] == 0
-    assert cli("pull", s3, "--json", env=KEY).json["entries"] == 2
+    assert cli("pull", s3, "--json", env=KEY).json["entries"] == 3
     assert_hits(options)
     on_demand = [*options, "--cache-dir", tmp_path / "replica"]
     assert_hits(on_demand, env=KEY | {"GRAPH_CACHE_REMOTE": s3})
@@ -162,7 +163,7 @@ def test_unsigned_and_altered_remote_entries_are_refused(warmed, tmp_path, cache
     cli("push", remote, *builder).ok()
     refused = cli("pull", remote, env=KEY)
     assert (refused.code, "is not signed" in refused.err, cache.exists()) == (1, True, False)
-    assert cli("push", remote, *builder, "--json", env=KEY).json["entries"] == 2
+    assert cli("push", remote, *builder, "--json", env=KEY).json["entries"] == 3
     assert "another key" in cli("pull", remote, env={"GRAPH_CACHE_SIGNING_KEY": "other"}).err
     for path in remote.glob("*/objects/*/*"):
         path.write_bytes(path.read_bytes().replace(b"torch", b"evil_"))
@@ -218,7 +219,10 @@ def link(name):
         ({"change": lambda name, content: None if content == b"b" else content}, "is missing"),
         ({"change": lambda name, content: None if b"# b" in content else content}, "is missing"),
         ({"change": lambda name, content: None if "entries" in name else content}, "not those"),
-        ({"change": lambda n, content: content.replace(b'n":3,', b'n":7,')}, "format version 7"),
+        (
+            {"change": lambda n, content: re.sub(rb'n":\d,', b'n":99,', content)},
+            "format version 99",
+        ),
     ],
 )
 def test_a_bad_bundle_is_refused_before_anything_is_written(bundle, tmp_path, cache, how, message):

@@ -30,13 +30,14 @@ def copy_cache(stored, cache):
         folder.chmod(0o755)
 
 
-def assert_whole(root):
-    listed = cli("list", "--json", "--cache-dir", root).json
+def assert_whole(root, version):
+    entries = cli("list", "--json", "--cache-dir", root).json
+    listed = [entry for entry in entries if entry["kind"] == "graph"]
     assert [(entry["model"], entry["batch_size"]) for entry in listed] == [
         ("Linear", 2),
         ("tiny-llama", 2),
     ]
-    assert cli("verify", "--json", "--cache-dir", root).json["sound"] == 2
+    assert cli("verify", "--json", "--cache-dir", root).json["sound"] == len(entries)
     assert "paged_attention" in cli("show", listed[1]["id"], "--cache-dir", root).ok().out
     layout = Layout(root)
     assert [(plan.num_blocks, plan.bytes) for plan in inventory.plans(layout)] == [(16, 65536)]
@@ -45,17 +46,26 @@ def assert_whole(root):
     )
     [output] = graph.run([torch.ones(2, 3), torch.ones(2)], [torch.ones(2, 3)])
     assert output.tolist() == [[4, 4], [4, 4]]
+    others = {entry["kind"]: entry["id"] for entry in entries if entry not in listed}
+    assert sorted(others) == (["dynamic_graph", "prefill_graph"] if version >= 4 else [])
+    if others:
+        manifest = inventory.find(layout, others["dynamic_graph"]).manifest
+        graph = Graph(layout.read_entry(manifest), FxCompiler("fx"))
+        assert (graph.holds_for(1, 3), graph.holds_for(1, 0)) == (True, False)
+        [output] = graph.run([], [torch.tensor([[-1.0, 0, 1]])], (1, 3))
+        assert output.tolist() == [[0, 0, 1]]
 
 
 @versions
 def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_path):
     copy_cache(STORED / f"v{version}/cache", cache)
-    assert_whole(cache)
-    assert [model["misses"] for model in cli("stats", "--json").json["models"]] == [1, 1]
+    assert_whole(cache, version)
+    misses = [model["misses"] for model in cli("stats", "--json").json["models"]]
+    assert misses == ([1, 1, 2] if version >= 4 else [1, 1])
     assert cli("prune", "--json").json["freed_bytes"] == 0
     cli("export", tmp_path / "bundle").ok()
     cli("import", tmp_path / "bundle", "--cache-dir", tmp_path / "again").ok()
-    assert_whole(tmp_path / "again")
+    assert_whole(tmp_path / "again", version)
     stored = caches.files(STORED / f"v{version}/cache", "entries", "objects", "plans")
     assert caches.files(tmp_path / "again", "entries", "objects", "plans") == stored
     cli("prune", "--all").ok()
@@ -66,7 +76,7 @@ def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_pa
 def test_a_stored_bundle_imports_with_its_signature(version, cache):
     key = {"GRAPH_CACHE_SIGNING_KEY": "test key"}
     cli("import", STORED / f"v{version}/bundle.zip", env=key).ok()
-    assert_whole(cache)
+    assert_whole(cache, version)
 
 
 def assert_folder_restores(root, path):

@@ -51,7 +51,10 @@ def throughput(model: Any, folder: str) -> dict[str, float]:
                 results[name] = functions[name](**inputs).last_hidden_state
                 seconds[name] += time.perf_counter() - started
             torch.testing.assert_close(results["ours"], results["eager"], rtol=0, atol=1e-4)
-    assert (graph_backend.stats()["compiles"], graph_backend.stats()["eager_calls"]) == (compiles, 0)
+    assert (graph_backend.stats()["compiles"], graph_backend.stats()["eager_calls"]) == (
+        compiles,
+        0,
+    )
     return {name: sentences / taken for name, taken in seconds.items()}
 
 

@@ -71,11 +71,13 @@ class Explanation:
         return f"against entry {self.nearest.id[:12]} ({self.nearest.model}): {self.reason}"
 
 
-def batch_sizes_text(sizes: Sequence[int]) -> str:
-    """0 stands for a dynamic graph."""
+def batch_sizes_text(sizes: Sequence[int], kind: str = "prefill_graph") -> str:
+    """0 stands for a dynamic graph, of this `kind`."""
     fixed = [str(size) for size in sizes if size]
     parts = [f"batch size{'s' * (len(fixed) > 1)} {', '.join(fixed)}"] if fixed else []
-    return " and ".join(parts + ["dynamic sizes"] * (0 in sizes))
+    if 0 in sizes:
+        parts.append("prefill" if kind == "prefill_graph" else "dynamic sizes")
+    return " and ".join(parts)
 
 
 def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[AnyManifest]:

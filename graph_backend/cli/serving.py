@@ -177,8 +177,7 @@ def progress_bar(engine: "Engine") -> Iterator["Progress"]:
         def advance(report: Any) -> None:
             bar.advance(task)
             if report.status == "compiled":
-                size = report.batch_size
-                output.tell(f"compiled the graph for {f'batch size {size}' if size else 'prefill'}")
+                output.tell(f"compiled the graph for {batch_sizes_text([report.batch_size])}")
 
         yield advance
 

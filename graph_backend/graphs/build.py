@@ -145,7 +145,8 @@ class Builder:
             lengths = [symbol.name for symbol in program.trace.sizes if symbol.is_positive]
             conditions = conditions + self._verifier.compare_at_other_sizes(graph, lengths)
             padding = self._padding.decide(program.trace, graph)
-            program.calling = program.calling.model_copy(update=padding | {"conditions": conditions})
+            found = padding | {"conditions": conditions}
+            program.calling = program.calling.model_copy(update=found)
             for index, function in graph.pieces.items():
                 key, files = pieces[index]
                 pieces[index] = key, {**files, **self._compiler.files_after_run(function)}

@@ -11,13 +11,7 @@ import torch
 from graph_backend import _versions, devices
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
-from graph_backend.cache.explain import (
-    Difference,
-    Explanation,
-    batch_sizes_text,
-    candidates,
-    explain,
-)
+from graph_backend.cache.explain import Difference, Explanation, candidates, explain
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
@@ -94,7 +88,7 @@ class Lookup:
             for size, why in explained.items():
                 by_reason[why.reason].append(size)
             for alike in by_reason.values():
-                where = batch_sizes_text(alike)
+                where = self.spec.buckets_text(alike)
                 tell(f"miss for {self.spec.label} at {where}: {explained[alike[0]]}")
 
     def _holds_for_sizes(self, manifest: Manifest) -> bool:

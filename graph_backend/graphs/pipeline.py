@@ -2,7 +2,6 @@
 
 from graph_backend import devices
 from graph_backend._errors import CacheMissError
-from graph_backend.cache.explain import batch_sizes_text
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.loading import LoadedGraphs, Loader, Progress
 from graph_backend.graphs.lookup import Lookup
@@ -27,8 +26,8 @@ def _load_or_build(lookup: Lookup, loader: Loader, settings: Settings) -> Loaded
     if settings.no_compile:
         lookup.report_misses(missing)
         raise CacheMissError(
-            f"{spec.label} has no cached graph for {batch_sizes_text(missing)}, and compiling is "
-            "ruled out; run `graph-cache warm` with the same settings"
+            f"{spec.label} has no cached graph for {spec.buckets_text(missing)}, and compiling "
+            "is ruled out; run `graph-cache warm` with the same settings"
         )
 
     with store.building(lookup.keys.model_digest):

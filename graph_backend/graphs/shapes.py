@@ -55,7 +55,9 @@ class Shapes:
 
 
 def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
-    return size if isinstance(size, int) else eval(size, {}, values)
+    if isinstance(size, int):
+        return size
+    return values[size] if size in values else eval(size, {}, values)
 
 
 def predicate(symbols: Sequence[str], conditions: Sequence[str]) -> Callable[..., bool]:

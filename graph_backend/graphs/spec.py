@@ -10,6 +10,7 @@ import torch
 
 from graph_backend._errors import InputError
 from graph_backend._torch_private import has_operator_overrides, pytree
+from graph_backend.cache.explain import batch_sizes_text
 from graph_backend.graphs.key.exemptions import Exemption
 from graph_backend.graphs.shapes import Shapes, Sizes, TensorShape
 
@@ -129,6 +130,9 @@ class GraphSpec:
     @property
     def buckets(self) -> list[int]:
         return [*self.batch_sizes, *([DYNAMIC] if self.dynamic else [])]
+
+    def buckets_text(self, buckets: Sequence[int]) -> str:
+        return batch_sizes_text(buckets, self.dynamic.kind if self.dynamic else "graph")
 
     def dynamic_of(self, bucket: int) -> Dynamic | None:
         return self.dynamic if bucket == DYNAMIC else None

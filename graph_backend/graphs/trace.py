@@ -123,7 +123,7 @@ def _trace(
     example = spec.example_of(batch_size)
     tracer, recorder, effects = private.FakeTracer(), ReadRecorder(snapshot), Effects(device)
     weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
-    output_trees = []
+    output_trees: list[Any] = []
     before = snapshot.again().facts
 
     def forward(*given: Any) -> list[Any]:

@@ -111,9 +111,10 @@ class Verifier:
     def example(self, graph: Graph, sizes: Sizes = ()) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
         if dynamic := self._spec.dynamic_of(graph.manifest.batch_size):
-            call, all_axes = dynamic.example(sizes or dynamic.sizes), dynamic.axes
+            call = dynamic.example(sizes or dynamic.sizes)
         else:
-            call, all_axes = self._spec.example(graph.manifest.batch_size), list(self.axes)
+            call = self._spec.example(graph.manifest.batch_size)
+        all_axes = dynamic.axes if dynamic else self.axes
         if not all_axes:
             return call
         generator = torch.Generator().manual_seed(0)

@@ -50,6 +50,11 @@ class Done:
         return [graph["status"] for graph in json.loads(self.out)["graphs"]]
 
     @property
+    def graphs(self):
+        """The prefill's too."""
+        return [*self.json["graphs"], *self.json["prefill_graphs"]]
+
+    @property
     def tokens(self):
         return [output["token_ids"] for output in self.json["outputs"]]
 

@@ -76,7 +76,7 @@ def _memory_order(spec: TensorSpec) -> list[int]:
     """From the outermost dimension to the innermost. One that takes no memory keeps its place."""
     dimensions, outline = range(len(spec.shape)), spec.outline()
     movable = [each for each in dimensions if outline.shape[each] > 1 and outline.stride(each)]
-    by_stride = iter(sorted(movable, key=lambda each: -outline.stride(each)))
+    by_stride = iter(sorted(movable, key=lambda each: -outline.stride()[each]))
     return [next(by_stride) if each in movable else each for each in dimensions]
 
 

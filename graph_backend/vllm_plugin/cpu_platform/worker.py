@@ -15,9 +15,8 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from graph_backend import kernels, kv_sizing
-from graph_backend.compilers.cpu.projections import MAX_ROWS
 from graph_backend.devices.cpu import host_budget
-from graph_backend.kernels.cpu import CPU_KERNELS
+from graph_backend.kernels.cpu import CPU_KERNELS, MAX_ROWS
 from graph_backend.vllm_plugin import compat
 from graph_backend.vllm_plugin.cpu_platform import bookkeeping
 
