@@ -1,5 +1,7 @@
 """Rotary embedding, pairing each head's first half with its second."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -20,8 +22,11 @@ def _limits(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
         [n if has == "1" else 1 for n, has in zip(x.shape[:3], each, strict=True)]
         for each in layouts
     ]
+    # Fixed sizes first: to ask about an open one would tie a dynamic graph to the answer.
+    sizes = sorted(x.shape[:3], key=lambda size: isinstance(size, torch.SymInt))
+    has_two_small = any(a < 1000 and b < 1000 for a, b in itertools.combinations(sizes, 2))
     limits = {
-        "a batch and heads of under 1000": sorted(x.shape[:3])[1] < 1000,
+        "a batch and heads of under 1000": has_two_small,
         "cos and sin in one of its six layouts": list(cos.shape[:3]) in shapes,
     }
     return first_broken("npu_rotary_mul", limits) or alike("npu_rotary_mul", x, cos, sin)

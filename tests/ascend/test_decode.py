@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import operator
+import re
 import shutil
 import signal
 
@@ -21,6 +22,7 @@ from graph_backend.graphs.graph import Graph
 from graph_backend.runner.steps import Chunk
 
 PROMPTS = token_prompts(5, 30, 14)
+ATTENTION = ["paged_attention", "prefill_attention"]
 both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
 
 
@@ -35,8 +37,23 @@ def assert_stock_tokens(served, model, count=6):
     assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, count)
 
 
+def decode_graph():
+    """With its options. It is the last to be loaded that has no dynamic input."""
+
+    def is_static(graph):
+        inputs = (op.output_desc[0] for op in graph.op if op.type == "Data")
+        return all(-1 not in each.shape.dim for each in inputs)
+
+    return next(each for each in reversed(graph_engine.loaded) if is_static(each[0]))
+
+
 def operators():
-    return collections.Counter(op.type for op in graph_engine.loaded[-1][0].op)
+    return collections.Counter(op.type for op in decode_graph()[0].op)
+
+
+def fallbacks(caplog):
+    """The operators that a message says to use their reference kernel."""
+    return re.findall(r"slower reference kernel for (\w+)", caplog.text)
 
 
 def assert_step_is_the_stock_models(engine, model, tolerance):
@@ -60,15 +77,15 @@ def test_a_step_is_one_ge_graph_of_fused_operators(family, tmp_path, caplog):
     engine = runner(model, batch_sizes=[2])._engine
     layers, found = len(engine.steps.caches), operators()
     assert [graph.compiler for graph in engine.graphs] == ["torchair"]
-    assert graph_engine.events["compiled"] == 2  # the other tries the fused operators
+    assert len(engine.loaded.graphs[2].pieces) == 1
     assert found["FusedInferAttentionScore"] == found["SwiGlu"] == layers
     assert found["RotaryMul"] == found["ScatterNdUpdate"] == found["AddRmsNorm"] == 2 * layers
     assert (found["RmsNorm"], found["TensorMove"], found["Assign"]) == (1, 0, 0)
-    graph, _ = graph_engine.loaded[-1]
+    graph, _ = decode_graph()
     kinds = {f"{op.name}:0": op.type for op in graph.op}
     assert {kinds[op.input[0]] for op in graph.op if op.type == "ScatterNdUpdate"} == {"Data"}
     assert_step_is_the_stock_models(engine, model, 0.02)
-    assert "slower" not in caplog.text
+    assert fallbacks(caplog) == ["prefill_attention"]  # which takes no blocks as small as these
 
 
 @both_compilers
@@ -89,8 +106,8 @@ def test_acl_graphs_are_captured_at_load_largest_first_on_one_stream_in_one_pool
     captures.clear()
     captured_sizes, run = [], Graph.run
 
-    def noted(graph, *inputs):
-        before, outputs = len(captures), run(graph, *inputs)
+    def noted(graph, *inputs, **sizes):
+        before, outputs = len(captures), run(graph, *inputs, **sizes)
         if len(captures) > before:
             captured_sizes.append(graph.manifest.batch_size)
         return outputs
@@ -110,8 +127,8 @@ def test_a_second_process_loads_a_moved_cache_without_converting(llama, compiler
     cold = cli("generate", *options)
     moved = shutil.move(cache, tmp_path / "moved")
     stored = caches.files(moved, "entries", "objects")
-    [manifest] = moved.glob("entries/*/*.json")
-    assert ('"graph.pb"' in manifest.read_text()) == (compiler == "torchair")
+    has_ge_graph = ['"graph.pb"' in each.read_text() for each in moved.glob("entries/*/*.json")]
+    assert has_ge_graph == [compiler == "torchair"] * 2
     prelude = """
 import sys, npugraph_ex, torchair, mock_cann.graph_engine
 torchair.get_compiler = npugraph_ex.get_compiler = None
@@ -161,24 +178,24 @@ def wide_heads(tmp_path_factory):
 
 @both_compilers
 @pytest.mark.parametrize(
-    ("missing", "options", "reason"),
+    ("missing", "options", "reason", "kernels"),
     [
-        ("npu_rotary_mul", {}, "npu_rotary_mul fails in torch-npu"),
-        ("npu_scatter_nd_update_", {}, "2.10 and 2.13 have it"),
-        ("", {"dtype": "float32"}, "takes float16 or bfloat16"),
-        ("", {"block_size": 10}, "a multiple of 16"),
+        ("npu_rotary_mul", {}, "npu_rotary_mul fails in torch-npu", ["rotary"]),
+        ("npu_scatter_nd_update_", {}, "2.10 and 2.13 have it", ["paged_kv_write"]),
+        ("", {"dtype": "float32"}, "takes float16 or bfloat16", ATTENTION),
+        ("", {"block_size": 10}, "a multiple of 16", ATTENTION),
     ],
 )
 def test_an_unusable_operator_gives_way_with_one_message(
-    wide_heads, compiler, missing, options, reason, monkeypatch, caplog
+    wide_heads, compiler, missing, options, reason, kernels, monkeypatch, caplog
 ):
     from graph_backend._log import warn_once
 
     monkeypatch.setenv("MOCK_NPU_MISSING", missing)
     for _ in ("cold", "warm"):
         caplog.clear(), warn_once.cache_clear()
-        served = runner(wide_heads, compiler=compiler, **options)
-        assert caplog.text.count("slower reference kernel") == caplog.text.count(reason) == 1
+        served = runner(wide_heads, compiler=compiler, **{"block_size": 128} | options)
+        assert (sorted(fallbacks(caplog)), caplog.text.count(reason)) == (kernels, len(kernels))
     assert_stock_tokens(served, wide_heads)
 
 
@@ -196,8 +213,8 @@ def test_a_fused_operator_is_probed_as_it_will_run(
     wide_heads, compiler, wrong, reason, monkeypatch, caplog
 ):
     monkeypatch.setenv("MOCK_NPU_WRONG", wrong)
-    assert_stock_tokens(runner(wide_heads, compiler=compiler), wide_heads)
-    assert caplog.text.count("slower reference kernel") == bool(reason)
+    assert_stock_tokens(runner(wide_heads, compiler=compiler, block_size=128), wide_heads)
+    assert len(set(fallbacks(caplog))) == bool(reason)
     assert not reason or reason in caplog.text
 
 
@@ -239,7 +256,7 @@ def test_experts_in_an_acl_graph(tmp_path):
 
 def test_torchair_options_reach_its_config(llama):
     served = runner(llama, {"enable_frozen_parameter": True, "enable_view_optimize": False})
-    _, options = graph_engine.loaded[-1]
+    _, options = decode_graph()
     assert options["frozen_parameter"] == options["ge.tiling_schedule_optimize"] == "1"
     assert set(options["frozenInput"].split(",")) == {"0", "1"}
     head = served._engine.steps.model.lm_head.weight
@@ -267,8 +284,8 @@ def test_an_older_chip_has_no_bfloat16(llama, chip):
 def test_an_older_chip_takes_float16(llama, cache):
     options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"]
     cli("warm", *options, env={"MOCK_NPU_CHIP": "Ascend310P3"}).ok()
-    [manifest] = cache.glob("entries/*/*.json")
-    assert json.loads(manifest.read_text())["settings"]["dtype"] == "float16"
+    manifests = [json.loads(path.read_text()) for path in cache.glob("entries/*/*.json")]
+    assert [manifest["settings"]["dtype"] for manifest in manifests] == ["float16"] * 2
 
 
 def test_the_kv_budget_is_measured_and_floats_within_the_tolerance(tmp_path):
@@ -276,6 +293,7 @@ def test_the_kv_budget_is_measured_and_floats_within_the_tolerance(tmp_path):
 
     def start(mebibytes):
         options = ["--batch-sizes", 16, "--gpu-memory-utilization", 0.5, "--compiler", "fx"]
+        options += ["--max-num-batched-tokens", 128]
         env = {"MOCK_NPU_MEMORY": mebibytes * 2**20}
         return cli("warm", "--model", wide, *options, "--json", env=env).json["kv_cache"]
 

@@ -21,7 +21,7 @@ def test_the_self_test_finds_what_a_device_does_otherwise_than_we_assume(tmp_pat
     assert failing == ["npu_swiglu", "moved GE results", "numerics of npu_rotary_mul"]
     assert "in a GE graph for bfloat16 of size 128" in found[failing[2]]["detail"]
     for compiler in ("torchair", "npugraph_ex"):
-        assert found[f"{compiler} on a second device"]["data"]["statuses"] == ["hit"] * 2
+        assert found[f"{compiler} on a second device"]["data"]["statuses"] == ["hit"] * 3
         assert found[f"self-test of {compiler}"]["data"]["warm"]["eager_step_ms"] > 0
     assert "ACL replay" in found
     assert done.json["system"]["found"]["chip"] == "Ascend910B3"

@@ -105,6 +105,8 @@ class TorchNpuGraphBase:
             require(tensor.device == place, f"an input on {place}, not {tensor.device}")
             require(tensor.is_contiguous(), "contiguous inputs")
         for tensor, shape in zip(inputs, self._shapes, strict=True):
+            if not shape:
+                continue  # also for an internal format, whose shape the vendor leaves to GE
             fits = all(size in (-1, given) for size, given in zip(shape, tensor.shape, strict=True))
             require(fits, f"an input of shape {shape}, not {list(tensor.shape)}")
         with torch._C.DisableTorchFunction():
