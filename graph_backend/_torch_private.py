@@ -46,6 +46,11 @@ MODULE_HOOK_OPTIONS = (
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return output
+
+
 def global_module_hooks() -> list[dict[int, Any]]:
     module = torch.nn.modules.module
     return [module._global_forward_pre_hooks, module._global_forward_hooks]

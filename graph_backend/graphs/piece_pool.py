@@ -1,5 +1,6 @@
 """Compiling distinct pieces side by side, each at most once."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -30,7 +31,8 @@ class PiecePool:
         self.max_jobs: int = from_variable("max_jobs")
         self._compiler, self._stored_piece = compiler, stored_piece
         self._identity = [ingredients.toolchain(), compiler.name, compiler.identity()]
-        self._threads = ThreadPoolExecutor(self.max_jobs, "ascend-graph")
+        # Python's share takes longest, so it gets a core first. On Linux, nice is per thread.
+        self._threads = ThreadPoolExecutor(self.max_jobs, "ascend-graph", os.nice, (5,))
         self._jobs: dict[str, Job] = {}
 
     def start(self, pieces: Iterable[Piece], threads: int, *, reuse: bool = True) -> list[Job]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graph_backend import _torch_private as private
 from graph_backend import kernels
 from graph_backend.kernels.cpu.native import THREADS, Native
 
@@ -60,6 +61,11 @@ def _linear(
 
 
 def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch gives float32 to MKL where it has that, which takes twice oneDNN's time on AMD."""
+    backends = torch.backends
+    has_both = backends.mkl.is_available() and backends.mkldnn.is_available()
+    if x.dtype == torch.float32 and has_both and backends.mkldnn.enabled:
+        return private.onednn_linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
