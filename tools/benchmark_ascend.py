@@ -10,6 +10,7 @@ import tempfile
 import time
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def start(name: str, folder: str, model: str) -> float:
     from mock_cann import graph_engine
 
     from graph_backend.compilers.ascend import converters
+    from graph_backend.graphs.pipeline import load_or_build
     from graph_backend.runner import attention, steps
     from graph_backend.runner.engine import Engine
     from graph_backend.settings import load, parse_options
@@ -56,7 +58,9 @@ def start(name: str, folder: str, model: str) -> float:
     clock = HostClock()
     clock.leave_out(graph_engine.TorchNpuGraphBase, "run")
     if name == "ours":
-        engine.prepare()
+        # The decode graphs alone, since the peer has no graph for a prefill.
+        engine._dummy_runs.fill_scratch(engine._probe.samples)
+        load_or_build(replace(engine._spec(), dynamic=None), engine.settings, engine._store)
         return clock.seconds()
 
     # The same model and KV cache, calling the vendor's attention as its users do.
@@ -71,7 +75,7 @@ def start(name: str, folder: str, model: str) -> float:
         # It caches one graph for a function, so each size needs a function of its own.
         code = steps.Steps.forward.__code__.replace(co_name=f"forward_{size}")
         step: Callable[..., Any] = torchair.inference.cache_compile(
-            types.MethodType(types.FunctionType(code, vars(steps)), engine.steps),
+            types.MethodType(types.FunctionType(code, vars(steps), None, (None,)), engine.steps),
             config=config,
             dynamic=False,
             cache_dir=f"{folder}/{size}",

@@ -40,8 +40,8 @@ of 8.
 - **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens.
 - **On the [mock NPU](ascend.md#what-has-been-checked),** in bfloat16 with `torchair` and with
   `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same
-  tokens from both starts, as close to float32's best as transformers' own in bfloat16. A step is
-  one graph, unless the table names operators that run between graphs. This is no run on a device.
+  tokens from both starts, as close to float32's best as transformers' own in bfloat16. A decode
+  step is one graph, unless the table names operators between graphs. This is no run on a device.
 
 Each model is its family's default configuration, made small. A checkpoint that turns on more, such
 as LFM2's convolutions, may still be refused: see [Usage](usage.md#models).

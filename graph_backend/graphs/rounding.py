@@ -10,7 +10,7 @@ from graph_backend._torch_private import TorchDispatchMode, pytree
 # Of a tensor's largest value.
 TOLERANCES = {"bfloat16": 8e-2, "float16": 2e-2, "float32": 1e-3, "float64": 1e-6}
 _HALVES = (torch.bfloat16, torch.float16)
-_TRIALS = 4
+_TRIALS = 24  # at most; among a prefill's many tokens, some router is close to a tie
 _MARGIN = 2
 
 

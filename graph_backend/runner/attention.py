@@ -17,7 +17,9 @@ from graph_backend.kernels import paged_attention, paged_kv_write, prefill_atten
 IMPLEMENTATION = "ascend_graph_paged"
 PROBE_TOKENS = 4
 # Keywords that reach every attention function, and do not change what it computes.
-_HARMLESS = frozenset({"position_ids", "cache_position", "position_embeddings", "inputs_embeds"})
+_HARMLESS = frozenset(
+    {"position_ids", "cache_position", "position_embeddings", "inputs_embeds", "logits_to_keep"}
+)
 
 
 class LayerShape(NamedTuple):
@@ -77,20 +79,18 @@ class Probe(Pass):
         return _causal_attention(query, key, value, scale, window)
 
 
-class Prefill(Pass):
-    """Parts of several prompts, packed into one row of the batch."""
+class _Paged(Pass):
+    """`sequences` are what its attention operator takes after the caches."""
 
     def __init__(
-        self,
-        caches: Sequence[LayerCache],
-        slot_mapping: Tensor,
-        block_tables: Tensor,
-        seq_lens: Tensor,
-        query_ends: Tensor,
+        self, caches: Sequence[LayerCache], slot_mapping: Tensor, *sequences: Tensor
     ) -> None:
         super().__init__()
-        self._caches, self._slot_mapping = caches, slot_mapping
-        self._sequences = block_tables, seq_lens, query_ends
+        self._caches, self._slot_mapping, self._sequences = caches, slot_mapping, sequences
+
+
+class Prefill(_Paged):
+    """Parts of several prompts, packed into one row of the batch."""
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
@@ -102,19 +102,8 @@ class Prefill(Pass):
         return output[None]
 
 
-class Decode(Pass):
+class Decode(_Paged):
     """One new token for each sequence."""
-
-    def __init__(
-        self,
-        caches: Sequence[LayerCache],
-        slot_mapping: Tensor,
-        block_tables: Tensor,
-        seq_lens: Tensor,
-    ) -> None:
-        super().__init__()
-        self._caches, self._slot_mapping = caches, slot_mapping
-        self._block_tables, self._seq_lens = block_tables, seq_lens
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
@@ -122,9 +111,7 @@ class Decode(Pass):
         cache = self._caches[self.layers]
         query, key, value = query[:, :, 0], key[:, :, 0], value[:, :, 0]
         paged_kv_write(key, value, *cache, self._slot_mapping)
-        output: Tensor = paged_attention(
-            query, *cache, self._block_tables, self._seq_lens, scale, window
-        )
+        output: Tensor = paged_attention(query, *cache, *self._sequences, scale, window)
         return output[:, None]
 
 

@@ -17,6 +17,7 @@ def packed_attention(query, key, value, **given):
     require(is_causal or (mode, mask) == (0, None), "in the mock, no mask or the causal one")
     heads, size = query.shape[1:]
     kv_heads = given.get("num_key_value_heads") or heads
+    scale = given.get("scale", 1.0)
     output, start, kv_start = torch.zeros_like(query), 0, 0
     for row, (end, kv_end) in enumerate(zip(ends, given["actual_seq_lengths_kv"], strict=True)):
         if table is None:
@@ -25,7 +26,7 @@ def packed_attention(query, key, value, **given):
             blocks = table[row, : -(-kv_end // given["block_size"])].long() if kv_end else []
             rows = [each[blocks].reshape(-1, kv_heads, size)[:kv_end] for each in (key, value)]
         keys, values = (each.float().repeat_interleave(heads // kv_heads, 1) for each in rows)
-        scores = torch.einsum("qhd,thd->hqt", query[start:end].float(), keys) * given["scale"]
+        scores = torch.einsum("qhd,thd->hqt", query[start:end].float(), keys) * scale
         hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(len(keys) - (end - start) + 1)
         weights = scores.masked_fill(hidden & is_causal, -torch.inf).softmax(-1).nan_to_num(0)
         output[start:end] = torch.einsum("hqt,thd->qhd", weights, values)
