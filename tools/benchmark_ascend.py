@@ -75,14 +75,14 @@ def start(name: str, folder: str, model: str) -> float:
         # It caches one graph for a function, so each size needs a function of its own.
         code = steps.Steps.forward.__code__.replace(co_name=f"forward_{size}")
         step: Callable[..., Any] = torchair.inference.cache_compile(
-            types.MethodType(types.FunctionType(code, vars(steps), None, (None,)), engine.steps),
+            types.MethodType(types.FunctionType(code, vars(steps)), engine.steps),
             config=config,
             dynamic=False,
             cache_dir=f"{folder}/{size}",
             ge_cache=True,
         )
         with torch.no_grad():
-            step(*engine.steps.decode_inputs([(5, 0, [row]) for row in range(size)]))
+            step(*engine.steps.decode_inputs([(5, 0, [row]) for row in range(size)]), None)
     assert len(list(Path(folder).rglob("compiled_module"))) == len(SIZES)
     return clock.seconds()
 
