@@ -214,7 +214,9 @@ def test_a_fused_operator_is_probed_as_it_will_run(
 ):
     monkeypatch.setenv("MOCK_NPU_WRONG", wrong)
     assert_stock_tokens(runner(wide_heads, compiler=compiler, block_size=128), wide_heads)
-    assert len(set(fallbacks(caplog))) == bool(reason)
+    # What is wrong eagerly is also wrong in the prefill, which runs uncaptured.
+    assert len(fallbacks(caplog)) == (bool(reason) + (":eager:" in wrong))
+    assert len(set(fallbacks(caplog))) <= 1
     assert not reason or reason in caplog.text
 
 
