@@ -77,6 +77,7 @@ class Builder:
         graph = specialize(trace, size)
         self._compiler.rewrite(graph)
         calls, pieces = partition(graph, self._compiler, self._spec, trace.sizes)
+        dynamic = self._spec.dynamic_of(size)
         calling = CallingConvention(
             weights=trace.weights,
             written_inputs=written_inputs(graph),
@@ -86,9 +87,7 @@ class Builder:
             enters_autocast=trace.enters_autocast,
             between_graphs=refused_calls(graph, self._compiler),
             output_form=digest(repr(trace.output_tree)),
-            symbols=list(dynamic.shapes.symbols)
-            if (dynamic := self._spec.dynamic_of(size))
-            else [],
+            symbols=list(dynamic.shapes.symbols) if dynamic else [],
         )
         return Program(size, trace, calls, pieces, calling)
 

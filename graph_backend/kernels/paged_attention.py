@@ -41,7 +41,7 @@ def reference(
     return output.reshape(batch, heads, -1).contiguous()
 
 
-def _shape(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> Tensor:
+def empty_output(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> Tensor:
     batch, heads, key_size = query.shape
     return query.new_empty(batch, heads, value_cache.shape[2] * key_size // key_cache.shape[2])
 
@@ -136,6 +136,6 @@ paged_attention = define(
             *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20]), 0.1),
         ),
     ),
-    shape=_shape,
+    shape=empty_output,
     static_reference=_static,
 )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graph_backend._log import warn_once
 from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.paged_attention import empty_output
 from graph_backend.kernels.paged_attention import npu_limits as decode_limits
 
 _CAUSAL_MODE = 3  # the mask's corner is at the last query and the last key
@@ -23,7 +24,7 @@ def reference(
     window: int = 0,  # attend to this many last tokens; 0 means all
 ) -> Tensor:  # [tokens, heads, value_size]
     block_size, kv_heads = key_cache.shape[1], key_cache.shape[2] // query.shape[2]
-    output, start = _shape(query, key_cache, value_cache), 0
+    output, start = empty_output(query, key_cache, value_cache), 0
     for table, length, end in zip(
         block_tables, seq_lens.tolist(), query_ends.tolist(), strict=True
     ):
@@ -53,11 +54,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped
     )[0].transpose(0, 1)
-
-
-def _shape(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> Tensor:
-    tokens, heads, key_size = query.shape
-    return query.new_empty(tokens, heads, value_cache.shape[2] * key_size // key_cache.shape[2])
 
 
 @functools.cache
@@ -122,5 +118,5 @@ prefill_attention = define(
         # It takes its lengths as lists, and GE would compile again for each number of sequences.
         in_graphs=False,
     ),
-    shape=_shape,
+    shape=empty_output,
 )
