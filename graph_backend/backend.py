@@ -143,7 +143,7 @@ class _BySizes:
         loaded = load_or_build(spec, self._settings, GraphStore.of(self._settings))
         [graph] = loaded.graphs.values()
         tree = loaded.output_trees[graph.calling.output_form]
-        weights = [loaded.snapshot.tensors[path] for path in graph.calling.weights]
+        weights = [loaded.tensors[path] for path in graph.calling.weights]
         switches, is_dynamic = self._grad_switches, spec.dynamic is not None
 
         def run(inputs: Sequence[Any], sizes: Sizes) -> Any:

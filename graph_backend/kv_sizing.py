@@ -98,7 +98,7 @@ def choose(
         is_exact=settings.kv_cache_memory_bytes is not None,
         recorded_blocks={plan.num_blocks for plan in store.plans(scope)},
     )
-    if store.has_remote and not demand.is_settled_by(supply):
+    if store.remote and not demand.is_settled_by(supply):
         fetched = {plan.num_blocks for plan in store.remote_plans(scope)}
         supply = replace(supply, recorded_blocks={*supply.recorded_blocks, *fetched})
     if ranks is not None:

@@ -138,7 +138,7 @@ def test_a_stream_adds_up_although_later_tokens_change_earlier_text(kind, tmp_pa
     tokenizer.decoder = decoder
     model = save_tiny(tmp_path, vocab_size=len(pieces))
     served = ModelRunner(model)
-    served._engine.checkpoint.tokenizer = transformers.PreTrainedTokenizerFast(
+    served._engine.text.tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token="<s>",
         clean_up_tokenization_spaces=kind == "cleaned up",

@@ -1,6 +1,6 @@
 """The envelope of every JSON file that we store.
 
-    {"format_version":4,"checksum":"<digest of all the bytes after this comma>",...fields}
+    {"format_version":5,"checksum":"<digest of all the bytes after this comma>",...fields}
 
 The version is read first, so a later release may change everything else.
 """
@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
 Digest = Annotated[str, StringConstraints(pattern=f"^{DIGEST_PATTERN}$")]

@@ -29,7 +29,11 @@ class Difference:
         if kind == "source":
             return f"source of {name.rpartition('.')[2]}.py changed ({name})"
         what = self.field
-        if kind == "env":
+        if kind in ("file", "package"):
+            what = name if kind == "file" else f"the package {name}"
+            if ABSENT in (self.old, self.new):
+                return f"{what} is {'new' if self.old == ABSENT else 'gone'}"
+        elif kind == "env":
             what = f"variable {name}"
         elif kind in ("global", "value"):
             what = re.sub(r"global:|[<>]", "", name).replace(":", ".")
@@ -53,9 +57,7 @@ class Explanation:
         if not self.differences:
             is_traced = isinstance(self.nearest, Manifest) and self.nearest.traced_graph
             return "the traced graph changed" if is_traced else "its files cannot be used"
-        causes = [str(each) for each in self.differences if not each.follows]
-        rest = [f"and {len(causes) - _SHOWN} more"] if len(causes) > _SHOWN else []
-        return "; ".join(causes[:_SHOWN] + rest)
+        return reason_of(self.differences)
 
     def report(self) -> dict[str, object]:
         return {
@@ -69,6 +71,12 @@ class Explanation:
         if self.nearest is None:
             return self.reason
         return f"against entry {self.nearest.id[:12]} ({self.nearest.model}): {self.reason}"
+
+
+def reason_of(found: Iterable[Difference]) -> str:
+    causes = [str(each) for each in found if not each.follows]
+    rest = [f"and {len(causes) - _SHOWN} more"] if len(causes) > _SHOWN else []
+    return "; ".join(causes[:_SHOWN] + rest)
 
 
 def batch_sizes_text(sizes: Sequence[int], kind: str = "prefill_graph") -> str:
@@ -102,16 +110,16 @@ def explain(
     changed_reads: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda reads: {},
 ) -> Explanation:
     def distance(manifest: AnyManifest) -> tuple[int, bool]:
-        fields = [each.field for each in _differences(manifest.ingredients, ingredients)]
+        fields = [each.field for each in differences(manifest.ingredients, ingredients)]
         return len(fields), "batch_size" in fields
 
     nearest = min(manifests, key=distance, default=None)
     if nearest is None:
         return Explanation(None, [])
-    found = _differences(nearest.ingredients, ingredients)
+    found = differences(nearest.ingredients, ingredients)
     before = nearest.settings if isinstance(nearest, Manifest) else {}
     if before and any(_follows_from_settings(each.field) for each in found):
-        changed = _differences(before, settings)
+        changed = differences(before, settings)
         if changed:
             found = changed + [replace(d, follows=_follows_from_settings(d.field)) for d in found]
     reads = nearest.reads if isinstance(nearest, Manifest) else {}
@@ -125,7 +133,7 @@ def explain(
     return Explanation(nearest, found)
 
 
-def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
     names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
     if _SUMMARY in names and any(name.startswith("model") for name in names):
         names.remove(_SUMMARY)

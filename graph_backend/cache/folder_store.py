@@ -49,7 +49,7 @@ class FolderStore(GraphStore):
             is_usable = layout == self.layout or not is_suspect
             if is_usable and (manifest := self._restore_from(layout, key, folder)):
                 return manifest
-        if self._remote is None or is_suspect:
+        if self.remote is None or is_suspect:
             return None
         with self.building(digest(folder.spec.kind)):  # ranks share objects: fetch each once
             return self._restore_from(self.layout, key, folder) or self._fetch(key, folder)
@@ -68,7 +68,7 @@ class FolderStore(GraphStore):
         # What `warm` stores must be found under the model's name, by `push --model`.
         model = extends.model if extends and not self.must_store else by.model
         entry_id = digest_json([key.digest, model, contents, sorted(plans), sorted(by.built_with)])
-        if not self._writable or (extends and extends.id == entry_id):
+        if not self.is_writable or (extends and extends.id == entry_id):
             return extends
         manifest = FolderManifest(
             kind=folder.spec.kind,
@@ -94,7 +94,7 @@ class FolderStore(GraphStore):
 
     def set_aside(self, keys: Sequence[str], reason: str) -> None:
         """Their entries in the root, and for later starts those in the layers and the remote."""
-        if not self._writable:
+        if not self.is_writable:
             logger.warning(
                 "the engine failed on restored files (%s), and a read-only cache cannot set them "
                 "aside; if it fails again, start with use_cached_npu_graph off",
@@ -113,7 +113,7 @@ class FolderStore(GraphStore):
         """Tells the next start of a fatal signal. Being killed is no fault of the files."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                if self._writable and keys:
+                if self.is_writable and keys:
                     path = self.layout.start_log()
                     self.layout.write(path, StartLog(keys=list(keys)).encode() + b"\n")
                     stack.callback(path.unlink, missing_ok=True)
@@ -128,7 +128,7 @@ class FolderStore(GraphStore):
 
     def _set_aside_crashed(self) -> None:
         for layout, path in self._files("starts"):
-            if self._writable and layout == self.layout:
+            if self.is_writable and layout == self.layout:
                 with contextlib.suppress(OSError, CacheError):
                     head, _, traceback = path.read_bytes().partition(b"\n")
                     if cause := traceback.partition(b"\n")[0].decode(errors="replace"):
@@ -153,15 +153,15 @@ class FolderStore(GraphStore):
         return None
 
     def _fetch(self, key: GraphKey, folder: Folder) -> FolderManifest | None:
-        assert self._remote
-        found = self._remote.folders(key.digest)
+        assert self.remote
+        found = self.remote.folders(key.digest)
         for manifest, fetch in sorted(found, key=lambda each: _merit(each[0]), reverse=True):
 
             def read(blob: Blob, fetch: ReadBlob = fetch) -> Iterator[bytes]:
                 is_here = self.layout in self.layouts and self.layout.has_blob(blob)
                 yield from self.layout.stream_blob(blob) if is_here else fetch(blob)
 
-            with self._remote.tolerating(manifest.id):
+            with self.remote.tolerating(manifest.id):
                 if self._fill(folder, manifest, read, REMOTE_THREADS):
                     self._write(manifest, folder)
                     return manifest
@@ -179,7 +179,7 @@ class FolderStore(GraphStore):
         return True
 
     def _write(self, manifest: FolderManifest, folder: Folder) -> bool:
-        if not self._writable:
+        if not self.is_writable:
             return False
         try:
             with self._writing():
@@ -189,7 +189,7 @@ class FolderStore(GraphStore):
         except DamagedError as error:
             warn_once(f"not storing {manifest.kind}, which changed meanwhile: {error}")
             return False
-        return self._writable
+        return self.is_writable
 
 
 def _merit(manifest: FolderManifest) -> tuple[int, float]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError
+from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.document import Document
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout
@@ -65,6 +66,25 @@ def plans(layout: Layout) -> list[KVPlan]:
         with contextlib.suppress(FileNotFoundError, CacheError):
             found.append(layout.read_document(path, KVPlan))
     return found
+
+
+def direct_records(
+    layout: Layout, *, check_files: bool = False
+) -> tuple[dict[Path, DirectRecord], dict[Path, CacheError]]:
+    """Those that can be read, and the fault of each other one."""
+    records, faults = {}, {}
+    for path in layout.files("direct"):
+        try:
+            record = layout.read_record(path)
+            for blob in record.blobs.values() if check_files else ():
+                layout.check_blob(blob)
+            records[path] = record
+        except FileNotFoundError:
+            continue
+        except CacheError as error:
+            if path.exists():
+                faults[path] = error
+    return records, faults
 
 
 def other_faults(layout: Layout) -> dict[Path, CacheError]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from graph_backend._errors import DamagedError, NewerFormatError
+from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
 from graph_backend.cache.key import DIGEST_PATTERN, digest, hasher
 from graph_backend.cache.manifest import AnyManifest, Blob, Entry, Manifest, decode_manifest
@@ -24,6 +25,7 @@ _JSON = rf"{DIGEST_PATTERN}\.json"
 # For each folder, the names that are ours, level by level. All else is never touched.
 _NAMES = {
     "entries": (DIGEST_PATTERN, _JSON),
+    "direct": (DIGEST_PATTERN, _JSON),
     "objects": ("[0-9a-f]{2}", DIGEST_PATTERN),
     "pieces": (_JSON,),
     "plans": (DIGEST_PATTERN, _JSON),
@@ -41,6 +43,9 @@ class Layout:
 
     def manifest(self, key: str, entry_id: str) -> Path:
         return self.root / f"entries/{key}/{entry_id}.json"
+
+    def record(self, key: str, record_id: str) -> Path:
+        return self.root / f"direct/{key}/{record_id}.json"
 
     def blob(self, name: str) -> Path:
         return self.root / f"objects/{name[:2]}/{name}"
@@ -72,7 +77,7 @@ class Layout:
 
     def distrust(self) -> str | None:
         """Why code must not be loaded from this root, if it must not."""
-        for folder in (self.root / name for name in ("", "entries", "objects", "pieces")):
+        for folder in (self.root / name for name in ("", "entries", "direct", "objects", "pieces")):
             with contextlib.suppress(OSError):
                 if folder.stat().st_mode & stat.S_IWOTH:
                     return (
@@ -91,6 +96,12 @@ class Layout:
         if (manifest.key, manifest.id) != (path.parent.name, path.stem):
             raise DamagedError(f"{self.name(path)} belongs to another entry")
         return manifest
+
+    def read_record(self, path: Path) -> DirectRecord:
+        record = self.read_document(path, DirectRecord)
+        if (record.key, record.id) != (path.parent.name, path.stem):
+            raise DamagedError(f"{self.name(path)} belongs to another record")
+        return record
 
     def read_entry(self, manifest: Manifest) -> Entry:
         return Entry(
@@ -128,12 +139,15 @@ class Layout:
 
     def write_manifest(self, manifest: AnyManifest, read: ReadBlob) -> None:
         """The caller holds the store's lock, so that `prune` takes no new file for an orphan."""
-        for name, blob in manifest.blobs.items():
-            if not self.has_blob(blob):
-                self.write_chunks(self.blob(name), read(blob))
+        self._write_blobs(manifest.blobs.values(), read)
         for piece in manifest.pieces if isinstance(manifest, Manifest) else ():
             self.write(self.piece(piece.key), piece.encode())
         self.write(self.manifest(manifest.key, manifest.id), manifest.encode())
+
+    def write_record(self, record: DirectRecord, read: ReadBlob) -> None:
+        """Under the store's lock too."""
+        self._write_blobs(record.blobs.values(), read)
+        self.write(self.record(record.key, record.id), record.encode())
 
     def write(self, path: Path, content: bytes) -> None:
         self.write_chunks(path, [content])
@@ -161,6 +175,11 @@ class Layout:
 
     def name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
+
+    def _write_blobs(self, blobs: Iterable[Blob], read: ReadBlob) -> None:
+        for blob in blobs:
+            if not self.has_blob(blob):
+                self.write_chunks(self.blob(blob.digest), read(blob))
 
     def _decode(self, path: Path, decode: Callable[[bytes], T]) -> T:
         with self._open(path) as file:

@@ -10,13 +10,34 @@ from pathlib import Path
 from graph_backend._errors import DamagedError
 from graph_backend._log import warn_once
 from graph_backend.cache import locks
-from graph_backend.cache.inventory import Inventory, Listed, other_faults, survey
+from graph_backend.cache.inventory import Inventory, Listed, direct_records, other_faults, survey
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Manifest
 
 # Where locks do not work, a younger temporary file may belong to a live writer.
 _TEMPORARY_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class _Holder:
+    """An entry's manifest, or the record of a direct start: a file that keeps others alive."""
+
+    path: Path
+    model: str
+    size: int
+    last_used: float
+    references: set[str]
+    entry: Listed | None = None
+
+    @classmethod
+    def of(cls, entry: Listed) -> "_Holder":
+        manifest = entry.manifest
+        pieces = manifest.pieces if isinstance(manifest, Manifest) else []
+        references = {*manifest.blobs, *manifest.kv_plans, digest(manifest.model)}
+        references |= {piece.key for piece in pieces}
+        size = entry.manifest_bytes
+        return cls(entry.path, manifest.model, size, entry.last_used, references, entry)
 
 
 @dataclass(frozen=True)
@@ -29,13 +50,13 @@ class Selection:
     everything: bool = False
     check_files: bool = True
 
-    def covers(self, entry: Listed) -> bool:
-        return self.model is None or entry.manifest.model == self.model
+    def covers(self, holder: _Holder) -> bool:
+        return self.model is None or holder.model == self.model
 
-    def takes(self, entry: Listed, cache_bytes: int) -> bool:
+    def takes(self, holder: _Holder, cache_bytes: int) -> bool:
         if self.everything or (self.max_size is None and self.older_than is None):
             return self.everything or self.model is not None
-        too_old = self.older_than is not None and time.time() - entry.last_used > self.older_than
+        too_old = self.older_than is not None and time.time() - holder.last_used > self.older_than
         return too_old or (self.max_size is not None and cache_bytes > self.max_size)
 
 
@@ -72,34 +93,61 @@ def _plan(layout: Layout, selection: Selection) -> Pruned:
     # Listed before the manifests, so that a file published meanwhile is not taken for an orphan.
     shared, unsound = _shared_files(layout)
     inventory = survey(layout, check_files=selection.check_files)
-    stale = _sizes([*inventory.damaged, *unsound, *_stale_files(layout)])
-    users = _count_users(inventory)
+    records, useless, newer = _direct_records(layout, inventory, selection)
+    holders = [*records, *map(_Holder.of, inventory.entries)]
+    stale = _sizes([*inventory.damaged, *unsound, *useless, *_stale_files(layout)])
+    users = _count_users(holders, [*inventory.newer, *newer])
     kept = {name: files for name, files in shared.items() if users[name]}
     orphans = {path: size for name in shared.keys() - kept for path, size in shared[name].items()}
     doomed = stale | orphans
-    total = sum(entry.manifest_bytes for entry in inventory.entries)
+    total = sum(holder.size for holder in holders)
     total += sum(size for files in kept.values() for size in files.values())
 
-    removed, in_use = [], []
-    for entry in sorted(filter(selection.covers, inventory.entries), key=lambda e: e.last_used):
-        if not selection.takes(entry, total):
-            continue
-        if locks.in_use(entry.path):
-            in_use.append(entry)
-            continue
-        removed.append(entry)
-        freed = {entry.path: entry.manifest_bytes}
-        for name in _references(entry):
+    def remove(holder: _Holder) -> int:
+        freed = {holder.path: holder.size}
+        for name in holder.references:
             users[name] -= 1
             if not users[name]:
                 freed |= kept.get(name, {})
-        total -= sum(freed.values())
-        doomed |= freed
+        doomed.update(freed)
+        return sum(freed.values())
+
+    removed, in_use = [], []
+    for holder in sorted(filter(selection.covers, holders), key=lambda each: each.last_used):
+        if holder.path in doomed or not selection.takes(holder, total):
+            continue
+        if holder.entry and locks.in_use(holder.path):
+            in_use.append(holder.entry)
+            continue
+        total -= remove(holder)
+        if holder.entry:
+            removed.append(holder.entry)
+            naming = (record for record in records if holder.path.stem in record.references)
+            total -= sum(remove(record) for record in naming if record.path not in doomed)
 
     # Manifests go first, so that an interruption leaves orphans and no damaged entry.
-    files = sorted(doomed, key=lambda path: path.parent.parent.name != "entries")
+    files = sorted(doomed, key=lambda path: path.parent.parent.name not in ("entries", "direct"))
     damaged = [path.stem for path in inventory.damaged]
     return Pruned(removed, damaged, in_use, files, sum(doomed.values()), total)
+
+
+def _direct_records(
+    layout: Layout, inventory: Inventory, selection: Selection
+) -> tuple[list[_Holder], list[Path], list[Path]]:
+    """Those that can serve, those that are damaged or lack an entry, and the newer ones."""
+    found, faults = direct_records(layout, check_files=selection.check_files)
+    useless = [path for path, fault in faults.items() if isinstance(fault, DamagedError)]
+    newer = [path for path in faults if path not in useless]
+    entries = {entry.manifest.id for entry in inventory.entries}
+    records = []
+    for path, record in found.items():
+        if not entries.issuperset(record.entries):
+            useless.append(path)
+            continue
+        with contextlib.suppress(FileNotFoundError):
+            status, references = path.stat(), {*record.blobs, *record.entries}
+            records.append(_Holder(path, record.model, status.st_size, status.st_mtime, references))
+    return records, useless, newer
 
 
 def _shared_files(layout: Layout) -> tuple[dict[str, dict[Path, int]], list[Path]]:
@@ -115,24 +163,13 @@ def _shared_files(layout: Layout) -> tuple[dict[str, dict[Path, int]], list[Path
     return shared, unsound
 
 
-def _count_users(inventory: Inventory) -> Counter[str]:
-    users = Counter(name for entry in inventory.entries for name in _references(entry))
-    for path in inventory.newer:
+def _count_users(holders: list[_Holder], newer: list[Path]) -> Counter[str]:
+    users = Counter(name for holder in holders for name in holder.references)
+    for path in newer:
         # Its fields are unknown to us, so anything that looks like a digest may be a reference.
         with contextlib.suppress(FileNotFoundError):
             users.update(re.findall(DIGEST_PATTERN, path.read_text(errors="replace")))
     return users
-
-
-def _references(entry: Listed) -> set[str]:
-    manifest = entry.manifest
-    pieces = manifest.pieces if isinstance(manifest, Manifest) else []
-    return {
-        *manifest.blobs,
-        *(piece.key for piece in pieces),
-        *manifest.kv_plans,
-        digest(manifest.model),
-    }
 
 
 def _stale_files(layout: Layout) -> list[Path]:

@@ -38,8 +38,8 @@ class GraphStore:
     ) -> None:
         self.layout = Layout(root)
         self.layouts = list(filter(_is_trusted, map(Layout, (root, *layers)))) if enabled else []
-        self._writable = writable and self.layout in self.layouts
-        self._remote, self._max_size = remote if enabled else None, max_size
+        self.is_writable = writable and self.layout in self.layouts
+        self.remote, self._max_size = remote if enabled else None, max_size
         self.must_store = must_store
         self._rejected: set[Path] = set()
         self._homes: dict[str, Layout] = {}  # of the entries that were handed out, by id
@@ -63,15 +63,26 @@ class GraphStore:
         )
 
     @property
-    def has_remote(self) -> bool:
-        return self._remote is not None
-
-    @property
     def fetched(self) -> int:
         return len(self._fetched)
 
     def find(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        for layout, path in self._files("entries", key.digest):
+        return self._find_entry(key.digest, is_wanted)
+
+    def fetch(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
+        """From the remote, and into the root. Each entry only once, since it may be a bad one."""
+        return self._fetch_entry(key.digest, is_wanted)
+
+    def entry(self, key: str, entry_id: str) -> Entry | None:
+        """From wherever it is."""
+
+        def is_wanted(manifest: Manifest) -> bool:
+            return manifest.id == entry_id
+
+        return self._find_entry(key, is_wanted) or self._fetch_entry(key, is_wanted)
+
+    def _find_entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
+        for layout, path in self._files("entries", key):
             if path not in self._rejected:
                 with self._reading(layout, path):
                     manifest = layout.read_manifest(path)
@@ -80,10 +91,9 @@ class GraphStore:
                         return layout.read_entry(manifest)
         return None
 
-    def fetch(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        """From the remote, and into the root. Each entry only once, since it may be a bad one."""
-        entry = self._remote and self._remote.entry(
-            key.digest, lambda manifest: manifest.id not in self._fetched and is_wanted(manifest)
+    def _fetch_entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
+        entry = self.remote and self.remote.entry(
+            key, lambda manifest: manifest.id not in self._fetched and is_wanted(manifest)
         )
         if not entry:
             return None
@@ -102,13 +112,13 @@ class GraphStore:
         return None
 
     def remote_plans(self, scope: str) -> list[KVPlan]:
-        return self._remote.plans(scope) if self._remote else []
+        return self.remote.plans(scope) if self.remote else []
 
     def building(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Lets one process build while the others wait, and then hit."""
         if self.must_store:
             self.require_writable()  # now, and not after minutes of compiling
-        if not self._writable:
+        if not self.is_writable:
             return contextlib.nullcontext()
         waiting = "waiting for another process that is building these graphs"
         lock = self.layout.build_lock(name)
@@ -117,10 +127,10 @@ class GraphStore:
     def publish(self, entry: Entry) -> Entry:
         """Store the files, then the manifest. Returns what was read back, if that worked."""
         manifest = entry.manifest
-        while self._writable and self._is_newer(self._path(manifest)):
+        while self.is_writable and self._is_newer(self._path(manifest)):
             manifest = manifest.model_copy(update={"id": digest(manifest.id)})
         self._homes.pop(manifest.id, None)
-        if self._writable:
+        if self.is_writable:
             with self._writing():
                 self.layout.write_entry(Entry(manifest, entry.contents))
                 self._rejected.discard(path := self._path(manifest))
@@ -131,17 +141,17 @@ class GraphStore:
 
     def record(self, plan: KVPlan) -> None:
         path = self.layout.plan(plan.scope, plan.id)
-        if self._writable and plan.id not in {known.id for known in self.plans(plan.scope)}:
+        if self.is_writable and plan.id not in {known.id for known in self.plans(plan.scope)}:
             with self._writing():
                 if not self._is_newer(path):
                     self.layout.write(path, plan.encode())
 
     def note(self, model: str, used: usage.Usage) -> None:
-        if self._writable and os.path.isdir(self.layout.root):
+        if self.is_writable and os.path.isdir(self.layout.root):
             usage.add(self.layout, model, used)
 
     def apply_size_limit(self) -> None:
-        if self._writable and self._max_size is not None:
+        if self.is_writable and self._max_size is not None:
             try:
                 prune.to_size(self.layout, self._max_size)
             except OSError as error:
@@ -152,7 +162,7 @@ class GraphStore:
         home = self._homes.get(manifest.id, self.layout)
         if home in self.layouts:
             locks.mark_in_use(home.manifest(manifest.key, manifest.id), user)
-        if self._writable and home == self.layout:
+        if self.is_writable and home == self.layout:
             with contextlib.suppress(OSError):
                 os.utime(self._path(manifest))
 
@@ -171,7 +181,7 @@ class GraphStore:
         logger.warning("cache entry %s is damaged and must be rebuilt: %s", path.stem[:12], reason)
 
     def _set_aside(self, path: Path) -> None:
-        if self._writable and path.parents[2] == self.layout.root:
+        if self.is_writable and path.parents[2] == self.layout.root:
             with contextlib.suppress(OSError):
                 self.layout.make_folder(self.layout.damaged(path.stem).parent)
                 os.replace(path, self.layout.damaged(path.stem))
@@ -235,7 +245,7 @@ class GraphStore:
                     f"cannot write to the graph cache {self.layout.root} ({error.strerror}); "
                     "make room or choose another folder"
                 ) from error
-            self._writable = False
+            self.is_writable = False
             warn_once(
                 f"cannot write to the graph cache {self.layout.root} ({error.strerror}); serving "
                 "from memory, and the next start compiles again. Make room or choose another folder"

@@ -69,7 +69,7 @@ def generate(
     engine.load()
     with serving.progress_bar(engine) as advance:
         engine.prepare(advance)
-    report = serving.report_of(engine)
+    report = serving.report_of(engine) | serving.start_report(engine)
     output.tell(serving.summary_of(report))
     if json:
         outputs = list(map(dataclasses.asdict, engine.generate(prompts, samplings)))

@@ -90,7 +90,8 @@ def verify(cache_dir: CacheDir = None, json: Json = False) -> None:
     """Check every file against its checksum. Exits 1 on damage."""
     layout = options.layout(cache_dir)
     found = inventory.survey(layout, check_files=True)
-    for path, error in inventory.other_faults(layout).items():
+    _, of_records = inventory.direct_records(layout, check_files=True)
+    for path, error in (inventory.other_faults(layout) | of_records).items():
         (found.damaged if isinstance(error, DamagedError) else found.newer)[path] = str(error)
     faults = {"damaged": found.damaged, "newer": found.newer}
     if json:

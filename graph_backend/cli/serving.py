@@ -74,7 +74,7 @@ def explain(
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """Say why graphs are not in the cache."""
+    """Say why graphs are not in the cache, or a start is not direct."""
     report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, look_only=True)
     if json:
         output.as_json(report)
@@ -87,6 +87,10 @@ def explain(
             output.say(f"  {difference['text']}")
         if hidden := len(miss["differences"]) - len(shown):
             output.say(f"  and {hidden} more as a result, which --verbose lists")
+    if start := report.get("start"):
+        output.say(
+            "Start: direct." if start["direct"] else f"Start: full, since {start['reason']}."
+        )
     output.say(summary_of(report))
 
 
@@ -104,11 +108,12 @@ def _start(
     settings = load(parse_options(given) | {"no_compile": False, "must_store": not look_only})
     if not (settings.graph_mode and settings.use_cache):
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
-    engine = open_engine(settings)
-    engine.load(writable=not look_only)
+    # In full, since that is what checks the graphs against the model.
+    engine = open_engine(settings, direct=False, writable=not look_only)
+    engine.load()
     if look_only:
         misses = engine.check()
-        return report_of(engine) | {"misses": misses}
+        return report_of(engine) | {"misses": misses} | start_report(engine)
     with progress_bar(engine) as advance:
         engine.prepare(advance)
     return report_of(engine) | {"misses": []}
@@ -123,19 +128,22 @@ def import_torch() -> None:
         raise GraphError(f"torch cannot be imported ({cause}); {fix}") from error
 
 
-def open_engine(settings: Settings) -> "Engine":
+def open_engine(settings: Settings, *, direct: bool = True, writable: bool = True) -> "Engine":
     import_torch()
-    import transformers
-
     from graph_backend.runner.engine import Engine
 
-    if not output.errors.is_terminal:
-        transformers.logging.disable_progress_bar()
     try:
-        return Engine(settings)
+        return Engine(settings, direct=direct, writable=writable, before_import=_hide_progress)
     except ModelError:
         _refuse_entry_name(settings)
         raise
+
+
+def _hide_progress() -> None:
+    if not output.errors.is_terminal:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
 
 
 def _refuse_entry_name(settings: Settings) -> None:
@@ -184,12 +192,16 @@ def progress_bar(engine: "Engine") -> Iterator["Progress"]:
 
 def report_of(engine: "Engine") -> dict[str, Any]:
     return {
-        "model": engine.checkpoint.name,
+        "model": engine.settings.model,
         "graphs": [dataclasses.asdict(graph) for graph in engine.graphs],
         "prefill_graphs": [dataclasses.asdict(graph) for graph in engine.prefill_graphs],
         "kv_cache": engine.kv_cache.report(),
         "seconds": {stage: round(seconds, 3) for stage, seconds in engine.seconds.items()},
     }
+
+
+def start_report(engine: "Engine") -> dict[str, Any]:
+    return {"start": {"direct": not engine.why_not_direct, "reason": engine.why_not_direct}}
 
 
 def summary_of(report: dict[str, Any]) -> str:

@@ -18,7 +18,10 @@ class Device(Protocol):
     def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
         """From the setting `dtype`."""
 
-    def kv_budget(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
+    def step_bytes(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
+        """The memory to keep free for steps."""
+
+    def kv_budget(self, settings: Settings, step_bytes: int) -> int:
         """The bytes that the KV cache may take."""
 
     def synchronize(self) -> None:

@@ -38,7 +38,10 @@ class Cpu(Device):
         dtype: torch.dtype = getattr(torch, "float32" if wanted == "auto" else wanted)
         return dtype
 
-    def kv_budget(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
+    def step_bytes(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
+        return 0  # the cache's pages cost nothing until they are used
+
+    def kv_budget(self, settings: Settings, step_bytes: int) -> int:
         return host_budget(settings.gpu_memory_utilization)
 
     def synchronize(self) -> None:

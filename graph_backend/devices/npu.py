@@ -48,17 +48,20 @@ class Npu(Device):
         dtype: torch.dtype = getattr(torch, wanted)
         return dtype
 
-    def kv_budget(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
-        """The allowed share of the device, less what is taken and what steps will take."""
+    def step_bytes(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
         for_steps = self._peak(dummy_run, 1, prefill_tokens)
         decode = self._peak(dummy_run, settings.buckets()[-1], 1)
         if settings.graph_mode:
             # Graphs share their working memory, and keep it while a prefill runs.
             for_steps += _GRAPH_ENGINE_BYTES + 2 * decode
+        return for_steps
+
+    def kv_budget(self, settings: Settings, step_bytes: int) -> int:
+        """The allowed share of the device, less what is taken and what steps will take."""
         self._npu.empty_cache()
         free, total = self._npu.mem_get_info()
         share = int(total * settings.gpu_memory_utilization)
-        return max(share - int(total - free) - for_steps, 0)
+        return max(share - int(total - free) - step_bytes, 0)
 
     def synchronize(self) -> None:
         self._npu.synchronize()

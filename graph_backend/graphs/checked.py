@@ -20,7 +20,7 @@ from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.loading import LoadedGraphs
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import Call
-from graph_backend.graphs.watch import ModelWatch
+from graph_backend.graphs.watch import ModelWatch, Unwatched
 
 # What each call checks for changes. "nothing" is for a model that no user can reach.
 Watch = Literal["model", "weights", "nothing"]
@@ -52,12 +52,13 @@ class CheckedGraphs:
         self._autocast_dtype = autocast_dtype(self._device)
         conventions = {size: graph.calling for size, graph in self.graphs.items()}
         self._is_users = watch == "model"  # an engine lays its arguments out as in the examples
-        self._watch = ModelWatch(
-            loaded.snapshot, conventions, loaded.reads, weights_only=not self._is_users
-        )
-        self._unwatched = None
-        if watch == "nothing":
-            self._unwatched = {size: self._watch.weights(size) for size in conventions}
+        self._watch: ModelWatch | Unwatched
+        if watch == "nothing" or loaded.snapshot is None:
+            self._watch = Unwatched(loaded.spec.model, loaded.tensors, conventions)
+        else:
+            self._watch = ModelWatch(
+                loaded.snapshot, conventions, loaded.reads, weights_only=not self._is_users
+            )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CheckedGraphs":
         """The graphs hold no state, so the copy shares them. It follows the model's copy."""
@@ -95,8 +96,7 @@ class CheckedGraphs:
             self._require_same_autocast()
         elif graph.calling.enters_autocast:
             self._require_same_autocast_dtype()
-        size = graph.manifest.batch_size
-        return self._unwatched[size] if self._unwatched else self._watch.weights(size)
+        return self._watch.weights(graph.manifest.batch_size)
 
     def run_eagerly(self, call: Call, why: str) -> Any:
         warn_once(f"{self._label} {why}")

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from graph_backend._counters import count
 from graph_backend._errors import InputError, is_out_of_resources, summary
 from graph_backend._log import warn_once
 from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.store import GraphStore
 from graph_backend.cache.usage import Usage
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key.snapshot import ModelSnapshot
@@ -25,7 +26,8 @@ Progress = Callable[[GraphReport], None]
 @dataclass(frozen=True)
 class LoadedGraphs:
     spec: GraphSpec
-    snapshot: ModelSnapshot
+    tensors: Mapping[str, torch.Tensor]  # the graphs' weights and state, by path
+    snapshot: ModelSnapshot | None  # None where no model was built
     device: torch.device
     graphs: dict[int, Graph] = field(default_factory=dict)  # by batch size, as `statuses`
     statuses: dict[int, Status] = field(default_factory=dict)
@@ -39,12 +41,40 @@ class LoadedGraphs:
             for size in sorted(self.graphs)
         ]
 
+    def add(self, graph: Graph, status: Status, store: GraphStore) -> None:
+        """Once it has passed its check."""
+        size = graph.manifest.batch_size
+        if calls := graph.calling.between_graphs:
+            warn_once(
+                f"{self.spec.label} is split into several graphs, which is slower: "
+                f"{graph.manifest.compiler} cannot take {'; '.join(calls)}"
+            )
+        for condition in graph.calling.conditions:
+            if fixed := re.fullmatch(r"(\w+) == ([2-9]|\d\d+)", condition):
+                warn_once(
+                    f"{self.spec.label} takes the size {fixed[1]!r} as a plain number, as "
+                    "len(x) or range(n) does, so each value of it is compiled on its own; "
+                    "x.shape[0] and tensor operations would spare that"
+                )
+        store.mark_used(graph.manifest, graph)
+        self.graphs[size] = graph
+        self.statuses[size] = status
+        if status == "hit":
+            count("hits")
+
+    def note_usage(self, store: GraphStore) -> None:
+        hits = [graph for size, graph in self.graphs.items() if self.statuses[size] == "hit"]
+        saved = sum(graph.manifest.compile_seconds for graph in hits)
+        usage = Usage(hits=len(hits), misses=len(self.graphs) - len(hits), seconds_saved=saved)
+        store.note(self.spec.label, usage)
+
 
 class Loader:
     def __init__(self, lookup: Lookup, progress: Progress | None) -> None:
         self._lookup, self._store, self._progress = lookup, lookup.store, progress
         self._verifier = Verifier(lookup.spec, lookup.snapshot)
-        self._loaded = LoadedGraphs(lookup.spec, lookup.snapshot, lookup.device)
+        snapshot = lookup.snapshot
+        self._loaded = LoadedGraphs(lookup.spec, snapshot.tensors, snapshot, lookup.device)
 
     def load_cached(self) -> list[int]:
         """Returns the batch sizes that are still missing."""
@@ -69,14 +99,11 @@ class Loader:
     def finish(self) -> LoadedGraphs:
         # Only now that others have passed in their place is it sure that the fault was theirs.
         self._store.set_aside_rejected()
-        graphs, statuses = self._loaded.graphs, self._loaded.statuses
+        graphs = self._loaded.graphs
         self._loaded.reads.update(self._lookup.traces.reads())
         for graph in graphs.values():
             self._loaded.reads.update(graph.manifest.reads)
-        hits = [graph for size, graph in graphs.items() if statuses[size] == "hit"]
-        saved = sum(graph.manifest.compile_seconds for graph in hits)
-        usage = Usage(hits=len(hits), misses=len(graphs) - len(hits), seconds_saved=saved)
-        self._store.note(self._lookup.spec.label, usage)
+        self._loaded.note_usage(self._store)
         best = self._lookup.compilers[0]
         if any(graph.manifest.compiler != best.name for graph in graphs.values()):
             warn_once(f"serving graphs without native code (fx): {best.why_unavailable()}")
@@ -114,7 +141,6 @@ class Loader:
             if size not in failed:
                 if graph.manifest.traced_graph and size != DYNAMIC:
                     self._decide_padding(graph)
-                count("hits")
                 self._serve(graph, "hit")
         return failed
 
@@ -137,21 +163,6 @@ class Loader:
             failed.append(manifest.batch_size)
 
     def _serve(self, graph: Graph, status: Status) -> None:
-        size = graph.manifest.batch_size
-        if calls := graph.calling.between_graphs:
-            warn_once(
-                f"{self._lookup.spec.label} is split into several graphs, which is slower: "
-                f"{graph.manifest.compiler} cannot take {'; '.join(calls)}"
-            )
-        for condition in graph.calling.conditions:
-            if fixed := re.fullmatch(r"(\w+) == ([2-9]|\d\d+)", condition):
-                warn_once(
-                    f"{self._lookup.spec.label} takes the size {fixed[1]!r} as a plain number, as "
-                    "len(x) or range(n) does, so each value of it is compiled on its own; "
-                    "x.shape[0] and tensor operations would spare that"
-                )
-        self._store.mark_used(graph.manifest, graph)
-        self._loaded.graphs[size] = graph
-        self._loaded.statuses[size] = status
+        self._loaded.add(graph, status, self._store)
         if self._progress:
             self._progress(GraphReport.of(graph.manifest, status))

@@ -32,7 +32,10 @@ def first_mismatch(
     noise = [0.0] * len(references)
     for trial in range(_TRIALS + 1):
         pairs = enumerate(zip(values, references, noise, strict=True))
-        found = ((at, _mismatch(*pair, precision)) for at, pair in pairs)
+        found = (
+            (at, mismatch(value, reference, precision, moved))
+            for at, (value, reference, moved) in pairs
+        )
         worst = next(((at, how) for at, how in found if how), None)
         if worst is None or trial == _TRIALS or not is_half(precision):
             break
@@ -70,7 +73,7 @@ def _distance(value: Any, reference: Any) -> float:
     return float((value.float() - reference.float()).abs().nan_to_num(0, 0, 0).max())
 
 
-def _mismatch(value: Any, reference: Any, noise: float, precision: str) -> str | None:
+def mismatch(value: Any, reference: Any, precision: str, noise: float = 0) -> str | None:
     if isinstance(value, float) and isinstance(reference, float):
         value, reference = torch.tensor(value), torch.tensor(reference)
     if not (isinstance(value, torch.Tensor) and isinstance(reference, torch.Tensor)):

@@ -15,6 +15,25 @@ from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import is_plain
 
 
+class Unwatched:
+    """For weights that no user can reach."""
+
+    def __init__(
+        self,
+        model: Any,
+        tensors: Mapping[str, torch.Tensor],
+        conventions: Mapping[int, CallingConvention],
+    ) -> None:
+        self.model = model
+        self._weights = {
+            size: [tensors[path] for path in calling.weights]
+            for size, calling in conventions.items()
+        }
+
+    def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
+        return self._weights[batch_size]
+
+
 class ModelWatch:
     """Follows weights that are replaced by others of the same kind, and refuses other changes.
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from graph_backend._errors import ModelError, SettingError, is_out_of_resources, summary
+from graph_backend._errors import ModelError, SettingError
 from graph_backend.runner import attention, experts
+from graph_backend.runner.dummy_runs import PROBE_TOKENS, any_token
+from graph_backend.runner.start import refusing
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -61,7 +63,7 @@ def adapt(model: Any, name: str) -> attention.Probe:
             _fix_rope(module)
         _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
         probe = attention.Probe()
-        positions = torch.arange(attention.PROBE_TOKENS, device=model.device)[None]
+        positions = torch.arange(PROBE_TOKENS, device=model.device)[None]
         with torch.no_grad(), _stopping_at(model.get_output_embeddings()):
             last_logits(model, any_token(config.vocab_size, positions), positions, probe)
         if not probe.shapes:
@@ -90,11 +92,6 @@ def _stopping_at(layer: torch.nn.Module | None) -> Iterator[None]:
 def dummy_run(model: Any, max_model_len: int, rows: int, length: int) -> None:
     positions = (torch.arange(length) % max_model_len).to(model.device).repeat(rows, 1)
     last_logits(model, positions * 0, positions, attention.Probe())
-
-
-def any_token(vocabulary: int, index: Any) -> Any:
-    """An ordinary token: special ones lie at a vocabulary's ends."""
-    return (vocabulary // 7 + 11 * index) % vocabulary
 
 
 def last_logits(
@@ -141,18 +138,6 @@ def _use(model: Any, for_attention: str, for_experts: str) -> None:
         config: Any = getattr(module, "config", None)
         if hasattr(config, "_attn_implementation"):
             config._attn_implementation, config._experts_implementation = for_attention, for_experts
-
-
-@contextlib.contextmanager
-def refusing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if is_out_of_resources(error):
-            raise
-        raise ModelError(
-            f"the runner cannot serve {name}: {summary(error)}; choose another architecture"
-        ) from error
 
 
 def _fix_rope(module: Any) -> None:

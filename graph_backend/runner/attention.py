@@ -5,7 +5,7 @@ Each forward pass carries a `Pass` among its keywords, so there is no global sta
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -13,25 +13,14 @@ from torch import Tensor
 
 from graph_backend._errors import ModelError
 from graph_backend.kernels import paged_attention, paged_kv_write, prefill_attention
+from graph_backend.runner.dummy_runs import PROBE_TOKENS
+from graph_backend.runner.kv_cache import LayerCache, LayerShape
 
 IMPLEMENTATION = "ascend_graph_paged"
-PROBE_TOKENS = 4
 # Keywords that reach every attention function, and do not change what it computes.
 _HARMLESS = frozenset(
     {"position_ids", "cache_position", "position_embeddings", "inputs_embeds", "logits_to_keep"}
 )
-
-
-class LayerShape(NamedTuple):
-    heads: int
-    kv_heads: int
-    key_size: int
-    value_size: int
-
-
-class LayerCache(NamedTuple):
-    keys: Tensor  # [blocks, block_size, kv_heads * key_size]
-    values: Tensor  # [blocks, block_size, kv_heads * value_size]
 
 
 class _OwnMaskError(ModelError, AttributeError):

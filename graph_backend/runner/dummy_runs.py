@@ -1,28 +1,27 @@
-"""Made-up steps: the examples for graphs, and the comparison with the stock model."""
+"""Made-up steps: the examples for graphs, and for their checks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from graph_backend._errors import InputError, ModelError
-from graph_backend.graphs.rounding import mismatch_with
+from graph_backend._errors import InputError
 from graph_backend.graphs.shapes import Shapes, TensorShape
 from graph_backend.graphs.spec import Call, Dynamic
-from graph_backend.runner import architecture, attention
 from graph_backend.runner.steps import Chunk, Steps
 
+PROBE_TOKENS = 4  # in the pass that finds out what the KV cache must hold
 SCRATCH_BLOCKS = 4  # the blocks that examples and checks touch, unless a long one needs more
 
 
 class DummyRuns:
     """Made-up inputs for a `Steps`, which touch only the first blocks of its cache."""
 
-    def __init__(self, steps: Steps, name: str, max_model_len: int) -> None:
-        self._steps, self._name = steps, name
+    def __init__(self, steps: Steps, vocab_size: int, max_model_len: int) -> None:
+        self._steps, self._vocabulary = steps, vocab_size
         self._blocks = min(SCRATCH_BLOCKS, len(steps.caches[0].keys))
         self._touched, self._max_model_len = self._blocks, max_model_len
-        self._vocabulary = steps.model.config.get_text_config(decoder=True).vocab_size
 
     def decode_inputs(self, batch_size: int) -> tuple[Tensor, ...]:
         longest = min(self._steps.block_size, self._max_model_len)
@@ -68,30 +67,26 @@ class DummyRuns:
         rounding until nothing can be compared; it also needs its first token, to rest attention on.
         """
         slots = torch.arange(self._steps.block_size)
-        others = (slots + torch.arange(self._blocks)[:, None]) % (attention.PROBE_TOKENS - 1) + 1
+        others = (slots + torch.arange(self._blocks)[:, None]) % (PROBE_TOKENS - 1) + 1
         chosen = others.masked_fill(slots == 0, 0).to(self._steps.device)
         tensors = (tensor for cache in self._steps.caches for tensor in cache)
         for tensor, sample in zip(tensors, samples, strict=True):
             tensor[: self._blocks].copy_(sample[chosen])
 
-    @torch.no_grad()
-    def require_stock_result(self) -> None:
-        """Prefill and decode must give what the model gives with its own attention."""
-        steps, model = self._steps, self._steps.model
-        length = min(6, self._blocks * steps.block_size, self._max_model_len)
-        tokens, blocks = [self._token(index) for index in range(length)], range(self._blocks)
-        with architecture.refusing(self._name):
-            # Packed as two sequences, of which the second goes on from the first.
-            half = (length - 1) // 2
-            chunks = [Chunk(tokens[:half], 0, blocks), Chunk(tokens[half:-1], half, blocks)]
-            prefilled = steps(*steps.prefill_inputs([each for each in chunks if each.tokens]))[-1]
-            decoded = steps(*steps.decode_inputs([(tokens[-1], length - 1, blocks)]))[0]
-            ours = torch.stack([prefilled, decoded]).to(model.dtype)
-            whole = torch.tensor([tokens], device=steps.device)
-            with architecture.as_stock(model):
-                mismatch = mismatch_with(ours, lambda: model(whole).logits[0, -2:].to(model.dtype))
-            if mismatch:
-                raise ModelError(f"with a paged KV cache its result {mismatch}")
+    def clear_scratch(self) -> None:
+        for cache in self._steps.caches:
+            for tensor in cache:
+                self.scratch(tensor).zero_()
+
+    def short_sequence(self) -> tuple[list[int], range]:
+        """Its tokens and blocks."""
+        length = min(6, self._blocks * self._steps.block_size, self._max_model_len)
+        return [self._token(index) for index in range(length)], range(self._blocks)
 
     def _token(self, index: int) -> int:
-        return int(architecture.any_token(self._vocabulary, attention.PROBE_TOKENS + index))
+        return int(any_token(self._vocabulary, PROBE_TOKENS + index))
+
+
+def any_token(vocabulary: int, index: Any) -> Any:
+    """An ordinary token: special ones lie at a vocabulary's ends."""
+    return (vocabulary // 7 + 11 * index) % vocabulary

@@ -4,11 +4,23 @@ import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from graph_backend._errors import SettingError, summary
-from graph_backend.runner.attention import LayerCache, LayerShape
+
+
+class LayerShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
+class LayerCache(NamedTuple):
+    keys: torch.Tensor  # [blocks, block_size, kv_heads * key_size]
+    values: torch.Tensor  # [blocks, block_size, kv_heads * value_size]
 
 
 @dataclass(frozen=True)

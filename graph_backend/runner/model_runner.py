@@ -6,9 +6,9 @@ from dataclasses import fields
 from typing import Any
 
 from graph_backend._errors import InputError
-from graph_backend.runner.checkpoint import Prompt
 from graph_backend.runner.engine import Engine
 from graph_backend.runner.request import Completion, Sampling
+from graph_backend.runner.text import Prompt
 from graph_backend.settings import load, parse_options
 from graph_backend.settings import parsing as parse
 

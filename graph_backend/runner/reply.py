@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from graph_backend._errors import InputError, ModelError
-from graph_backend.runner.checkpoint import Checkpoint
 from graph_backend.runner.request import Completion, FinishReason, Logprob, Sampling
 from graph_backend.runner.sampling import Sampler, top_logprobs
+from graph_backend.runner.text import Text
 
 _SPARE_TOKENS = 16  # a stop string has at most a token a byte, and special ones may lie between
 
@@ -17,16 +17,16 @@ class Reply:
         self,
         prompt: Sequence[int],
         sampling: Sampling,
-        checkpoint: Checkpoint,
+        text: Text,
         end_tokens: Collection[int],
         max_model_len: int,
     ) -> None:
-        if sampling.stop and checkpoint.tokenizer is None:
-            raise InputError(f"{checkpoint.name} has no tokenizer; use stop_token_ids, not stop")
+        if sampling.stop and text.tokenizer is None:
+            raise InputError(f"{text.name} has no tokenizer; use stop_token_ids, not stop")
         self.prompt, self.max_tokens = prompt, min(sampling.max_tokens, max_model_len - len(prompt))
         self.tokens: list[int] = []
         self.is_done = False
-        self._sampling, self._checkpoint = sampling, checkpoint
+        self._sampling, self._text = sampling, text
         self._sample = Sampler(sampling, prompt)
         self._stop_tokens = sampling.stop_token_ids.union(() if sampling.ignore_eos else end_tokens)
         self._logprobs: list[dict[int, Logprob]] = []
@@ -40,7 +40,7 @@ class Reply:
             self._error, self.is_done = error, True
             return
         if (count := self._sampling.logprobs) is not None:
-            found, text = top_logprobs(logits, token, count), self._checkpoint.token_text
+            found, text = top_logprobs(logits, token, count), self._text.token_text
             self._logprobs.append({each: Logprob(*found[each], text(each)) for each in found})
         self.tokens.append(token)
         if token in self._stop_tokens or self._has_stop_string():
@@ -54,7 +54,7 @@ class Reply:
         if self._error:
             raise self._error
         shown = self.tokens[:-1] if self.tokens[-1] in self._stop_tokens else self.tokens
-        text = self._checkpoint.decode(shown)
+        text = self._text.decode(shown)
         return self._part(text[: self._stop_index(text)], slice(None), self._finish_reason)
 
     def parts(self, steps: Iterator[None]) -> Iterator[Completion]:
@@ -76,7 +76,7 @@ class Reply:
 
     def _certain_text(self, tokens: Sequence[int]) -> str:
         """Without an end that may yet become a stop string."""
-        text = self._checkpoint.decode_settled(tokens)
+        text = self._text.decode_settled(tokens)
         text = text[: self._stop_index(text)]
         starts = (stop[:length] for stop in self._sampling.stop for length in range(1, len(stop)))
         held = max((len(start) for start in starts if text.endswith(start)), default=0)
@@ -87,7 +87,7 @@ class Reply:
             return False
         # The end alone is tried first, or a step's cost would grow with the reply.
         reach = max(4 * len(stop) for stop in self._sampling.stop) + _SPARE_TOKENS
-        texts = map(self._checkpoint.decode, (self.tokens[-reach:], self.tokens))
+        texts = map(self._text.decode, (self.tokens[-reach:], self.tokens))
         return all(self._stop_index(text) is not None for text in texts)
 
     def _stop_index(self, text: str) -> int | None:

@@ -1,4 +1,4 @@
-"""A model with its KV cache: the prefill pass and the decode step that graphs are made of."""
+"""The KV cache, and the inputs of a prefill pass and of a decode step."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graph_backend.runner import architecture, attention
+from graph_backend.runner.kv_cache import LayerCache
 
 Row = tuple[int, int, Sequence[int]]  # a token, its position, and its sequence's blocks
 
@@ -25,35 +25,14 @@ class Chunk(NamedTuple):
 
 
 class Steps(torch.nn.Module):
-    def __init__(
-        self, model: Any, caches: Sequence[attention.LayerCache], max_model_len: int
-    ) -> None:
+    """`ModelSteps` can also run them. A direct start has only graphs for that."""
+
+    def __init__(self, caches: Sequence[LayerCache], max_model_len: int) -> None:
         super().__init__()
-        self.model = model
         self.caches = list(caches)
         self.block_size = caches[0].keys.shape[1]
         self.table_width = -(-max_model_len // self.block_size)
         self.device = caches[0].keys.device
-        self._takes_logits_to_keep = architecture.takes_logits_to_keep(model)
-
-    def forward(
-        self,
-        token_ids: Tensor,  # [tokens]
-        positions: Tensor,  # [tokens]
-        slot_mapping: Tensor,  # [tokens]
-        block_tables: Tensor,  # [sequences, table_width]
-        seq_lens: Tensor,  # [sequences]
-        query_ends: Tensor | None = None,  # [sequences]; without it, each has one token
-    ) -> Tensor:  # [sequences, vocabulary], for the last token of each
-        paging = self.caches, slot_mapping, block_tables, seq_lens
-        if query_ends is None:
-            given = self.model, token_ids[:, None], positions[:, None], attention.Decode(*paging)
-            return architecture.last_logits(*given)
-        paged = attention.Prefill(*paging, query_ends)
-        packed = self.model, token_ids[None], positions[None], paged
-        if self._takes_logits_to_keep:
-            return architecture.logits(*packed, logits_to_keep=query_ends - 1)[0]
-        return architecture.logits(*packed)[0, query_ends - 1]
 
     def prefill_inputs(self, chunks: Sequence[Chunk]) -> tuple[Tensor, ...]:
         places = [(chunk.blocks, at) for chunk in chunks for at in range(chunk.start, chunk.end)]

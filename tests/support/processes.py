@@ -25,6 +25,7 @@ PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "graph_backend.graphs.build",
     "graph_backend.runner.engine",
+    "graph_backend.runner.full_start",
     "typer",
 ]
 _context.set_forkserver_preload(PRELOADED)

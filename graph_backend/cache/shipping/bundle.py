@@ -15,7 +15,7 @@ from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout, chunks_of, is_ours
 from graph_backend.cache.shipping import transfer
-from graph_backend.cache.shipping.signing import object_name
+from graph_backend.cache.shipping.signing import DECODERS, object_name
 
 MAX_BYTES = 256 * 2**30
 MAX_FILES = 1_000_000
@@ -25,7 +25,7 @@ _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, 
 
 
 class Index(Document):
-    """The names of the entries and plans, so that a lost one is noticed."""
+    """The names of the documents, so that a lost one is noticed."""
 
     parcels: list[str]
 
@@ -55,9 +55,7 @@ class _Zip:
             shutil.copyfileobj(source, target)
 
     def documents(self) -> list[str]:
-        return [
-            name for kind in ("entries", "plans") for name in transfer.document_names(self, kind)
-        ]
+        return [name for folder in DECODERS for name in transfer.document_names(self, folder)]
 
 
 def export(layout: Layout, path: Path, key: bytes | None, model: str | None) -> transfer.Moved:
@@ -96,9 +94,7 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
         name, kind = member.filename, stat.S_IFMT(member.external_attr >> 16)
         if member.is_dir() and is_ours(name.rstrip("/"), as_folder=True):
             continue
-        is_known = name == _INDEX or (
-            is_ours(name) and name.startswith(("entries", "plans", "objects"))
-        )
+        is_known = name == _INDEX or (is_ours(name) and name.startswith((*DECODERS, "objects")))
         if not is_known or kind not in (0, stat.S_IFREG):
             raise DamagedError(f"it holds {name!r:.80}, which is no file of a bundle")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

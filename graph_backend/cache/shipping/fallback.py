@@ -6,12 +6,13 @@ from functools import partial
 
 from graph_backend._errors import RemoteError
 from graph_backend._log import warn_once
+from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import ReadBlob
-from graph_backend.cache.manifest import AnyManifest, Entry, FolderManifest, Manifest
+from graph_backend.cache.manifest import Entry, FolderManifest, Manifest
 from graph_backend.cache.shipping import transfer
 from graph_backend.cache.shipping.remote import Remote
-from graph_backend.cache.shipping.signing import SignedDocument
+from graph_backend.cache.shipping.signing import Shipped, SignedDocument
 
 _TIMEOUT_SECONDS = 10
 _unreachable: set[str] = set()  # for the whole process, or each capture would wait again
@@ -44,7 +45,14 @@ class Fallback:
             if self._remote and isinstance(found, FolderManifest)
         ]
 
-    def _documents(self, folder: str) -> Iterator[tuple[SignedDocument, AnyManifest | KVPlan]]:
+    def records(self, key: str) -> list[tuple[DirectRecord, ReadBlob]]:
+        return [
+            (found, partial(transfer.fetch, self._remote, signed))
+            for signed, found in self._documents(f"direct/{key}")
+            if self._remote and isinstance(found, DirectRecord)
+        ]
+
+    def _documents(self, folder: str) -> Iterator[tuple[SignedDocument, Shipped]]:
         names: list[str] = []
         if self._url not in _unreachable:
             with self.tolerating(folder):

@@ -1,12 +1,13 @@
-"""One entry or KV plan as it travels, and its signature."""
+"""One entry, KV plan or record of a direct start as it travels, and its signature."""
 
 import hashlib
 import hmac
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graph_backend._errors import DamagedError, UntrustedError
+from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.document import Digest, Document
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout, checked
@@ -14,6 +15,12 @@ from graph_backend.cache.manifest import AnyManifest, Blob, decode_manifest
 
 MAX_OBJECT_BYTES = 8 * 2**30
 _RELATIVE = Layout(Path())  # files travel under the names that they have in a cache
+Shipped = AnyManifest | KVPlan | DirectRecord
+DECODERS: dict[str, Callable[[bytes], Shipped]] = {  # by folder
+    "entries": decode_manifest,
+    "plans": KVPlan.decode,
+    "direct": DirectRecord.decode,
+}
 
 
 class SignedDocument(Document):
@@ -31,15 +38,14 @@ class SignedDocument(Document):
         signed = cls(document=document.encode().decode(), sha256=hashes, signature=None)
         return signed.model_copy(update={"signature": key and signed._signed(key)})
 
-    def opened(self, name: str, key: bytes | None) -> AnyManifest | KVPlan:
+    def opened(self, name: str, key: bytes | None) -> Shipped:
         """Checks the signature, and that this is what belongs under `name`."""
         if key and not hmac.compare_digest(
             (self.signature or "").encode(), self._signed(key).encode()
         ):
             state = "was altered, or signed with another key" if self.signature else "is not signed"
             raise UntrustedError(f"it {state}; send it again with this GRAPH_CACHE_SIGNING_KEY")
-        data = self.document.encode()
-        document = decode_manifest(data) if name.startswith("entries/") else KVPlan.decode(data)
+        document = DECODERS[name.partition("/")[0]](self.document.encode())
         if name_of(document) != name:
             raise DamagedError("it belongs under another name")
         return document
@@ -60,9 +66,11 @@ class SignedDocument(Document):
         return hmac.new(key, message.encode(), "sha256").hexdigest()
 
 
-def name_of(document: AnyManifest | KVPlan) -> str:
+def name_of(document: Shipped) -> str:
     if isinstance(document, KVPlan):
         return _RELATIVE.plan(document.scope, document.id).as_posix()
+    if isinstance(document, DirectRecord):
+        return _RELATIVE.record(document.key, document.id).as_posix()
     return _RELATIVE.manifest(document.key, document.id).as_posix()
 
 

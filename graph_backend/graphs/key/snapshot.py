@@ -63,7 +63,7 @@ class ModelSnapshot:
         if kind == "source":
             reading = Reading(_source(what))
         elif kind == "env":
-            reading = Reading(_variable(what))
+            reading = Reading(variable(what))
         elif kind == "global":
             reading = self._global(name, *what.split(":"))
         elif kind == "value" and what in self._deferred:
@@ -224,7 +224,7 @@ def _source(module: str) -> str:
         return "no file" if found else ABSENT
 
 
-def _variable(name: str) -> str:
+def variable(name: str) -> str:
     value = os.environ.get(name)
     if value is None:
         return ABSENT

@@ -1,0 +1,1 @@
+"""A start with no model object, from what a full start has recorded."""

@@ -1,0 +1,165 @@
+"""After a full start: writing down what a direct start needs, or why there can be none."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from graph_backend import devices
+from graph_backend._log import logger
+from graph_backend.cache.direct import DirectRecord
+from graph_backend.cache.key import digest_json
+from graph_backend.cache.manifest import Blob, Files
+from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.shapes import Sizes
+from graph_backend.graphs.spec import DYNAMIC
+from graph_backend.runner.direct import installation, probe, tokenizer, weights
+from graph_backend.runner.direct.lookup import DirectLookup, unsure
+from graph_backend.runner.direct.recipe import RECIPE, TENSORS, TOKENIZER, Recipe, RecordedGraph
+from graph_backend.runner.dummy_runs import DummyRuns
+from graph_backend.runner.full_start import FullStart
+from graph_backend.runner.start import NotDirectError
+
+_MAX_BUFFER_BYTES = 64 * 2**20  # such as rotary tables, which no checkpoint holds
+
+
+def record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limits: Sizes) -> None:
+    """`limits` are the most tokens and sequences in a prefill. No fault here stops the start."""
+    try:
+        with unsure("it cannot be recorded"):
+            _record(lookup, start, dummy_runs, limits)
+    except NotDirectError as error:
+        logger.info("the next start will be a full one too, since %s", error)
+
+
+def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limits: Sizes) -> None:
+    lookup.reopen_files()
+    key, spec = lookup.key(), start.loaded[0].spec
+    # As they were loaded: the largest first, so that the others fit into its device memory.
+    graphs = [
+        (loaded.graphs[size], loaded.spec.dynamic.sizes if size == DYNAMIC else ())
+        for loaded in start.loaded
+        for size in sorted(loaded.graphs, reverse=True)
+        if loaded.spec.dynamic
+    ]
+    reads: dict[str, str] = {}
+    files: Files = {}
+    obstacle = None
+    try:
+        with unsure("it cannot be recorded"):
+            _require_self_contained([graph for graph, _ in graphs], lookup.compiler.name, limits)
+            files = _files(lookup, start, graphs, dummy_runs)
+            of_entries = {name for graph, _ in graphs for name in graph.manifest.reads}
+            reads = installation.reads(of_entries, lookup.started)
+    except NotDirectError as error:
+        files, obstacle = {}, str(error)
+    lookup.files.require_unchanged()
+    assert spec.kv_plan
+    made = DirectRecord(
+        # The reads stay out: they hold all modules that this process happens to have imported.
+        id=digest_json([key.digest, spec.kv_plan]),
+        key=key.digest,
+        model=spec.label,
+        kv_plan=spec.kv_plan,
+        ingredients=dict(key.ingredients),
+        reads=reads,
+        entries={graph.manifest.id: graph.manifest.key for graph, _ in graphs},
+        files={name: Blob.of(content) for name, content in files.items()},
+        obstacle=obstacle,
+    )
+    lookup.store.publish(made, files)
+    if obstacle:
+        raise NotDirectError(obstacle)
+
+
+def _require_self_contained(graphs: Sequence[Graph], compiler: str, limits: Sizes) -> None:
+    """With no model, nothing can be traced, built or run eagerly."""
+    for graph in graphs:
+        if graph.manifest.traced_graph:
+            raise NotDirectError("only tracing the model tells whether its graphs still hold")
+        if graph.manifest.compiler != compiler:
+            raise NotDirectError(f"its graphs were not built with {compiler}")
+    prefills = [graph for graph in graphs if graph.manifest.batch_size == DYNAMIC]
+    max_tokens, max_sequences = limits
+    for sequences in range(1, max_sequences + 1):
+        for tokens in range(sequences, max_tokens + 1):
+            if not any(graph.holds_for(tokens, sequences) for graph in prefills):
+                raise NotDirectError(f"a prefill of {tokens} tokens has no graph yet")
+
+
+def _files(
+    lookup: DirectLookup,
+    start: FullStart,
+    graphs: Sequence[tuple[Graph, Sizes]],
+    dummy_runs: DummyRuns,
+) -> Files:
+    if not lookup.files.weights or hasattr(start.checkpoint.config, "transformers_weights"):
+        raise NotDirectError("its weights are not in model.safetensors, or in shards of it")
+    known = {path: tensor for loaded in start.loaded for path, tensor in loaded.tensors.items()}
+    tensors = {path: known[path] for graph, _ in graphs for path in graph.calling.weights}
+    flat = [tensor for cache in start.model_steps.caches for tensor in cache]
+    places = {id(tensor): place for place, tensor in enumerate(flat)}
+    caches = {path: places[id(tensor)] for path, tensor in tensors.items() if id(tensor) in places}
+    for calling in (graph.calling for graph, _ in graphs):
+        written = (
+            calling.weights[at] for at in calling.written_inputs if at < len(calling.weights)
+        )
+        if other := next((path for path in written if path not in caches), None):
+            raise NotDirectError(f"the model writes to {other}")
+    described, buffers = _weights(lookup, {p: t for p, t in tensors.items() if p not in caches})
+    with devices.selected(lookup.device.torch_device):
+        results = probe.run(graphs, tensors, start.loaded[0].spec, dummy_runs)
+    plain = None if start.text.tokenizer is None else tokenizer.as_plain(start.text.tokenizer)
+    recipe = Recipe(
+        facts=start.model_facts,
+        max_model_len=start.max_model_len,
+        vocab_size=start.text.vocab_size,
+        has_tokenizer=start.text.tokenizer is not None,
+        tokenizer=plain[1] if plain else None,
+        step_bytes=start.measured_step_bytes,
+        weights=described,
+        caches=caches,
+        graphs=[RecordedGraph(id=graph.manifest.id, sizes=sizes) for graph, sizes in graphs],
+    )
+    files = {RECIPE: recipe.encode(), TENSORS: safetensors.torch.save(buffers | results)}
+    return files | ({TOKENIZER: plain[0]} if plain else {})
+
+
+def _weights(
+    lookup: DirectLookup, tensors: Mapping[str, Tensor]
+) -> tuple[list[weights.Weight], dict[str, Tensor]]:
+    """And the buffers that are not from the checkpoint. No parameter ever enters the cache."""
+    tied = defaultdict(list)
+    for path, tensor in tensors.items():
+        tied[id(tensor)].append(path)
+    described, buffers = [], dict[str, Tensor]()
+    with weights.opened(lookup.files) as stored:
+        finder = weights.PartFinder(stored)
+        for paths in tied.values():
+            tensor = tensors[paths[0]]
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            is_plain = (
+                tensor.is_contiguous()
+                and tensor.device == lookup.device.torch_device
+                and not devices.format_note(tensor)
+            )
+            parts = finder.parts_of(tensor) if is_plain else []
+            if not parts:
+                room = _MAX_BUFFER_BYTES - sum(buffer.nbytes for buffer in buffers.values())
+                if is_parameter or not is_plain or tensor.nbytes > room:
+                    name = paths[0].removeprefix("model.model.")
+                    raise NotDirectError(f"loading converts {name} in a way that is not recorded")
+                buffers[paths[0]] = tensor.cpu().clone()
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            described.append(
+                weights.Weight(
+                    paths=paths,
+                    shape=list(tensor.shape),
+                    dtype=dtype,
+                    is_parameter=is_parameter,
+                    parts=parts,
+                )
+            )
+    return described, buffers

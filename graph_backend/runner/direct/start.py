@@ -1,0 +1,163 @@
+"""A start from a record. Each stage raises `NotDirectError` where it is unsure."""
+
+from typing import NoReturn
+
+import safetensors.torch
+import torch
+
+from graph_backend import _versions, devices
+from graph_backend._errors import is_out_of_resources, summary
+from graph_backend._log import logger
+from graph_backend._torch_private import pytree
+from graph_backend.cache.direct import DirectRecord
+from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.manifest import Entry, Files
+from graph_backend.graphs import rounding
+from graph_backend.graphs.graph import Graph
+from graph_backend.graphs.loading import LoadedGraphs, Progress
+from graph_backend.graphs.shapes import Sizes
+from graph_backend.graphs.spec import DYNAMIC, GraphSpec
+from graph_backend.runner.direct import probe, weights
+from graph_backend.runner.direct.lookup import DirectLookup, unsure
+from graph_backend.runner.direct.recipe import RECIPE, TENSORS, TOKENIZER, Recipe
+from graph_backend.runner.direct.tokenizer import PlainTokenizer
+from graph_backend.runner.dummy_runs import DummyRuns
+from graph_backend.runner.kv_cache import KVLayout
+from graph_backend.runner.start import ModelFacts, NotDirectError, Start
+from graph_backend.runner.steps import Steps
+from graph_backend.runner.text import Text
+
+
+class DirectStart(Start):
+    def __init__(self, lookup: DirectLookup) -> None:
+        self._lookup, self._device = lookup, lookup.device.torch_device
+        # Records for other KV sizes differ only in their graphs, so any will do until `steps`.
+        self._records = lookup.records()
+        self._use(next(self._records))
+        self.max_model_len = self._recipe.max_model_len
+        with unsure("the tokenizer cannot be loaded"):
+            self.text = Text(lookup.settings.model, self._tokenizer(), self._recipe.vocab_size)
+
+    def load_weights(self) -> None:
+        files = self._lookup.files
+        with unsure("the weights cannot be loaded"), weights.opened(files) as stored:
+            buffers = safetensors.torch.load(self._files[TENSORS])
+            self._tensors = weights.load(self._recipe.weights, stored, buffers, self._device)
+            files.require_unchanged()
+
+    def facts(self) -> ModelFacts:
+        return self._recipe.facts
+
+    def step_bytes(self, prefill_tokens: int) -> int:
+        def unmeasured(rows: int, length: int) -> NoReturn:
+            raise NotDirectError("no full start has measured the memory that steps take")
+
+        if self._recipe.step_bytes is not None:
+            return self._recipe.step_bytes
+        return self._lookup.device.step_bytes(self._lookup.settings, prefill_tokens, unmeasured)
+
+    def steps(self, layout: KVLayout, plan: KVPlan) -> Steps:
+        self._find_entries(plan)
+        caches = layout.allocate(plan.num_blocks, self._device)
+        flat = [tensor for cache in caches for tensor in cache]
+        self._tensors |= {path: flat[place] for path, place in self._recipe.caches.items()}
+        return Steps(caches, self.max_model_len)
+
+    def check(self, plan: KVPlan) -> None:
+        """All that can be told with no weights and no stored code."""
+        settings = self._lookup.settings
+        if settings.kv_budget is None and settings.kv_cache_memory_bytes is None:
+            self.step_bytes(1)
+        self._find_entries(plan)
+
+    def validate(self, dummy_runs: DummyRuns) -> None:
+        """The full start that made the record has."""
+
+    def load_graphs(
+        self, spec: GraphSpec, dummy_runs: DummyRuns, progress: Progress | None
+    ) -> LoadedGraphs:
+        _versions.warn_if_untested("torch", torch.__version__)
+        graphs = self._probed_graphs(spec, dummy_runs)
+        self._lookup.store.mark_used(self._record, self._files)
+        first_prefill = [graph.manifest.batch_size for graph, _ in graphs].index(DYNAMIC)
+        self._prefills = [graph for graph, _ in graphs[first_prefill + 1 :]]
+        loaded = self._serve(spec, [graph for graph, _ in graphs[: first_prefill + 1]])
+        if progress:
+            for report in loaded.reports:
+                progress(report)
+        return loaded
+
+    def load_prefill(self, spec: GraphSpec) -> LoadedGraphs:
+        """A record is only made where its graphs take all sizes."""
+        assert spec.dynamic
+        sizes = spec.dynamic.sizes
+        return self._serve(spec, [next(each for each in self._prefills if each.holds_for(*sizes))])
+
+    def _use(self, record: DirectRecord) -> None:
+        files = self._lookup.store.files(record)
+        if files is None:
+            raise NotDirectError("its record is damaged")
+        self._record = record
+        self._files: Files = files
+        with unsure("its record cannot be read"):
+            self._recipe = Recipe.decode(files[RECIPE])
+
+    def _tokenizer(self) -> object:
+        if facts := self._recipe.tokenizer:
+            return PlainTokenizer(self._files[TOKENIZER], facts)
+        if not self._recipe.has_tokenizer:
+            return None
+        from graph_backend.runner.checkpoint import Checkpoint
+
+        return Checkpoint(self._lookup.settings.model, self._lookup.settings.revision).tokenizer
+
+    def _find_entries(self, plan: KVPlan) -> None:
+        if self._record.kv_plan != plan.id:
+            try:
+                self._use(next(each for each in self._records if each.kv_plan == plan.id))
+            except NotDirectError:
+                raise NotDirectError(
+                    f"no full start has recorded a KV cache of {plan.num_blocks} blocks"
+                ) from None
+        store, self._entries = self._lookup.graph_store, dict[str, Entry]()
+        for entry_id, key in self._record.entries.items():
+            if (entry := store.entry(key, entry_id)) is None:
+                raise NotDirectError(f"the entry {entry_id[:12]} is missing")
+            self._entries[entry_id] = entry
+
+    def _probed_graphs(self, spec: GraphSpec, dummy_runs: DummyRuns) -> list[tuple[Graph, Sizes]]:
+        """No entry is blamed for a failure: the full start finds out whose fault it is."""
+        compiler, expected = self._lookup.compiler, safetensors.torch.load(self._files[TENSORS])
+        try:
+            with devices.selected(self._device):
+                graphs = [
+                    (Graph(self._entries.pop(each.id), compiler, self._device), each.sizes)
+                    for each in self._recipe.graphs
+                ]
+                got = probe.run(graphs, self._tensors, spec, dummy_runs)
+            mismatches = (
+                rounding.mismatch(got[g.manifest.id], expected[g.manifest.id], g.calling.precision)
+                for g, _ in graphs
+            )
+            fault = next((f"its result {how}" for how in mismatches if how), None)
+        except Exception as error:
+            if is_out_of_resources(error):
+                raise
+            fault = summary(error)
+        if fault:
+            logger.warning(
+                "a graph failed the check of a direct start (%s); starting in full", fault
+            )
+            raise NotDirectError(f"a graph failed its check ({fault})")
+        return graphs
+
+    def _serve(self, spec: GraphSpec, graphs: list[Graph]) -> LoadedGraphs:
+        loaded, store = (
+            LoadedGraphs(spec, self._tensors, None, self._device),
+            self._lookup.graph_store,
+        )
+        for graph in graphs:
+            loaded.output_trees[graph.calling.output_form] = pytree.tree_structure(0)  # the logits
+            loaded.add(graph, "hit", store)
+        loaded.note_usage(store)
+        return loaded

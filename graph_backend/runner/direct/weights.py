@@ -1,0 +1,148 @@
+"""From a checkpoint's tensors to the model's: what loading did to them, and doing it again.
+
+It is found from the values, bit for bit, so it needs no knowledge of any family's conversions.
+"""
+
+import contextlib
+import math
+import mmap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from graph_backend.cache.document import Record
+from graph_backend.runner.direct.files import CheckpointFiles
+
+Part = tuple[str, bool]  # a tensor of the checkpoint, and whether it is transposed
+_HUGE_PAGE = 2 * 2**20
+_ALIGNMENT = 64
+
+
+class Weight(Record):
+    """Its values are those of its parts, one after another, in its dtype."""
+
+    paths: list[str]
+    shape: list[int]
+    dtype: str
+    is_parameter: bool
+    parts: list[Part]  # none for a buffer that the record holds
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
+
+
+@contextlib.contextmanager
+def opened(files: CheckpointFiles) -> Iterator[dict[str, Tensor]]:
+    """The checkpoint's tensors, mapped and not yet read."""
+    tensors: dict[str, Tensor] = {}
+    with contextlib.ExitStack() as stack:
+        for name in files.weights:
+            file: Any = stack.enter_context(safetensors.safe_open(files.folder / name, "pt"))
+            tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        yield tensors
+
+
+class PartFinder:
+    def __init__(self, stored: Mapping[str, Tensor]) -> None:
+        self._stored = stored
+        self._by_first_value: dict[torch.dtype, dict[float, list[str]]] = {}
+
+    def parts_of(self, tensor: Tensor) -> list[Part]:
+        """Empty if it is not made of the checkpoint's tensors in that way."""
+        rest, parts = tensor.cpu().flatten(), []
+        while len(rest):
+            part = next((each for each in self._candidates(rest) if self._starts(rest, each)), None)
+            if part is None:
+                return []
+            parts.append(part)
+            rest = rest[self._stored[part[0]].numel() :]
+        return parts
+
+    def _candidates(self, values: Tensor) -> Iterator[Part]:
+        if values.dtype not in self._by_first_value:
+            index = self._by_first_value[values.dtype] = defaultdict(list)
+            # The largest first, or a tensor of ones would be made of smaller ones.
+            for name, tensor in sorted(self._stored.items(), key=lambda each: -each[1].numel()):
+                if tensor.numel():
+                    index[tensor.flatten()[0].to(values.dtype).item()].append(name)
+        names = self._by_first_value[values.dtype].get(values[0].item(), ())
+        yield from ((name, False) for name in names)
+        yield from ((name, True) for name in names if self._stored[name].ndim > 1)
+
+    def _starts(self, values: Tensor, part: Part) -> bool:
+        source = _source(self._stored, part)
+        if source.numel() > len(values):
+            return False
+        first_row = source[(0,) * (source.ndim - 1)]  # tells most others apart, at no cost
+        return all(
+            torch.equal(_bits(each.to(values.dtype)), _bits(values[: each.numel()]))
+            for each in (first_row, source)
+        )
+
+
+def load(
+    weights: Sequence[Weight],
+    stored: Mapping[str, Tensor],
+    buffers: Mapping[str, Tensor],
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """By path. On a CPU, a weight that needs no conversion stays mapped from its file."""
+    converted = [weight for weight in weights if weight.parts and not _is_as_stored(weight, stored)]
+    memory = _HostMemory(converted if device.type == "cpu" else ())
+    tensors: dict[str, Tensor] = {}
+    for weight in weights:
+        if not weight.parts:
+            tensor = buffers[weight.paths[0]].clone()
+        elif _is_as_stored(weight, stored):
+            tensor = stored[weight.parts[0][0]]
+        else:
+            tensor = rest = memory.take(weight)
+            for source in (_source(stored, part) for part in weight.parts):
+                rest[: source.numel()].view(source.shape).copy_(source)
+                rest = rest[source.numel() :]
+        tensor = tensor.view(weight.shape).to(device)
+        if weight.is_parameter:  # a device's compiler takes these to keep their address
+            tensor = torch.nn.Parameter(tensor, requires_grad=False)
+        tensors |= dict.fromkeys(weight.paths, tensor)
+    return tensors
+
+
+class _HostMemory:
+    """One mapping of huge pages for these weights: quicker to fill, and to read at each step."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._pages = None
+        if weights:
+            size = sum(weight.bytes + _ALIGNMENT for weight in weights)
+            self._pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # a kernel without them
+                self._pages.madvise(mmap.MADV_HUGEPAGE)
+        self._taken = 0
+
+    def take(self, weight: Weight) -> Tensor:
+        dtype, count = getattr(torch, weight.dtype), math.prod(weight.shape)
+        if self._pages is None:
+            return torch.empty(count, dtype=dtype, device="cpu")
+        start = self._taken
+        self._taken += weight.bytes + -weight.bytes % _ALIGNMENT
+        return torch.frombuffer(self._pages, dtype=dtype, count=count, offset=start)
+
+
+def _is_as_stored(weight: Weight, stored: Mapping[str, Tensor]) -> bool:
+    (name, is_transposed), *others = weight.parts
+    return not (others or is_transposed) and stored[name].dtype == getattr(torch, weight.dtype)
+
+
+def _source(stored: Mapping[str, Tensor], part: Part) -> Tensor:
+    name, is_transposed = part
+    return stored[name].mT if is_transposed else stored[name]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    width = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    return tensor.contiguous().flatten().view(width)

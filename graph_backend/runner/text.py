@@ -1,0 +1,115 @@
+"""From prompts to token ids, and from token ids to text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graph_backend._errors import InputError, summary
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_CLEANED_UP = 5  # characters: transformers may remove the space before "n't" or "' "
+_CHARACTERS_A_TOKEN = 16  # more than most text has
+
+
+@dataclass
+class Text:
+    name: str  # the model's
+    tokenizer: Any  # None if it has none
+    vocab_size: int
+
+    def templated(self, prompt: Any, *, chat: bool) -> str | None:
+        """The text of a conversation, or None if the prompt is not to be taken as one."""
+        if chat and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
+            return None
+        messages = list(map(_message, prompt))
+        if not self._require_tokenizer().chat_template:
+            raise InputError(f"{self.name} has no chat template; send raw text instead")
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:
+            raise InputError(
+                f"the chat template of {self.name} refuses the messages ({summary(error)}); "
+                "check their roles and order"
+            ) from error
+        return str(text)
+
+    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(prompt, str):
+            return self._checked_ids(prompt)
+        try:
+            prompt.encode()
+        except UnicodeError as error:
+            raise InputError(f"the prompt {prompt!a:.60} is not valid text; use UTF-8") from error
+        tokenizer = self._require_tokenizer()
+        encoded = tokenizer(prompt, add_special_tokens=add_special_tokens, verbose=False)
+        return self._checked_ids(encoded["input_ids"])
+
+    def is_far_over(self, prompt: Prompt, max_tokens: int) -> bool:
+        """Tokenizing takes some 200 bytes a character, so a long text is tried by its start."""
+        if not isinstance(prompt, str) or self.tokenizer is None:
+            return False
+        length = _CHARACTERS_A_TOKEN * max_tokens
+        while length < len(prompt):
+            if len(self.encode(prompt[:length])) > 2 * max_tokens:
+                return True
+            length *= 2
+        return False
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
+
+    def decode_settled(self, token_ids: Sequence[int]) -> str:
+        """The start of the text that no further token can change."""
+        if self.tokenizer is None:
+            return ""
+        end = len(token_ids)
+        # A run of byte tokens is decoded as one, and a single bad byte spoils it all.
+        while end and self._continues_bytes(token_ids[end - 1]):
+            end -= 1
+        text = self.decode(token_ids[:end]).rstrip("\ufffd")
+        return text[:-_CLEANED_UP] if self.tokenizer.clean_up_tokenization_spaces else text
+
+    def token_text(self, token_id: int) -> str:
+        return "" if self.tokenizer is None else str(self.tokenizer.decode([token_id]))
+
+    def _continues_bytes(self, token_id: int) -> bool:
+        [token] = self.tokenizer.convert_ids_to_tokens([token_id], skip_special_tokens=True) or [""]
+        return not token or bool(_BYTE_TOKEN.fullmatch(token))
+
+    def _require_tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise InputError(f"{self.name} has no tokenizer; add its files, or pass token ids")
+        return self.tokenizer
+
+    def _checked_ids(self, ids: Any) -> list[int]:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        limit = self.vocab_size
+        if not isinstance(ids, list | tuple) or not all(
+            type(token) is int and 0 <= token < limit for token in ids
+        ):
+            raise InputError(
+                f"{ids!r:.60} is no prompt; pass text, messages, or token ids below {limit}"
+            )
+        return list(ids)
+
+
+def _message(given: Any) -> dict[str, Any]:
+    """With its content as one text, which is all that a language model's template knows."""
+    message = dict(given) if isinstance(given, Mapping) else {}
+    content = message.get("content")
+    if isinstance(content, list):
+        texts: list[Any] = [isinstance(part, Mapping) and part.get("text") for part in content]
+        content = "\n".join(texts) if all(isinstance(text, str) for text in texts) else None
+    elif content is None and message.get("tool_calls"):
+        content = ""
+    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+        raise InputError(f"{given!r:.60} is no message; give each a role and a content, as text")
+    return message | {"content": content}
