@@ -1,5 +1,6 @@
 import functools
 import platform
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +11,20 @@ from torch.testing import assert_close
 
 from graph_backend import kernels
 from graph_backend.compilers.cpu import pieces, toolchain
+from graph_backend.devices import cpu
 from graph_backend.kernels.cpu import CPU_KERNELS, DTYPES
 
 # The second has the 128-bit vectors, and so the tiles, of an Arm processor.
 NARROW = ("-mno-avx",) if platform.machine() == "x86_64" else ()
 builds = pytest.mark.parametrize("flags", [(), NARROW])
 dtypes = st.sampled_from(DTYPES)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_bfloat16_instructions():
+    """With them, some of these calls would go to torch."""
+    with mock.patch.object(cpu, "has_bfloat16", lambda: False):
+        yield
 
 
 @functools.cache
@@ -43,7 +52,7 @@ def assert_like_reference(operator, *arguments, flags):
 @builds
 @given(
     dtypes,
-    st.integers(1, 13),
+    st.integers(1, 13) | st.integers(1, 140),
     st.integers(1, 200),
     st.lists(st.tuples(st.integers(1, 300), st.booleans()), min_size=1, max_size=3),
 )
@@ -56,9 +65,16 @@ def test_linear(flags, dtype, rows, depth, layers):
 
 
 @builds
-@given(dtypes, st.lists(st.integers(0, 4), min_size=1), st.integers(1, 150), st.integers(1, 150))
-def test_expert_linear(flags, dtype, experts, columns, depth):
+@given(
+    dtypes,
+    st.lists(st.integers(0, 4), min_size=1),
+    st.sampled_from([1, 7]),
+    st.integers(1, 150),
+    st.integers(1, 150),
+)
+def test_expert_linear(flags, dtype, experts, repeats, columns, depth):
     torch.manual_seed(0)
+    experts = experts * repeats  # so that some experts get many rows, and others few
     x, weights = torch.randn(len(experts), depth), torch.randn(5, columns, depth)
     given = x.to(dtype), weights.to(dtype), torch.tensor(experts)
     assert_like_reference(kernels.expert_linear, *given, flags=flags)
@@ -76,6 +92,30 @@ def test_attention(flags, dtype, lengths, shape, window):
     (*floats, tables, lengths), _ = attention_case(lengths, *shape)
     given = *(tensor.to(dtype) for tensor in floats), tables, lengths, 0.3, window
     assert_like_reference(kernels.paged_attention, *given, flags=flags)
+
+
+@builds
+@settings(max_examples=60)
+@given(
+    dtypes,
+    st.lists(st.tuples(st.integers(1, 50), st.integers(0, 50)), min_size=1, max_size=4),
+    st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 40)] * 3),
+    st.integers(0, 40),
+    st.sampled_from([0.3, 3.0]),
+)
+def test_prefill_attention(flags, dtype, sequences, shape, window, scale):
+    (query, keys, values, *paging), _ = attention_case(list(map(sum, sequences)), *shape)
+    ends = torch.tensor([new for new, _ in sequences]).cumsum(0)
+    floats = torch.randn(int(ends[-1]), *query.shape[1:]), keys, values
+    given = *(tensor.to(dtype) for tensor in floats), *paging, ends, scale, window
+    assert_like_reference(kernels.prefill_attention, *given, flags=flags)
+
+
+def test_attention_passes_an_overflow_on():
+    (query, keys, values, *paging), _ = attention_case([40, 3])
+    query[0, 0, 0], query[0, 1, 0] = torch.nan, torch.inf
+    output = tuned(kernels.paged_attention, query, keys, values, *paging, 1.0)
+    assert output[0, :2].isnan().all() and output[1].isfinite().all()
 
 
 @given(dtypes, st.permutations(range(15)), st.integers(1, 15), st.integers(1, 9), st.integers(1, 9))
@@ -97,6 +137,7 @@ def test_a_bad_index_raises_and_touches_no_memory(bad):
     for call in (
         (kernels.paged_attention, query, keys, values, tables, index, 1.0),
         (kernels.paged_attention, query, keys, values, tables * 0 + bad, lengths, 1.0),
+        (kernels.prefill_attention, query, keys, values, tables, lengths, index, 1.0),
         (kernels.paged_kv_write, rows, rows, keys, values, index),
         (kernels.expert_linear, torch.ones(1, 2), torch.ones(3, 2, 2), index),
     ):

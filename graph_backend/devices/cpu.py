@@ -51,16 +51,33 @@ class Cpu(Device):
 @functools.cache
 def identity() -> dict[str, str]:
     """What native code that was built here depends on."""
-    features: list[str] = []
-    if (cpuinfo := Path("/proc/cpuinfo")).exists():
-        with cpuinfo.open() as lines:
-            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-        features = sorted(filter(_FEATURE.match, listed.split()))
     return {
         "platform": f"{sys.platform} {platform.machine()}",
         "cpu.capability": torch.backends.cpu.get_cpu_capability(),
-        "cpu.features": " ".join(features),
+        "cpu.features": " ".join(_features()),
     }
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether the processor can multiply in bfloat16."""
+    return any("bf16" in feature for feature in _features())
+
+
+@functools.cache
+def is_intel() -> bool:
+    return "GenuineIntel" in _cpuinfo("vendor_id")
+
+
+def _features() -> list[str]:
+    return sorted(filter(_FEATURE.match, _cpuinfo("flags", "Features").split()))
+
+
+def _cpuinfo(*names: str) -> str:
+    """The first line of one of these names."""
+    with contextlib.suppress(FileNotFoundError), open("/proc/cpuinfo") as lines:
+        return next((line for line in lines if line.startswith(names)), "")
+    return ""
 
 
 def host_budget(utilization: float, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,5 +1,6 @@
 """From logits to a token."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -35,11 +36,14 @@ class Sampler:
 
     def _choose(self, logits: torch.Tensor) -> int:
         sampling = self._sampling
-        best, token = logits.max(dim=0)
-        if not best.isfinite():
+        # NumPy's argmax takes a tenth of the time of torch's. It too stops at a NaN.
+        values = (logits.float() if logits.itemsize < 4 else logits).numpy()
+        token = int(values.argmax())
+        best = float(values[token])
+        if not math.isfinite(best):
             raise ModelError("the model's logits overflowed; use a wider dtype")
         if sampling.temperature == 0:
-            return int(token)
+            return token
         scaled = (logits.double() - best) / sampling.temperature
         if 0 < sampling.top_k < len(logits):
             scaled.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)

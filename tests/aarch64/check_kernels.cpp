@@ -24,7 +24,7 @@ template <typename T> static void expect(T got, double expected) {
 }
 
 template <typename T> static void check_linear(bool has_experts) {
-  Index rows = between(1, 13), depth = between(1, 200), columns = between(1, 150), experts = 3;
+  Index rows = between(1, 60), depth = between(1, 200), columns = between(1, 150), experts = 3;
   auto x = random_values<T>(rows * depth), weights = random_values<T>(experts * columns * depth);
   auto bias = random_values<T>(columns), output = random_values<T>(rows * columns);
   std::vector<Index> chosen(rows);
@@ -47,13 +47,14 @@ template <typename T> static void check_linear(bool has_experts) {
 }
 
 // The cache is filled through `paged_kv_write`, with its blocks in reverse order.
-template <typename T> static void check_attention() {
+template <typename T> static void check_attention(bool is_prefill) {
   Index length = between(1, 70), block_size = between(1, 20), window = between(0, 20);
   Index kv_heads = between(1, 3), group = between(1, 3), heads = kv_heads * group;
   Index key_size = between(1, 40), value_size = between(1, 40), blocks = length / block_size + 1;
   Index key_row = kv_heads * key_size, value_row = kv_heads * value_size, item = sizeof(T);
   auto keys = random_values<T>(length * key_row), values = random_values<T>(length * value_row);
-  auto query = random_values<T>(heads * key_size), output = random_values<T>(heads * value_size);
+  Index tokens = is_prefill ? between(1, length) : 1;
+  auto query = random_values<T>(tokens * heads * key_size), output = random_values<T>(tokens * heads * value_size);
   std::vector<T> key_cache(blocks * block_size * key_row), value_cache(blocks * block_size * value_row);
   std::vector<int32_t> table(blocks);
   std::vector<Index> slots(length);
@@ -63,14 +64,15 @@ template <typename T> static void check_attention() {
                    Index(keys.data()), Index(key_cache.data()), key_row * item,
                    Index(values.data()), Index(value_cache.data()), value_row * item};
   Attention call = {item, 2, query.data(), key_cache.data(), value_cache.data(), output.data(),
-                    table.data(), &length, 1, heads, kv_heads, key_size, value_size,
+                    table.data(), &length, is_prefill ? &tokens : nullptr, tokens, 1, heads, kv_heads, key_size, value_size,
                     blocks, block_size, blocks, window, 0.25};
   wrong += paged_kv_write(write) || paged_attention(&call);
-  for (Index head = 0; head < heads; head++) {
+  for (Index head = 0; head < tokens * heads; head++) {
+    Index seen = length - tokens + head / heads + 1;
     std::vector<double> sum(value_size);
     double weights = 0;
-    for (Index at = window && length > window ? length - window : 0; at < length; at++) {
-      Index row = at * kv_heads + head / group;
+    for (Index at = window && seen > window ? seen - window : 0; at < seen; at++) {
+      Index row = at * kv_heads + head % heads / group;
       double dot = 0;
       for (Index d = 0; d < key_size; d++)
         dot += double(widen(query[head * key_size + d])) * widen(keys[row * key_size + d]);
@@ -85,7 +87,7 @@ template <typename T> static void check_attention() {
 int main() {
   for (int round = 0; round < 200; round++) {
     check_linear<float>(round % 2), check_linear<bfloat16>(round % 2);
-    check_attention<float>(), check_attention<bfloat16>();
+    check_attention<float>(round % 2), check_attention<bfloat16>(round % 2);
   }
   std::printf("%ld values checked, %ld wrong\n", checked, wrong);
   return wrong != 0;

@@ -13,7 +13,7 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend import kernels
 from graph_backend.compilers.sizes import is_symbolic
-from graph_backend.kernels.cpu import DTYPES, MAX_ROWS
+from graph_backend.kernels.cpu import DTYPES, is_faster_than_torch
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -58,7 +58,8 @@ def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
     rows, columns = spec.shape
     if weight.op != "placeholder" or spec.dtype not in DTYPES:
         return None
-    if not (is_symbolic(rows) or 0 < rows <= MAX_ROWS):
+    depth = weight.meta["spec"].shape[1]
+    if not (is_symbolic(rows) or (rows and is_faster_than_torch(rows, depth, spec.dtype))):
         return None
     if bias and (bias.op != "placeholder" or bias.meta["spec"].shape != (columns,)):
         return None

@@ -14,10 +14,17 @@ from torch import Tensor
 
 from graph_backend import _torch_private as private
 from graph_backend import kernels
+from graph_backend.devices import cpu
 from graph_backend.kernels.cpu.native import THREADS, Native
 
 DTYPES = (torch.float32, torch.bfloat16)
-MAX_ROWS = 32  # beyond this, arithmetic is the cost and torch's own matmul is as good
+
+
+def is_faster_than_torch(rows: int, depth: int, dtype: torch.dtype) -> bool:
+    """With more rows, arithmetic is the cost, and torch's blocked matmul is as good or better."""
+    if dtype == torch.bfloat16:
+        return rows <= 32 or not cpu.has_bfloat16()
+    return rows <= (128 if depth <= 2048 else 64)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ def _linear(
 ) -> list[Tensor]:
     x = x.contiguous()
     rows, depth = x.shape
-    if rows > MAX_ROWS:
+    if not is_faster_than_torch(rows, depth, x.dtype):
         return [_many_rows(x, *layer) for layer in zip(weights, biases, strict=True)]
     call: list[Any] = [x.itemsize, THREADS, x, rows, depth, len(weights), 0]
     outputs = []
@@ -64,7 +71,7 @@ def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """torch gives float32 to MKL where it has that, which takes twice oneDNN's time on AMD."""
     backends = torch.backends
     has_both = backends.mkl.is_available() and backends.mkldnn.is_available()
-    if x.dtype == torch.float32 and has_both and backends.mkldnn.enabled:
+    if x.dtype == torch.float32 and has_both and backends.mkldnn.enabled and not cpu.is_intel():
         return private.onednn_linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -108,23 +115,41 @@ def _attention(
     values: Tensor,
     tables: Tensor,
     lengths: Tensor,
+    query_ends: Tensor | None,
     scale: float,
     window: int = 0,
 ) -> Tensor:
     query, tables, lengths = query.contiguous(), tables.contiguous(), lengths.long().contiguous()
-    (batch, heads, key_size), (blocks, block_size, width) = query.shape, keys.shape
-    kv_heads = width // key_size
-    output = query.new_empty((batch, heads, value_size := values.size(2) // kv_heads))
-    sizes = batch, heads, kv_heads, key_size, value_size, blocks, block_size, tables.size(1), window
-    tensors = query, keys, values, output, tables, lengths
-    native(query.itemsize, THREADS, *tensors, *sizes, float(scale))
+    ends = 0 if query_ends is None else query_ends.long().contiguous()
+    (tokens, heads, key_size), (blocks, block_size, width) = query.shape, keys.shape
+    kv_heads, (batch, table_width) = width // key_size, tables.shape
+    output = query.new_empty((tokens, heads, value_size := values.size(2) // kv_heads))
+    sizes = tokens, batch, heads, kv_heads, key_size, value_size, blocks, block_size, table_width
+    tensors = query, keys, values, output, tables, lengths, ends
+    native(query.itemsize, THREADS, *tensors, *sizes, window, float(scale))
     return output
 
 
+def _decode_attention(native: Native, *given: Any) -> Tensor:
+    query, keys, values, tables, lengths, *rest = given
+    return _attention(native, query, keys, values, tables, lengths, None, *rest)
+
+
+def _takes_decode(query: Tensor, *given: Any) -> bool:
+    return _takes_attention(len(query), query, *given[:4])
+
+
+def _takes_prefill(query: Tensor, *given: Any) -> bool:
+    if query.dtype == torch.bfloat16 and cpu.has_bfloat16():
+        return False  # torch's attention uses those instructions, and ours does not
+    query_ends = given[4]
+    return query_ends.ndim == 1 and _takes_attention(len(query_ends), query, *given[:4])
+
+
 def _takes_attention(
-    query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, *rest: object
+    batch: int, query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor
 ) -> bool:
-    (batch, heads, key_size), width = query.shape, keys.shape[2]
+    (_, heads, key_size), width = query.shape, keys.shape[2]
     return (
         _plain(query.contiguous(), keys, values)
         and keys.shape[:2] == values.shape[:2]
@@ -143,6 +168,9 @@ CPU_KERNELS = {
     ),
     kernels.paged_kv_write: CpuKernel("paged.cpp", "paged_kv_write", _takes_kv_write, _kv_write),
     kernels.paged_attention: CpuKernel(
-        "paged.cpp", "paged_attention", _takes_attention, _attention
+        "paged.cpp", "paged_attention", _takes_decode, _decode_attention
+    ),
+    kernels.prefill_attention: CpuKernel(
+        "paged.cpp", "paged_attention", _takes_prefill, _attention
     ),
 }

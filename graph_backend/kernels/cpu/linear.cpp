@@ -1,7 +1,5 @@
-// Matmuls of a few rows with large matrices. Reading the weights is the cost, so each is read once.
+// Matmuls with large matrices, which are read once, where they lie, ahead of the arithmetic.
 #include <omp.h>
-
-#include <algorithm>
 
 namespace {
 
@@ -29,9 +27,10 @@ template <typename T> struct Matmul {
   const T *weights, *bias;
   T* output;
   Index columns;
-  const float* x;
+  float* x;
   const Index* output_rows;
   Index rows;
+  bool is_wide;  // whether they are interleaved
 };
 
 template <typename T, int R, int C>
@@ -79,16 +78,93 @@ template <typename T, int C> void all_rows(const Matmul<T>& p, Index depth, Inde
   if (row < p.rows) tile<T, 1, C>(p, depth, row, column);
 }
 
-template <typename T> void multiply(const std::vector<Matmul<T>>& matmuls, Index depth, int threads) {
+// With more rows, a vector holds one value of each of kLanes rows, and is multiplied by a single
+// weight. No sum then crosses lanes, and each load serves more multiplications.
+constexpr int kManyRows = 12;
+constexpr int kWideColumns = kLanes == 8 ? 6 : 8, kWideVectors = kLanes == 8 ? 2 : 3;
+
+// Rows as floats, in the order [rows / kLanes, depth, kLanes]. The last one fills the spare lanes.
+// The threads of the caller's team share the work.
+template <typename T> void interleave(const T* x, const Matmul<T>& p, Index depth) {
+  constexpr Index kPart = 32;
+#pragma omp for collapse(2)
+  for (Index first = 0; first < p.rows; first += kLanes)
+    for (Index start = 0; start < depth; start += kPart)
+      for (int lane = 0; lane < kLanes; lane++) {
+        const T* row = x + p.output_rows[std::min(first + lane, p.rows - 1)] * depth;
+        float* to = p.x + first * depth + lane;
+        const Index end = std::min(start + kPart, depth);
+#pragma GCC unroll 8
+        for (Index k = start; k < end; k++) to[k * kLanes] = widen(row[k]);
+      }
+}
+
+// Returns how far it has fetched `ahead`, at `step` bytes for every two values of a row.
+template <typename T, int V>
+const char* wide_tile(const Matmul<T>& p, const float* weights, Index depth, Index row, Index column,
+                      const char* ahead, Index step) {
+  constexpr int C = kWideColumns;
+  const float *x[V], *w[C];
+#pragma GCC unroll 8
+  for (int at = 0; at < C; at++) w[at] = weights + at * depth, x[at % V] = p.x + (row + at % V * kLanes) * depth;
+  Floats sums[C][V] = {};
+  auto add = [&](int count) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int k = 0; k < count; k++) {
+      if (k % 2) prefetch(ahead), ahead += step;
+#pragma GCC unroll 32
+      for (int at = 0; at < C * V; at++) sums[at / V][at % V] += load(x[at % V] + k * kLanes) * w[at / V][k];
+    }
+    advance(x, count * kLanes), advance(w, count);
+  };
+  for (Index rounds = depth / 4; rounds; rounds--) add(4);
+  for (Index rest = depth % 4; rest; rest--) add(1);
+  float results[C][V * kLanes];
+#pragma GCC unroll 32
+  for (int at = 0; at < C * V; at++)
+    *(Floats*)&results[at / V][at % V * kLanes] =
+        sums[at / V][at % V] + (p.bias ? widen(p.bias[column + at / V]) : 0);
+  for (Index r = 0; r < std::min<Index>(V * kLanes, p.rows - row); r++) {
+    T* output = p.output + p.output_rows[row + r] * p.columns + column;
+#pragma GCC unroll 8
+    for (int c = 0; c < C; c++) store(results[c][r], output + c);
+  }
+  return ahead;
+}
+
+template <typename T> void all_wide_rows(const Matmul<T>& p, Index depth, Index column, float* buffer) {
+  const float* weights = as_floats(p.weights + column * depth, kWideColumns * depth, buffer);
+  Index left = (p.rows + kLanes - 1) / kLanes, tiles = (left + kWideVectors - 1) / kWideVectors;
+  // The next columns' weights are fetched evenly over all of these tiles.
+  const char* ahead = (const char*)(p.weights + (column + kWideColumns) * depth);
+  const Index step = (2 * kWideColumns * sizeof(T) + tiles - 1) / tiles;
+  for (Index row = 0; tiles; tiles--) {
+    const Index vectors = left / tiles;
+    auto run = vectors == 1 ? wide_tile<T, 1> : vectors == 2 ? wide_tile<T, 2> : wide_tile<T, kWideVectors>;
+    ahead = run(p, weights, depth, row, column, ahead, step);
+    row += vectors * kLanes, left -= vectors;
+  }
+}
+
+template <typename T> void multiply(const T* x, const std::vector<Matmul<T>>& matmuls, Index depth, int threads) {
   Index size = 0;
   for (const auto& p : matmuls) size += p.columns * depth;
 #pragma omp parallel num_threads(threads) if (size > 16384)
-  for (const auto& p : matmuls) {
-    Index tiles = (p.columns + kColumns - 1) / kColumns, team = omp_get_num_threads();
-    Index column = tiles * omp_get_thread_num() / team * kColumns;
-    Index end = std::min(tiles * (omp_get_thread_num() + 1) / team * kColumns, p.columns);
-    for (; column + kColumns <= end; column += kColumns) all_rows<T, kColumns>(p, depth, column);
-    for (; column < end; column++) all_rows<T, 1>(p, depth, column);
+  {
+    Buffer buffer(sizeof(T) == 4 ? 0 : kWideColumns * depth);
+    const float* interleaved = nullptr;
+    for (const auto& p : matmuls) {
+      if (p.is_wide && p.x != interleaved) interleave(x, p, depth), interleaved = p.x;
+      Index width = p.is_wide ? kWideColumns : kColumns, team = omp_get_num_threads();
+      Index tiles = p.columns / width, thread = omp_get_thread_num();
+      Index column = tiles * thread / team * width, end = tiles * (thread + 1) / team * width;
+      for (; column < end; column += width)
+        p.is_wide ? all_wide_rows(p, depth, column, buffer.data) : all_rows<T, kColumns>(p, depth, column);
+      if (thread < team - 1 || column == p.columns) continue;
+      // The last thread takes the columns that are left over. A wide tile does some of its own again.
+      if (p.is_wide) all_wide_rows(p, depth, p.columns - width, buffer.data);
+      for (; !p.is_wide && column < p.columns; column++) all_rows<T, 1>(p, depth, column);
+    }
   }
 }
 
@@ -100,24 +176,26 @@ const char* run(const T* x, Index rows, Index depth, const Matrix* matrices, Ind
   std::vector<Index> order(rows);
   for (Index row = 0; row < rows; row++) order[row] = row;
   if (chosen) std::sort(order.begin(), order.end(), [=](Index a, Index b) { return chosen[a] < chosen[b]; });
-  std::unique_ptr<float[]> memory(new float[rows * depth + 16]);
-  float* arranged = (float*)(((uintptr_t)memory.get() + 63) / 64 * 64);
-  for (Index row = 0; row < rows; row++) arrange(x + order[row] * depth, depth, arranged + row * depth);
+  Index narrowest = matrices[0].columns;
+  for (Index index = 1; !chosen && index < count; index++) narrowest = std::min(narrowest, matrices[index].columns);
 
+  Buffer arranged((rows + rows / kManyRows * kLanes) * depth);
+  float* free = arranged.data;
   std::vector<Matmul<T>> matmuls;
-  auto add = [&](const Matrix& m, Index expert, Index first, Index end) {
-    matmuls.push_back({(const T*)m.weights + expert * m.columns * depth, (const T*)m.bias,
-                        (T*)m.output, m.columns, arranged + first * depth, &order[first], end - first});
-  };
-  if (!chosen)
-    for (Index index = 0; index < count; index++) add(matrices[index], 0, 0, rows);
-  for (Index first = 0, end = 0; chosen && first < rows; first = end) {
-    Index expert = chosen[order[first]];
+  for (Index first = 0, end = 0; first < rows; first = end) {
+    Index expert = chosen ? chosen[order[first]] : 0;
     if (expert < 0 || expert >= count) return "an expert's index is out of range";
-    while (end < rows && chosen[order[end]] == expert) end++;
-    add(matrices[0], expert, first, end);
+    while (end < rows && (!chosen || chosen[order[end]] == expert)) end++;
+    Index taken = end - first;
+    bool is_wide = taken >= kManyRows && narrowest >= kWideColumns;
+    for (Index row = 0; !is_wide && row < taken; row++)
+      arrange(x + order[first + row] * depth, depth, free + row * depth);
+    for (const Matrix* m = matrices; m < matrices + (chosen ? 1 : count); m++)
+      matmuls.push_back({(const T*)m->weights + expert * m->columns * depth, (const T*)m->bias,
+                         (T*)m->output, m->columns, free, &order[first], taken, is_wide});
+    free += (is_wide ? (taken + kLanes - 1) / kLanes * kLanes : taken) * depth;
   }
-  multiply(matmuls, depth, threads);
+  multiply(x, matmuls, depth, threads);
   return nullptr;
 }
 

@@ -1,5 +1,6 @@
 // Shared by the CPU kernels. They use no torch header and no intrinsic: they build in a second,
 // and for any processor that the compiler has vectors for.
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -40,6 +41,20 @@ static inline Floats load(const bfloat16* from) {
   return (Floats)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
 }
 
+static inline const float* as_floats(const float* values, Index, float*) { return values; }
+static inline const float* as_floats(const bfloat16* values, Index count, float* buffer) {
+  Index at = 0;
+  for (; at + kLanes <= count; at += kLanes) *(Floats*)(buffer + at) = load(values + at);
+  for (; at < count; at++) buffer[at] = widen(values[at]);
+  return buffer;
+}
+
+struct Buffer {  // of floats that start on a cache line
+  explicit Buffer(Index count) : memory(new float[count + 16]) {}
+  std::unique_ptr<float[]> memory;
+  float* data = (float*)(((uintptr_t)memory.get() + 63) / 64 * 64);
+};
+
 template <int kWidth> static inline float total(const float* lanes) {
   if constexpr (kWidth == 2) {
     return lanes[0] + lanes[1];
@@ -50,6 +65,16 @@ template <int kWidth> static inline float total(const float* lanes) {
   }
 }
 static inline float total(Floats lanes) { return total<kLanes>((const float*)&lanes); }
+
+// Keeps each pointer in a register of its own. A shared index would cost x86 one more operation
+// at each multiplication.
+template <int N> static inline void advance(const float* (&pointers)[N], Index count) {
+#pragma GCC unroll 8
+  for (int at = 0; at < N; at++) {
+    pointers[at] += count;
+    asm("" : "+r"(pointers[at]));
+  }
+}
 
 // Into the second-level cache, which can wait for more lines at once than the first.
 static inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }

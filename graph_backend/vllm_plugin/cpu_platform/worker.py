@@ -16,7 +16,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from graph_backend import kernels, kv_sizing
 from graph_backend.devices.cpu import host_budget
-from graph_backend.kernels.cpu import CPU_KERNELS, MAX_ROWS
+from graph_backend.kernels.cpu import CPU_KERNELS, is_faster_than_torch
 from graph_backend.vllm_plugin import compat
 from graph_backend.vllm_plugin.cpu_platform import bookkeeping
 
@@ -113,7 +113,8 @@ def _use_for_logits(model: Any, linear: Callable[..., Any]) -> None:
 
     def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         given = x, [layer.weight], [bias]
-        fits = x.ndim == 2 and len(x) <= MAX_ROWS and x.size(1) == layer.weight.size(1)
+        fits = x.ndim == 2 and x.size(1) == layer.weight.size(1)
+        fits = fits and is_faster_than_torch(len(x), x.size(1), x.dtype)
         return linear(*given)[0] if fits and takes(*given) else stock(layer, x, bias)
 
     head.quant_method = copy.copy(head.quant_method)
