@@ -18,6 +18,7 @@ from graph_backend.cache.key import GraphKey
 from graph_backend.cache.layout import Layout
 from graph_backend.compilers.fx import FxCompiler
 from graph_backend.graphs.graph import Graph
+from graph_backend.runner.direct.recipe import RECIPE, Recipe
 
 STORED = Path(__file__).with_name("stored")
 versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -54,6 +55,12 @@ def assert_whole(root, version):
         assert (graph.holds_for(1, 3), graph.holds_for(1, 0)) == (True, False)
         [output] = graph.run([], [torch.tensor([[-1.0, 0, 1]])], (1, 3))
         assert output.tolist() == [[0, 0, 1]]
+    records, faults = inventory.direct_records(layout, check_files=True)
+    assert (len(records), faults) == (int(version >= 5), {})
+    for record in records.values():
+        assert set(record.entries) == {listed[1]["id"], others["prefill_graph"]}
+        recipe = Recipe.decode(layout.read_blob(record.files[RECIPE]))
+        assert (recipe.facts.architecture, len(recipe.caches)) == ("LlamaForCausalLM", 2)
 
 
 @versions
@@ -66,8 +73,9 @@ def test_a_stored_cache_lists_verifies_exports_and_prunes(version, cache, tmp_pa
     cli("export", tmp_path / "bundle").ok()
     cli("import", tmp_path / "bundle", "--cache-dir", tmp_path / "again").ok()
     assert_whole(tmp_path / "again", version)
-    stored = caches.files(STORED / f"v{version}/cache", "entries", "objects", "plans")
-    assert caches.files(tmp_path / "again", "entries", "objects", "plans") == stored
+    shipped = "entries", "objects", "plans", "direct"
+    stored = caches.files(STORED / f"v{version}/cache", *shipped)
+    assert caches.files(tmp_path / "again", *shipped) == stored
     cli("prune", "--all").ok()
     assert list(caches.files(cache)) == ["locks/store.lock"]
 

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -26,6 +26,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from graph_backend import GraphError, ModelRunner
 from graph_backend._errors import CompileError, summary
 from graph_backend.runner import architecture
+from graph_backend.runner.direct import installation
 
 FORK = multiprocessing.get_context("fork")
 NEW_TOKENS = 12
@@ -37,9 +38,10 @@ PAGE = """# Model families
 each causal-LM family: three prompts of up to 41 tokens in one padded batch, past a sliding window
 of 8.
 
-- **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens.
+- **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens, from a
+  full start and then from a [direct start](usage.md#direct-start).
 - **On the [mock NPU](ascend.md#what-has-been-checked),** in bfloat16 with `torchair` and with
-  `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same
+  `npugraph_ex`: cold on `npu:0`, then directly on `npu:1` in a new process. *Right* means the same
   tokens from both starts, as close to float32's best as transformers' own in bfloat16. A decode
   step is one graph, unless the table names operators between graphs. This is no run on a device.
 
@@ -59,7 +61,7 @@ def attempt(family: str) -> tuple[str, str, str]:
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         on_cpu = _outcome(folder, _on_cpu, family, folder)
-        if on_cpu != "Right" or "torch_npu" not in sys.modules:
+        if not on_cpu.startswith("Right") or "torch_npu" not in sys.modules:
             return family, on_cpu, ""
         results = {name: _outcome(folder, _on_npu, folder, name) for name in NPU_COMPILERS}
     if len(set(results.values())) == 1:
@@ -88,8 +90,27 @@ def _stock(folder: str, dtype: torch.dtype) -> Any:
     return load(folder, dtype=dtype, attn_implementation="eager").requires_grad_(False)
 
 
-def _serve(folder: str, options: dict[str, str]) -> tuple[list[list[int]], str, list[str]]:
-    """The tokens, the graph's status, and the operators that run between graphs."""
+class Served(NamedTuple):
+    tokens: list[list[int]]
+    status: str
+    between_graphs: list[str]
+    why_not_direct: str | None
+
+    def right(self) -> str:
+        """Of a warm start."""
+        parts = ["Right"]
+        if self.between_graphs:
+            parts.append(f"with {', '.join(self.between_graphs)} between graphs")
+        if self.why_not_direct:
+            parts.append(f"by a full start, since {self.why_not_direct}")
+        return ", ".join(parts)
+
+
+def _serve(folder: str, options: dict[str, str]) -> Served:
+    # This process patches nothing, and a new one for each start would triple the time.
+    installation.has_imported_transformers = lambda: False
+    if hasattr(torch.nn.Module, "smart_apply"):
+        del torch.nn.Module.smart_apply  # transformers adds it, whenever it is missing
     torch.set_num_threads(1)  # else the loader's threads race to renew torch's pool after a fork
     config = {"enable_graph_mode": True}
     runner = ModelRunner(
@@ -98,7 +119,8 @@ def _serve(folder: str, options: dict[str, str]) -> tuple[list[list[int]], str, 
     results = runner.generate(_prompts(), NEW_TOKENS, ignore_eos=True)
     loaded = runner._engine.loaded
     between = [call.split()[0] for call in loaded.graphs[4].calling.between_graphs]
-    return [result.token_ids for result in results], loaded.statuses[4], between
+    tokens = [result.token_ids for result in results]
+    return Served(tokens, loaded.statuses[4], between, runner._engine.why_not_direct)
 
 
 def _logits(stock: Any, replies: list[list[int]]) -> torch.Tensor:
@@ -120,9 +142,10 @@ def _on_cpu(family: str, folder: str) -> str:
     except Exception as error:
         print(family, summary(error), file=sys.stderr)
         return "Not tried: transformers itself cannot build or run the tiny model alone"
-    replies, _, _ = _serve(folder, {"compiler": "fx", "device": "cpu"})
+    cold, warm = (_serve(folder, {"compiler": "fx", "device": "cpu"}) for _ in range(2))
+    replies = cold.tokens
     is_greedy = torch.equal(_logits(stock, replies).argmax(-1), torch.tensor(replies).flatten())
-    return "Right" if is_greedy else "WRONG"
+    return warm.right() if is_greedy and warm.tokens == replies else "WRONG"
 
 
 def _on_npu(folder: str, compiler: str) -> str:
@@ -131,8 +154,8 @@ def _on_npu(folder: str, compiler: str) -> str:
         with ProcessPoolExecutor(1, FORK) as process:
             options = {"compiler": compiler, "device": device, "dtype": "bfloat16"}
             starts.append(process.submit(_serve, folder, options).result())
-    (replies, _, between), (warm_replies, warm_status, _) = starts
-    if (warm_replies, warm_status) != (replies, "hit"):
+    replies, warm = starts[0].tokens, starts[1]
+    if (warm.tokens, warm.status) != (replies, "hit"):
         return "WRONG on the second device"
     rounded = _stock(folder, torch.bfloat16)
     theirs = _logits(rounded, replies).argmax(-1)
@@ -145,7 +168,7 @@ def _on_npu(folder: str, compiler: str) -> str:
 
     if shortfall(torch.tensor(replies)) > 2 * shortfall(theirs) + 0.1:
         return "WRONG"
-    return f"Right, with {', '.join(between)} between graphs" if between else "Right"
+    return warm.right()
 
 
 def _reason(error: GraphError, folder: str) -> str:
@@ -169,7 +192,9 @@ def main() -> None:
         for family, *results in pool.map(attempt, chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
             print(json.dumps([family, *results]), flush=True)
             by_result[tuple(results)].append(family)
-    rows = sorted(by_result.items(), key=lambda row: (row[0][0] != "Right", -len(row[1])))
+    rows = sorted(
+        by_result.items(), key=lambda row: (not row[0][0].startswith("Right"), -len(row[1]))
+    )
     if not chosen:
         lines = (
             f"| {cpu} | {npu} | {len(who)} | {', '.join(sorted(who))} |\n"

@@ -10,6 +10,7 @@ from rich import progress
 
 from graph_backend import _versions
 from graph_backend._errors import GraphError, ModelError, SettingError, summary
+from graph_backend._gc import without_garbage_collection
 from graph_backend.cache.explain import batch_sizes_text, candidates
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import GRAPH_KINDS
@@ -129,8 +130,9 @@ def import_torch() -> None:
 
 
 def open_engine(settings: Settings, *, direct: bool = True, writable: bool = True) -> "Engine":
-    import_torch()
-    from graph_backend.runner.engine import Engine
+    with without_garbage_collection():  # it would take a tenth of torch's import
+        import_torch()
+        from graph_backend.runner.engine import Engine
 
     try:
         return Engine(settings, direct=direct, writable=writable, before_import=_hide_progress)

@@ -10,6 +10,7 @@ import torch
 
 from graph_backend import devices, kv_sizing
 from graph_backend._errors import InputError
+from graph_backend._log import logger
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
@@ -105,6 +106,8 @@ class Engine:
             self._open_in_full()
             self._load()
             self._prepare(progress)
+        if self.why_not_direct and all(graph.status == "hit" for graph in self.graphs):
+            logger.info("this start was a full one, since %s", self.why_not_direct)
         if self._full and self._lookup.can_record():
             from graph_backend.runner.direct.recording import record
 

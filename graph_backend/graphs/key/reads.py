@@ -5,7 +5,6 @@ cannot be rechecked is noted as unseen, and the graph is then found by tracing a
 """
 
 import contextlib
-import gc
 import importlib
 import importlib.util
 import os
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 
 from graph_backend import _torch_private as private
+from graph_backend._gc import without_garbage_collection
 from graph_backend.graphs.key import bytecode, calls, origin
 from graph_backend.graphs.key.describe import Deferred, Description, qualified_name
 from graph_backend.graphs.key.exemptions import STABLE_CACHES
@@ -61,7 +61,8 @@ class ReadRecorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _without_garbage_collection(), _listening(self._on_call, self._on_native_call):
+        # Finalizers and callbacks of any library would run in the model's midst, and pass for it.
+        with without_garbage_collection(), _listening(self._on_call, self._on_native_call):
             yield
             if sys.gettrace() != self._on_call:
                 self.unseen.append("a debugger or the model has turned off Python's tracing")
@@ -223,18 +224,6 @@ def _listening(to_python: Any, to_native: Any) -> Iterator[None]:
         sys.settrace(previous[0])
         # cProfile gives itself as the profiler, and cannot be set again as a function is.
         getattr(previous[1], "enable", lambda: sys.setprofile(previous[1]))()
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Finalizers and callbacks of any library would run in the model's midst, and pass for it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _is_no_part_of_the_model(frame: FrameType, module: str) -> bool:

@@ -29,9 +29,13 @@ _NATIVE = (type(len), type(str.join), type(int.__add__))
 _METHODS = (staticmethod, classmethod, MethodType)
 
 
+def has_imported_transformers() -> bool:
+    return sys.modules.get("transformers") is not None
+
+
 def describe() -> dict[str, str]:
     """Key ingredients. Raises where Python in this process may have changed the model's code."""
-    if sys.modules.get("transformers"):
+    if has_imported_transformers():
         raise NotDirectError("this process had imported transformers, and may have patched it")
     if any(private.global_module_hooks()):
         raise NotDirectError("this process has set a hook on all modules")

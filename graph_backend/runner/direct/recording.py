@@ -31,7 +31,7 @@ def record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limits
         with unsure("it cannot be recorded"):
             _record(lookup, start, dummy_runs, limits)
     except NotDirectError as error:
-        logger.info("the next start will be a full one too, since %s", error)
+        logger.info("the next start cannot be a direct one, since %s", error)
 
 
 def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limits: Sizes) -> None:

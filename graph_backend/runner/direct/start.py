@@ -1,5 +1,7 @@
 """A start from a record. Each stage raises `NotDirectError` where it is unsure."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NoReturn
 
 import safetensors.torch
@@ -32,8 +34,8 @@ class DirectStart(Start):
     def __init__(self, lookup: DirectLookup) -> None:
         self._lookup, self._device = lookup, lookup.device.torch_device
         # Records for other KV sizes differ only in their graphs, so any will do until `steps`.
-        self._records = lookup.records()
-        self._use(next(self._records))
+        self._unseen, self._seen = lookup.records(), list[DirectRecord]()
+        self._use(next(self._records()))
         self.max_model_len = self._recipe.max_model_len
         with unsure("the tokenizer cannot be loaded"):
             self.text = Text(lookup.settings.model, self._tokenizer(), self._recipe.vocab_size)
@@ -52,8 +54,12 @@ class DirectStart(Start):
         def unmeasured(rows: int, length: int) -> NoReturn:
             raise NotDirectError("no full start has measured the memory that steps take")
 
-        if self._recipe.step_bytes is not None:
-            return self._recipe.step_bytes
+        with contextlib.suppress(NotDirectError):
+            for record in self._records():
+                if record is not self._record:
+                    self._use(record)
+                if self._recipe.step_bytes is not None:
+                    return self._recipe.step_bytes
         return self._lookup.device.step_bytes(self._lookup.settings, prefill_tokens, unmeasured)
 
     def steps(self, layout: KVLayout, plan: KVPlan) -> Steps:
@@ -93,6 +99,12 @@ class DirectStart(Start):
         sizes = spec.dynamic.sizes
         return self._serve(spec, [next(each for each in self._prefills if each.holds_for(*sizes))])
 
+    def _records(self) -> Iterator[DirectRecord]:
+        yield from self._seen
+        for record in self._unseen:
+            self._seen.append(record)
+            yield record
+
     def _use(self, record: DirectRecord) -> None:
         files = self._lookup.store.files(record)
         if files is None:
@@ -112,13 +124,15 @@ class DirectStart(Start):
         return Checkpoint(self._lookup.settings.model, self._lookup.settings.revision).tokenizer
 
     def _find_entries(self, plan: KVPlan) -> None:
-        if self._record.kv_plan != plan.id:
-            try:
-                self._use(next(each for each in self._records if each.kv_plan == plan.id))
-            except NotDirectError:
-                raise NotDirectError(
-                    f"no full start has recorded a KV cache of {plan.num_blocks} blocks"
-                ) from None
+        record = None
+        with contextlib.suppress(NotDirectError):
+            record = next((each for each in self._records() if each.kv_plan == plan.id), None)
+        if record is None:
+            raise NotDirectError(
+                f"no full start has recorded a KV cache of {plan.num_blocks} blocks"
+            )
+        if record is not self._record:
+            self._use(record)
         store, self._entries = self._lookup.graph_store, dict[str, Entry]()
         for entry_id, key in self._record.entries.items():
             if (entry := store.entry(key, entry_id)) is None:
