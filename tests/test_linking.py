@@ -3,11 +3,13 @@
 import functools
 import operator
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.models import save_tiny, stock_tokens, token_prompts
 from support.processes import cli
 from torch import fx, nn
 from torch.testing import assert_close
@@ -16,6 +18,7 @@ import graph_backend
 from graph_backend import kernels
 from graph_backend.compilers.base import Piece, TensorSpec
 from graph_backend.compilers.cpu.inductor import InductorCompiler
+from graph_backend.compilers.cpu.tape import Linked
 from graph_backend.compilers.source import execute, render
 
 COMPILER = InductorCompiler()
@@ -74,6 +77,22 @@ def test_a_dense_step_is_one_call(llama):
     shown = cli("show", graph["id"], "--json").json
     assert shown["program"].count("piece_") == 1
     assert "torch.ops" not in shown["program"]
+
+
+def test_a_prefill_has_a_tape_for_few_tokens_and_pieces_for_many(tmp_path, monkeypatch):
+    folder = save_tiny(tmp_path, max_position_embeddings=400)
+    runner = graph_backend.ModelRunner(
+        folder, additional_config={"enable_graph_mode": True}, batch_sizes=[3]
+    )
+    graph = runner._engine.loaded.graphs[0]
+    [linked] = (piece for piece in graph.pieces.values() if isinstance(piece, Linked))
+    one_by_one = mock.Mock(wraps=linked._one_by_one)
+    monkeypatch.setattr(linked, "_one_by_one", one_by_one)
+    for lengths in ((1,), (1, 1, 1), (2, 13), (128,), (60, 9, 60), (300,)):
+        prompts = token_prompts(*lengths)
+        tokens = [each.token_ids for each in runner.generate(prompts, 3)]
+        assert tokens == stock_tokens(folder, prompts, 3)
+        assert one_by_one.called == (sum(lengths) > 128)
 
 
 class Tower(nn.Module):

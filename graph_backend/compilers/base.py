@@ -168,7 +168,9 @@ class Compiler(ABC):
         What it assumes of a piece's `sizes` goes into the file `sizes.CONDITIONS`.
         """
 
-    def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
+    def link(
+        self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int] | None = None
+    ) -> list[Files]:
         """More pieces, numbered after these, which the program has been changed to call."""
         return []
 

@@ -133,7 +133,8 @@ class Builder:
     def _verified(self, program: Program) -> tuple[Entry, Any]:
         with self._compiler_faults():
             pieces = [(job.key, job.files()) for job in program.jobs]
-            for files in self._compiler.link(program.graph, [files for _, files in pieces]):
+            compiled = [files for _, files in pieces]
+            for files in self._compiler.link(program.graph, compiled, program.trace.sizes):
                 key = digest_json({name: digest(content) for name, content in files.items()})
                 pieces.append((key, files))
             conditions = self._size_conditions(program, [files for _, files in pieces])

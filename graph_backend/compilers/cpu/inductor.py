@@ -8,7 +8,6 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers import sizes
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.cpu import tape, toolchain
 from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
@@ -77,11 +76,12 @@ class InductorCompiler(Compiler):
 
         return build
 
-    def link(self, program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
+    def link(
+        self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int] | None = None
+    ) -> list[Files]:
         from graph_backend.compilers.cpu import linking
 
-        # A tape holds fixed sizes and offsets.
-        return [] if sizes.symbols_in(program) else linking.link(program, compiled)
+        return linking.link(program, compiled, sizes or {})
 
     def load(self, files: Files) -> Function:
         return tape.Linked(files) if tape.TAPE in files else load_piece(files)

@@ -7,27 +7,32 @@ slower than usual: a quarter of a small model's step.
 import operator
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import fx
 
 from graph_backend.compilers.base import Files, Function, Piece
-from graph_backend.compilers.cpu import pieces
-from graph_backend.compilers.cpu.recording import NotNativeError, Recorder, tape_files
+from graph_backend.compilers.cpu import pieces, tape
+from graph_backend.compilers.cpu.recording import NotNativeError, Recorder
+from graph_backend.compilers.cpu.tape_writing import tape_files
 from graph_backend.compilers.source import execute
 
 
 @torch.inference_mode(False)
-def link(program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
-    tuned = {f"piece_{n}" for n, files in enumerate(compiled) if pieces.WRAPPER not in files}
+def link(program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int]) -> list[Files]:
+    """`sizes` are a dynamic graph's symbols, with their values in the example."""
+    by_name = {f"piece_{n}": files for n, files in enumerate(compiled)}
+    tuned = {name for name, files in by_name.items() if pieces.WRAPPER not in files}
     if not tuned:
         return []  # pieces then meet only across what stays in Python
-    recorder = Recorder()
-    functions = {f"piece_{n}": recorder.load(files) for n, files in enumerate(compiled)}
+    recorder = Recorder(sizes)
+    functions = {name: recorder.load(files) for name, files in by_name.items()}
     linked: dict[str, tuple[int, Files]] = {}
     for nodes in _native_runs(program, recorder, functions):
         called = [node.target for node in nodes if node.op == "call_module"]
         piece, inputs, outputs = Piece.cut_out(nodes)
+        piece = piece.with_sizes(sizes)
         has_only_tensors = all(map(_is_tensor, inputs + outputs))
         if len(called) < 2 or tuned.isdisjoint(called) or not has_only_tensors:
             continue
@@ -36,10 +41,12 @@ def link(program: fx.Graph, compiled: Sequence[Files]) -> list[Files]:
                 files = _files(piece, recorder, functions)
             except NotNativeError:
                 continue  # one piece's result has to be copied for the next
+            if piece.sizes:
+                files |= tape.with_pieces({str(name): by_name[str(name)] for name in called})
             linked[piece.source] = len(compiled) + len(linked), files
         with program.inserting_before(nodes[0]):
             name = f"piece_{linked[piece.source][0]}"
-            results = program.create_node("call_module", name, tuple(inputs))
+            results = program.create_node("call_module", name, (*inputs, *piece.sizes))
             for position, node in enumerate(outputs):
                 result = program.call_function(operator.getitem, (results, position))
                 result.meta = node.meta
@@ -57,13 +64,16 @@ def _native_runs(
             return node.args[0] in native
         if node.op != "call_module" or not all(map(_is_tensor, node.all_input_nodes)):
             return False
-        given = fx.map_arg(node.args, lambda source: source.meta["spec"].outline())
-        try:
-            recorder.record(lambda: functions[str(node.target)](*given))
-        except NotNativeError:
-            return False
-        return True
+        given = fx.map_arg(node.args, lambda source: source.meta["spec"])
+        if (call := f"{node.target}{given}") not in tried:
+            try:
+                recorder.record(functions[str(node.target)], node.args)
+                tried[call] = True
+            except NotNativeError:
+                tried[call] = False
+        return tried[call]
 
+    tried: dict[str, bool] = {}  # layers repeat
     native: set[fx.Node] = set()
     for node in program.nodes:
         if is_native(node):
@@ -71,11 +81,10 @@ def _native_runs(
     return [list(run) for is_in, run in groupby(program.nodes, native.__contains__) if is_in]
 
 
-def _files(piece: Piece, recorder: Recorder, functions: Mapping[str, Function]) -> Files:
+def _files(piece: Piece, recorder: Recorder, functions: Mapping[str, Function]) -> dict[str, bytes]:
     forward = execute(piece.source, "piece", functions)["forward"]
-    inputs = [spec.outline() for spec in piece.inputs]
-    calls, results = recorder.record(lambda: forward(*inputs))
-    return {"graph.py": piece.source.encode(), **tape_files(piece, inputs, calls, results)}
+    recording = recorder.record(forward, (*piece.graph.find_nodes(op="placeholder"), *piece.sizes))
+    return {"graph.py": piece.source.encode(), **tape_files(piece, recording)}
 
 
 def _is_tensor(node: fx.Node) -> bool:
