@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from graph_backend._counters import stats
 from graph_backend._errors import GraphError
-from graph_backend._gc import without_garbage_collection
 
 if TYPE_CHECKING:
     from graph_backend._capture import capture
@@ -23,6 +22,5 @@ _LAZY = {
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
-        with without_garbage_collection():  # it would take a tenth of torch's import
-            return getattr(import_module(_LAZY[name]), name)
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,12 @@ def options(model):
     return "--model", model, "--batch-sizes", "2", "--compiler", "fx"
 
 
+def test_converted_weights_go_into_memory_that_was_made_ready(llama):
+    command = *CLI, "generate", *options(llama), "--dtype", "bfloat16", "--prompt", "hi", "--json"
+    full, direct = fresh(*command), fresh(*command)
+    assert (direct.json["start"]["direct"], direct.tokens) == (True, full.tokens)
+
+
 @pytest.fixture(scope="module")
 def bundle(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")

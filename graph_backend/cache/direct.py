@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from graph_backend.cache.document import Digest, Document
 from graph_backend.cache.manifest import Blob, FileName
@@ -22,6 +22,7 @@ class DirectRecord(Document):
     reads: dict[str, str]
     entries: dict[Digest, Digest]  # the key of each, by id
     files: dict[FileName, Blob] = Field(default_factory=dict)
+    host_bytes: NonNegativeInt = 0  # what converted weights take on a CPU
     obstacle: str | None = None
 
     @property

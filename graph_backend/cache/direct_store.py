@@ -38,18 +38,16 @@ class DirectStore:
     def is_empty(self) -> bool:
         return not any(self._paths())
 
-    def recent(self) -> list[DirectRecord]:
+    def recent(self) -> Iterator[DirectRecord]:
         def last_used(found: tuple[Layout, Path]) -> float:
             with contextlib.suppress(OSError):
                 return found[1].stat().st_mtime
             return 0
 
-        records = []
         newest = sorted(self._paths(), key=last_used, reverse=True)
         for layout, path in newest[:_COMPARED_AT_A_MISS]:
             with contextlib.suppress(OSError, CacheError):
-                records.append(layout.read_record(path))
-        return records
+                yield layout.read_record(path)
 
     def files(self, record: DirectRecord) -> Files | None:
         read = self._readers[record.id]

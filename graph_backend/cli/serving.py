@@ -16,6 +16,7 @@ from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import GRAPH_KINDS
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
+from graph_backend.runner.direct.host_memory import HostMemory
 from graph_backend.settings import Settings, load, parse_options
 from graph_backend.settings import parsing as parse
 
@@ -130,12 +131,14 @@ def import_torch() -> None:
 
 
 def open_engine(settings: Settings, *, direct: bool = True, writable: bool = True) -> "Engine":
-    with without_garbage_collection():  # it would take a tenth of torch's import
-        import_torch()
-        from graph_backend.runner.engine import Engine
-
     try:
-        return Engine(settings, direct=direct, writable=writable, before_import=_hide_progress)
+        memory = HostMemory.expected_for(settings) if direct else None
+        with without_garbage_collection():  # it would take a tenth of torch's import
+            import_torch()
+            from graph_backend.runner.engine import Engine
+        return Engine(
+            settings, direct=direct, memory=memory, writable=writable, before_import=_hide_progress
+        )
     except ModelError:
         _refuse_entry_name(settings)
         raise

@@ -20,6 +20,7 @@ from graph_backend.graphs.lookup import GraphReport, Lookup
 from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec
 from graph_backend.runner import location
 from graph_backend.runner.batching import Scheduler
+from graph_backend.runner.direct.host_memory import HostMemory
 from graph_backend.runner.direct.lookup import DirectLookup
 from graph_backend.runner.direct.start import DirectStart
 from graph_backend.runner.dummy_runs import DummyRuns
@@ -39,6 +40,7 @@ class Engine:
     """Creating one loads no weights. Then comes `load`, and then `prepare` or `check`.
 
     With `direct`, it starts with no model object where a full start has recorded how.
+    Its weights may then use `memory`.
     `before_import` is called before a full start imports transformers' models.
     """
 
@@ -47,6 +49,7 @@ class Engine:
         settings: Settings,
         *,
         direct: bool = True,
+        memory: HostMemory | None = None,
         writable: bool = True,
         before_import: Callable[[], None] = lambda: None,
     ) -> None:
@@ -61,10 +64,10 @@ class Engine:
         self.seconds = {"weights": 0.0, "graphs": 0.0}
         self._store = GraphStore.of(settings, writable=writable)
         self._lookup = DirectLookup(self.settings, self.device, self._store)
-        self._before_import = before_import
+        self._before_import, self._memory = before_import, memory or HostMemory()
         self._full: FullStart | None = None
         self.why_not_direct: str | None = None
-        if not (direct and self._try(lambda: self._open(DirectStart(self._lookup)))):
+        if not (direct and self._try(lambda: self._open(DirectStart(self._lookup, self._memory)))):
             self._open_in_full()
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
@@ -119,7 +122,7 @@ class Engine:
         reports, misses = Lookup(self._spec(), self.settings, self._store).check()
         self.graphs = [each for each in reports if each.batch_size != DYNAMIC]
         self.prefill_graphs = [each for each in reports if each.batch_size == DYNAMIC]
-        self._try(lambda: DirectStart(self._lookup).check(self.kv_cache.plan))
+        self._try(lambda: DirectStart(self._lookup, self._memory).check(self.kv_cache.plan))
         return misses
 
     def generate(
@@ -139,6 +142,7 @@ class Engine:
         return True
 
     def _open_in_full(self) -> None:
+        self._memory.release()
         if vars(self).pop("_start", None):
             gc.collect()  # or its weights would stay beside the new ones
         self._before_import()

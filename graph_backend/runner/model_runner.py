@@ -6,7 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from graph_backend._errors import InputError
-from graph_backend.runner.engine import Engine
+from graph_backend._gc import without_garbage_collection
+from graph_backend.runner.direct.host_memory import HostMemory
 from graph_backend.runner.request import Completion, Sampling
 from graph_backend.runner.text import Prompt
 from graph_backend.settings import load, parse_options
@@ -28,7 +29,11 @@ class ModelRunner:
         **options: Any,
     ) -> None:
         given = {"model": model, "additional_config": additional_config, **options}
-        self._engine = Engine(load(parse_options(given) | {"graph_mode_by_default": False}))
+        settings = load(parse_options(given) | {"graph_mode_by_default": False})
+        memory = HostMemory.expected_for(settings)
+        with without_garbage_collection():  # it would take a tenth of torch's import
+            from graph_backend.runner.engine import Engine
+        self._engine = Engine(settings, memory=memory)
         self._engine.load()
         self._engine.prepare()
 

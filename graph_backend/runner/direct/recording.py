@@ -46,11 +46,11 @@ def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limit
     ]
     reads: dict[str, str] = {}
     files: Files = {}
-    obstacle = None
+    obstacle, host_bytes = None, 0
     try:
         with unsure("it cannot be recorded"):
             _require_self_contained([graph for graph, _ in graphs], lookup.compiler.name, limits)
-            files = _files(lookup, start, graphs, dummy_runs)
+            files, host_bytes = _files(lookup, start, graphs, dummy_runs)
             of_entries = {name for graph, _ in graphs for name in graph.manifest.reads}
             reads = installation.reads(of_entries, lookup.started)
     except NotDirectError as error:
@@ -67,6 +67,7 @@ def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limit
         reads=reads,
         entries={graph.manifest.id: graph.manifest.key for graph, _ in graphs},
         files={name: Blob.of(content) for name, content in files.items()},
+        host_bytes=0 if obstacle else host_bytes,
         obstacle=obstacle,
     )
     lookup.store.publish(made, files)
@@ -94,7 +95,8 @@ def _files(
     start: FullStart,
     graphs: Sequence[tuple[Graph, Sizes]],
     dummy_runs: DummyRuns,
-) -> Files:
+) -> tuple[Files, int]:
+    """And the bytes that converted weights will take on the host."""
     if not lookup.files.weights or hasattr(start.checkpoint.config, "transformers_weights"):
         raise NotDirectError("its weights are not in model.safetensors, or in shards of it")
     known = {path: tensor for loaded in start.loaded for path, tensor in loaded.tensors.items()}
@@ -108,8 +110,14 @@ def _files(
         )
         if other := next((path for path in written if path not in caches), None):
             raise NotDirectError(f"the model writes to {other}")
-    described, buffers = _weights(lookup, {p: t for p, t in tensors.items() if p not in caches})
-    with devices.selected(lookup.device.torch_device):
+    device, others = (
+        lookup.device.torch_device,
+        {p: t for p, t in tensors.items() if p not in caches},
+    )
+    with weights.opened(lookup.files) as stored:
+        described, buffers = _weights(others, weights.PartFinder(stored), device)
+        host_bytes = weights.host_bytes(described, stored) if device.type == "cpu" else 0
+    with devices.selected(device):
         results = probe.run(graphs, tensors, start.loaded[0].spec, dummy_runs)
     plain = None if start.text.tokenizer is None else tokenizer.as_plain(start.text.tokenizer)
     recipe = Recipe(
@@ -124,42 +132,38 @@ def _files(
         graphs=[RecordedGraph(id=graph.manifest.id, sizes=sizes) for graph, sizes in graphs],
     )
     files = {RECIPE: recipe.encode(), TENSORS: safetensors.torch.save(buffers | results)}
-    return files | ({TOKENIZER: plain[0]} if plain else {})
+    return files | ({TOKENIZER: plain[0]} if plain else {}), host_bytes
 
 
 def _weights(
-    lookup: DirectLookup, tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Tensor], finder: weights.PartFinder, device: torch.device
 ) -> tuple[list[weights.Weight], dict[str, Tensor]]:
     """And the buffers that are not from the checkpoint. No parameter ever enters the cache."""
     tied = defaultdict(list)
     for path, tensor in tensors.items():
         tied[id(tensor)].append(path)
     described, buffers = [], dict[str, Tensor]()
-    with weights.opened(lookup.files) as stored:
-        finder = weights.PartFinder(stored)
-        for paths in tied.values():
-            tensor = tensors[paths[0]]
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            is_plain = (
-                tensor.is_contiguous()
-                and tensor.device == lookup.device.torch_device
-                and not devices.format_note(tensor)
+    for paths in tied.values():
+        tensor = tensors[paths[0]]
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        is_plain = (
+            tensor.is_contiguous() and tensor.device == device and not devices.format_note(tensor)
+        )
+        parts = finder.parts_of(tensor) if is_plain else []
+        if not parts:
+            room = _MAX_BUFFER_BYTES - sum(buffer.nbytes for buffer in buffers.values())
+            if is_parameter or not is_plain or tensor.nbytes > room:
+                name = paths[0].removeprefix("model.model.")
+                raise NotDirectError(f"loading converts {name} in a way that is not recorded")
+            buffers[paths[0]] = tensor.cpu().clone()
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        described.append(
+            weights.Weight(
+                paths=paths,
+                shape=list(tensor.shape),
+                dtype=dtype,
+                is_parameter=is_parameter,
+                parts=parts,
             )
-            parts = finder.parts_of(tensor) if is_plain else []
-            if not parts:
-                room = _MAX_BUFFER_BYTES - sum(buffer.nbytes for buffer in buffers.values())
-                if is_parameter or not is_plain or tensor.nbytes > room:
-                    name = paths[0].removeprefix("model.model.")
-                    raise NotDirectError(f"loading converts {name} in a way that is not recorded")
-                buffers[paths[0]] = tensor.cpu().clone()
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            described.append(
-                weights.Weight(
-                    paths=paths,
-                    shape=list(tensor.shape),
-                    dtype=dtype,
-                    is_parameter=is_parameter,
-                    parts=parts,
-                )
-            )
+        )
     return described, buffers

@@ -20,6 +20,7 @@ from graph_backend.graphs.loading import LoadedGraphs, Progress
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import DYNAMIC, GraphSpec
 from graph_backend.runner.direct import probe, weights
+from graph_backend.runner.direct.host_memory import HostMemory
 from graph_backend.runner.direct.lookup import DirectLookup, unsure
 from graph_backend.runner.direct.recipe import RECIPE, TENSORS, TOKENIZER, Recipe
 from graph_backend.runner.direct.tokenizer import PlainTokenizer
@@ -31,8 +32,8 @@ from graph_backend.runner.text import Text
 
 
 class DirectStart(Start):
-    def __init__(self, lookup: DirectLookup) -> None:
-        self._lookup, self._device = lookup, lookup.device.torch_device
+    def __init__(self, lookup: DirectLookup, memory: HostMemory) -> None:
+        self._lookup, self._device, self._memory = lookup, lookup.device.torch_device, memory
         # Records for other KV sizes differ only in their graphs, so any will do until `steps`.
         self._unseen, self._seen = lookup.records(), list[DirectRecord]()
         self._use(next(self._records()))
@@ -44,7 +45,10 @@ class DirectStart(Start):
         files = self._lookup.files
         with unsure("the weights cannot be loaded"), weights.opened(files) as stored:
             buffers = safetensors.torch.load(self._files[TENSORS])
-            self._tensors = weights.load(self._recipe.weights, stored, buffers, self._device)
+            self._tensors = weights.load(
+                self._recipe.weights, stored, buffers, self._device, self._memory
+            )
+            self._memory.release()
             files.require_unchanged()
 
     def facts(self) -> ModelFacts:

@@ -5,7 +5,6 @@ It is found from the values, bit for bit, so it needs no knowledge of any family
 
 import contextlib
 import math
-import mmap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,10 +15,10 @@ from torch import Tensor
 
 from graph_backend.cache.document import Record
 from graph_backend.runner.direct.files import CheckpointFiles
+from graph_backend.runner.direct.host_memory import HostMemory
 
 Part = tuple[str, bool]  # a tensor of the checkpoint, and whether it is transposed
-_HUGE_PAGE = 2 * 2**20
-_ALIGNMENT = 64
+_CACHE_LINE = 64
 
 
 class Weight(Record):
@@ -33,7 +32,9 @@ class Weight(Record):
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
+        """In whole cache lines."""
+        size = math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
+        return size + -size % _CACHE_LINE
 
 
 @contextlib.contextmanager
@@ -85,15 +86,21 @@ class PartFinder:
         )
 
 
+def host_bytes(weights: Sequence[Weight], stored: Mapping[str, Tensor]) -> int:
+    """On a CPU, a weight that needs no conversion takes none: it stays mapped from its file."""
+    return sum(each.bytes for each in weights if each.parts and not _is_as_stored(each, stored))
+
+
 def load(
     weights: Sequence[Weight],
     stored: Mapping[str, Tensor],
     buffers: Mapping[str, Tensor],
     device: torch.device,
+    memory: HostMemory,
 ) -> dict[str, Tensor]:
-    """By path. On a CPU, a weight that needs no conversion stays mapped from its file."""
-    converted = [weight for weight in weights if weight.parts and not _is_as_stored(weight, stored)]
-    memory = _HostMemory(converted if device.type == "cpu" else ())
+    """By path."""
+    size = host_bytes(weights, stored) if device.type == "cpu" else 0
+    pages, taken = memory.take(size) if size else None, 0
     tensors: dict[str, Tensor] = {}
     for weight in weights:
         if not weight.parts:
@@ -101,10 +108,13 @@ def load(
         elif _is_as_stored(weight, stored):
             tensor = stored[weight.parts[0][0]]
         else:
-            tensor = rest = memory.take(weight)
-            for source in (_source(stored, part) for part in weight.parts):
-                rest[: source.numel()].view(source.shape).copy_(source)
-                rest = rest[source.numel() :]
+            dtype, count = getattr(torch, weight.dtype), math.prod(weight.shape)
+            if pages:
+                tensor = torch.frombuffer(pages, dtype=dtype, count=count, offset=taken)
+                taken += weight.bytes
+            else:
+                tensor = torch.empty(count, dtype=dtype, device="cpu")
+            _fill(tensor, [_source(stored, part) for part in weight.parts])
         tensor = tensor.view(weight.shape).to(device)
         if weight.is_parameter:  # a device's compiler takes these to keep their address
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
@@ -112,25 +122,9 @@ def load(
     return tensors
 
 
-class _HostMemory:
-    """One mapping of huge pages for these weights: quicker to fill, and to read at each step."""
-
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        self._pages = None
-        if weights:
-            size = sum(weight.bytes + _ALIGNMENT for weight in weights)
-            self._pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel without them
-                self._pages.madvise(mmap.MADV_HUGEPAGE)
-        self._taken = 0
-
-    def take(self, weight: Weight) -> Tensor:
-        dtype, count = getattr(torch, weight.dtype), math.prod(weight.shape)
-        if self._pages is None:
-            return torch.empty(count, dtype=dtype, device="cpu")
-        start = self._taken
-        self._taken += weight.bytes + -weight.bytes % _ALIGNMENT
-        return torch.frombuffer(self._pages, dtype=dtype, count=count, offset=start)
+def _fill(flat: Tensor, sources: Sequence[Tensor]) -> None:
+    for place, source in zip(flat.split([each.numel() for each in sources]), sources, strict=True):
+        place.view(source.shape).copy_(source)
 
 
 def _is_as_stored(weight: Weight, stored: Mapping[str, Tensor]) -> bool:
