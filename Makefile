@@ -81,6 +81,9 @@ test-aarch64:
 		-Igraph_backend/kernels/cpu tests/aarch64/check_kernels.cpp -o build/check_kernels
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/check_kernels
 
+# Python's byte code is written first, as an install does and the peers have it.
 benchmark: setup
-	$(BIN)/python tools/benchmark.py --output docs/benchmark.json
+	$(BIN)/pip install --quiet --editable '.[benchmark]'
+	$(BIN)/python -m compileall -q graph_backend
+	$(BIN)/python tools/benchmark.py --model '$(MODEL)' --output docs/benchmark.json
 	$(BIN)/python tools/chart.py docs/benchmark.json docs/benchmark.svg

@@ -1,80 +1,116 @@
-"""Start-up and decode beside stock torch.compile and eager. Run it on a quiet machine."""
+"""Start-up, prefill and decode beside ONNX Runtime GenAI, torch.compile and eager.
+
+Run it on a quiet machine.
+"""
 
 import argparse
+import subprocess
+import sys
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 from measuring import SMOL, Target, arguments, report, run, spread
+from workload import PREFILLS, STEP_SIZES
 
-PEERS = ("stock", "aot_compile")
+PEERS = ("onnx", "compile", "aot_compile", "eager")
+TOOLS = {"ours": "contender.py", "ours_eager": "contender.py", "onnx": "contender_onnx.py"}
+Runs = dict[str, list[Any]]
+
+
+def import_torch_seconds() -> float:
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    return time.perf_counter() - started
 
 
 def measure(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    def start(name: str, folder: str, *more: str) -> Any:
-        (home := scratch / folder).mkdir(exist_ok=True)
+    def start(name: str, *more: str, folder: str = "") -> Any:
+        (home := scratch / (folder or name)).mkdir(exist_ok=True)
         # Inductor keeps precompiled headers in the temporary folder, so a cold start gets its own.
         env = {"TORCHINDUCTOR_CACHE_DIR": home / "inductor", "TMPDIR": home}
         options = ["--model", given.model, "--dtype", given.dtype, *more]
-        return run("contender.py", name, home, *options, env=env)
+        return run(TOOLS.get(name, "contender_torch.py"), name, home, *options, env=env)
 
-    # The peers share Inductor's cache, so only stock's first start is a cold one.
-    peers = [name for name in PEERS if name in given.peers]
-    homes = {"ours": "ours", **dict.fromkeys(peers, "peers")}
-    cold = {name: [start(name, home, "--no-steps")] for name, home in homes.items()}
-    cold.pop("aot_compile", None)
-    warm: dict[str, list[Any]] = {name: [] for name in (*homes, "eager", "ours_eager")}
+    cold: Runs = {}
+    warm: Runs = defaultdict(list)
+    stepped: Runs = defaultdict(list)
+    warm["ours_eager"] = stepped["ours_eager"] = [start("ours_eager")]  # and downloads the model
+    for name in ("ours", *given.peers):
+        if name != "eager":
+            cold[name] = [start(name, *["--no-steps"] * (name != "compile"))]
+    if "compile" in given.peers:  # once only, since each of its starts takes minutes
+        stepped["compile"], warm["compile"] = cold["compile"], [start("compile", "--no-steps")]
+    memory = start("ours")  # with the eager runner's sizes
+    start("ours", "--all-sizes", "--no-steps")
     # In turns, so that a noisy minute falls on all alike.
+    bare = []
     for turn in range(given.rounds):
-        for name, starts in warm.items():
-            more = ["--no-steps"] * (name == "aot_compile")  # its kernels are stock's
-            starts.append(start(name, homes.get(name, name), *more))
-        if turn:
-            cold["ours"].append(start("ours", f"ours {turn}", "--no-steps"))
-    assert all(set(each["statuses"]) == {"hit"} for each in warm["ours"])
-    stepped = {name: starts for name, starts in warm.items() if "steps" in starts[0]}
+        bare.append(import_torch_seconds())
+        warm["ours"].append(start("ours", "--no-steps"))
+        stepped["ours"].append(start("ours", "--all-sizes"))
+        if "onnx" in given.peers:
+            warm["onnx"].append(start("onnx"))
+        if "aot_compile" in given.peers:
+            warm["aot_compile"].append(start("aot_compile", "--no-steps"))
+        if "eager" in given.peers and not turn:
+            warm["eager"].append(start("eager"))
+    stepped |= {name: warm[name] for name in ("onnx", "eager") if name in warm}
+    assert all(each["direct"] for each in (*warm["ours"], *stepped["ours"]))
+    assert len({each["text"] for starts in warm.values() for each in starts}) == 1
+
+    def figure(runs: Runs, field: str) -> dict[str, Any]:
+        return {name: spread(each[field] for each in starts) for name, starts in runs.items()}
+
+    def by_size(field: str) -> dict[str, Any]:
+        return {
+            name: {size: spread(each[field][size] for each in starts) for size in starts[0][field]}
+            for name, starts in stepped.items()
+            if starts[0].get(field)
+        }
+
     return {
         "model": given.model,
         "dtype": given.dtype,
-        "cold_seconds": {name: spread(each["start"] for each in cold[name]) for name in cold},
-        "warm_seconds": {name: spread(each["start"] for each in warm[name]) for name in homes},
-        "cold_process_seconds": {n: spread(each["process"] for each in cold[n]) for n in cold},
-        "warm_process_seconds": {n: spread(each["process"] for each in warm[n]) for n in warm},
-        "step_ms": {
-            name: {size: spread(s["steps"][size] for s in starts) for size in starts[0]["steps"]}
-            for name, starts in stepped.items()
-        },
-        "read_weights_ms": spread(each["read_weights"] for each in warm["ours"]),
-        "peak_mib": {name: spread(each["peak_mib"] for each in warm[name]) for name in stepped},
+        "import_torch_seconds": spread(bare),
+        "cold_process_seconds": figure(cold, "process"),
+        "warm_process_seconds": figure(warm, "process"),
+        "prefill_ms": by_size("prefills"),
+        "step_ms": by_size("steps"),
+        "read_weights_ms": spread(each["read_weights"] for each in stepped["ours"]),
+        "peak_mib": figure(stepped | {"ours": [memory]}, "peak_mib"),
     }
 
 
 def targets(figures: dict[str, Any]) -> Iterator[Target]:
-    steps = figures["step_ms"]
+    def median(*path: object) -> float:
+        found = figures
+        for name in path:
+            found = found[str(name)]
+        return float(found["median"])
 
-    def over_ours(section: str, peer: str) -> float:
-        return float(figures[section][peer]["median"] / figures[section]["ours"]["median"])
+    def gain(section: str, peer: str, *size: int) -> float:
+        return median(section, peer, *size) / median(section, "ours", *size)
 
-    def step_gains(peer: str) -> list[float]:
-        return [steps[peer][n]["median"] / ours["median"] for n, ours in steps["ours"].items()]
-
-    if "stock" in steps:
-        gains = step_gains("stock")
-        yield Target("cold start, against stock", over_ours("cold_seconds", "stock"), 4)
-        yield Target("warm start, against stock", over_ours("warm_seconds", "stock"), 75)
-        yield Target("step at size 1, against stock", gains[0], 1.5)
-        yield Target("step, geometric mean, against stock", geometric_mean(gains), 1.8)
-    if "aot_compile" in figures["warm_seconds"]:
-        gain = over_ours("warm_seconds", "aot_compile")
-        yield Target("warm start, against aot_compile", gain, 10)
-    reads = steps["ours"]["1"]["median"] / figures["read_weights_ms"]["median"]
-    yield Target("step at size 1, of reading the weights", reads, at_most=1.4)
-    yield Target("step, worst size, against eager", min(step_gains("eager")), 1)
-    yield Target("step, worst size, against our eager", min(step_gains("ours_eager")), 1)
-    memory = 1 / over_ours("peak_mib", "ours_eager")
-    yield Target("peak memory, of our eager's", memory, at_most=1.15)
+    warm = median("warm_process_seconds", "ours") / median("import_torch_seconds")
+    yield Target("warm start, of importing torch", warm, at_most=1.5)
+    reads = median("step_ms", "ours", 1) / median("read_weights_ms")
+    yield Target("step of 1, of reading the weights", reads, at_most=1.1)
+    yield Target("peak memory, of our eager's", 1 / gain("peak_mib", "ours_eager"), at_most=1.1)
+    if "onnx" in figures["step_ms"]:
+        for n in PREFILLS:
+            yield Target(f"prefill of {n}, against onnx", gain("prefill_ms", "onnx", n), 1.2)
+        for n in STEP_SIZES[1:]:
+            yield Target(f"step of {n}, against onnx", gain("step_ms", "onnx", n), 1.4)
+    if "compile" in figures["step_ms"]:
+        yield Target("cold start, against compile", gain("cold_process_seconds", "compile"), 4)
+        yield Target("step of 1, against compile", gain("step_ms", "compile", 1), 1.5)
+    for peer in sorted({"eager", "ours_eager"} & figures["step_ms"].keys()):
+        worst = min(gain("step_ms", peer, size) for size in figures["step_ms"][peer])
+        yield Target(f"step, worst size, against {peer}", worst, 1)
 
 
 def main() -> None:
@@ -83,6 +119,8 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     given = parser.parse_args()
+    if given.dtype != "float32" and "onnx" in given.peers:
+        parser.error("the peer onnx is built in float32 only; leave it out of --peers")
     with tempfile.TemporaryDirectory() as scratch:
         figures = measure(given, Path(scratch))
     report(figures, targets(figures), given.output)

@@ -47,20 +47,18 @@ def start(name: str, folder: str, model: str) -> float:
     from mock_cann import graph_engine
 
     from graph_backend.compilers.ascend import converters
-    from graph_backend.graphs.pipeline import load_or_build
-    from graph_backend.runner import attention, steps
+    from graph_backend.runner import attention, model_steps
     from graph_backend.runner.engine import Engine
     from graph_backend.settings import load, parse_options
 
     given = {"model": model, "batch_sizes": SIZES, "max_model_len": 2048, "cache_dir": folder}
-    engine = Engine(load(parse_options(given | {"kv_budget": "1GB"})))
+    engine = Engine(load(parse_options(given | {"kv_budget": "1GB"})), direct=False)
     engine.load()
     clock = HostClock()
     clock.leave_out(graph_engine.TorchNpuGraphBase, "run")
     if name == "ours":
         # The decode graphs alone, since the peer has no graph for a prefill.
-        engine._dummy_runs.fill_scratch(engine._probe.samples)
-        load_or_build(replace(engine._spec(), dynamic=None), engine.settings, engine._store)
+        engine._start.load_graphs(replace(engine._spec(), dynamic=None), engine._dummy_runs, None)
         return clock.seconds()
 
     # The same model and KV cache, calling the vendor's attention as its users do.
@@ -73,9 +71,9 @@ def start(name: str, folder: str, model: str) -> float:
     config.experimental_config.tiling_schedule_optimize = True
     for size in SIZES:
         # It caches one graph for a function, so each size needs a function of its own.
-        code = steps.Steps.forward.__code__.replace(co_name=f"forward_{size}")
+        code = model_steps.ModelSteps.forward.__code__.replace(co_name=f"forward_{size}")
         step: Callable[..., Any] = torchair.inference.cache_compile(
-            types.MethodType(types.FunctionType(code, vars(steps)), engine.steps),
+            types.MethodType(types.FunctionType(code, vars(model_steps)), engine.steps),
             config=config,
             dynamic=False,
             cache_dir=f"{folder}/{size}",

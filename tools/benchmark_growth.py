@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import transformers
-from contender import CONTEXT, STATIC_CACHE, open_engine, stepper
+from contender import open_engine, stepper
+from contender_torch import STATIC_CACHE
 from measuring import SMOL, Target, arguments, in_turns, report, run, spread
+from workload import CONTEXT
 
 from graph_backend.graphs.dispatch import GraphSet
 

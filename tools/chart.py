@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 NAMES = {
     "ours": "ascend-graph",
-    "stock": "torch.compile",
+    "onnx": "ONNX Runtime GenAI",
+    "compile": "torch.compile",
     "aot_compile": "aot_compile",
     "eager": "eager",
 }
@@ -19,14 +20,14 @@ NAMES = {
 def draw(figures: dict[str, Any], path: Path) -> None:
     steps = figures["step_ms"]
     panels = {
-        "Cold start, whole process, s": figures["cold_process_seconds"],
-        "Warm start, whole process, s": figures["warm_process_seconds"],
+        "Process start to first token, cold, s": figures["cold_process_seconds"],
+        "Process start to first token, warm, s": figures["warm_process_seconds"],
         **{
             f"Step at batch size {size}, ms": {name: steps[name][size] for name in steps}
             for size in ("1", "8")
         },
     }
-    chart = Figure(figsize=(9, 3.6), layout="constrained")
+    chart = Figure(figsize=(10, 4), layout="constrained")
     for axes, (title, results) in zip(chart.subplots(2, 2).flat, panels.items(), strict=True):
         shown = {NAMES[name]: results[name]["median"] for name in NAMES if name in results}
         colours = ["#0b6bcb"] + ["#a9b1ba"] * (len(shown) - 1)

@@ -89,11 +89,12 @@ def explain(
             output.say(f"  {difference['text']}")
         if hidden := len(miss["differences"]) - len(shown):
             output.say(f"  and {hidden} more as a result, which --verbose lists")
+    last_line = summary_of(report)
     if start := report.get("start"):
-        output.say(
-            "Start: direct." if start["direct"] else f"Start: full, since {start['reason']}."
+        last_line += (
+            " Start: direct." if start["direct"] else f" Start: full, since {start['reason']}."
         )
-    output.say(summary_of(report))
+    output.say(last_line)
 
 
 def _start(
