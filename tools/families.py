@@ -41,7 +41,7 @@ of 8.
 - **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens, from a
   full start and then from a [direct start](usage.md#direct-start).
 - **On the [mock NPU](ascend.md#what-has-been-checked),** in bfloat16 with `torchair` and with
-  `npugraph_ex`: cold on `npu:0`, then directly on `npu:1` in a new process. *Right* means the same
+  `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same
   tokens from both starts, as close to float32's best as transformers' own in bfloat16. A decode
   step is one graph, unless the table names operators between graphs. This is no run on a device.
 
