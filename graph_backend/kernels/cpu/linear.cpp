@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr int kRows = 4, kColumns = kLanes == 8 ? 3 : 4;  // as many sums as the registers hold
+constexpr int kRows = kLanes == 8 ? 4 : 8, kColumns = 3;  // as many sums as the registers hold
 
 // One vector of weights holds kParts vectors of floats. For bfloat16: the even ones, then the odd.
 template <typename T> constexpr int kParts = 4 / sizeof(T);
@@ -74,6 +74,7 @@ void tile(const Matmul<T>& p, Index depth, Index row, Index column) {
 template <typename T, int C> void all_rows(const Matmul<T>& p, Index depth, Index column) {
   Index row = 0;
   for (; row + kRows <= p.rows; row += kRows) tile<T, kRows, C>(p, depth, row, column);
+  if (row + 4 <= p.rows) tile<T, 4, C>(p, depth, row, column), row += 4;
   if (row + 2 <= p.rows) tile<T, 2, C>(p, depth, row, column), row += 2;
   if (row < p.rows) tile<T, 1, C>(p, depth, row, column);
 }
