@@ -58,6 +58,8 @@ def test_a_bundle_starts_without_transformers_or_dynamo(run, llama):
     done = fresh(*CLI, "generate", *options(llama), "--prompt", "hi", "--chat", "--json")
     assert done.json["start"] == {"direct": True, "reason": None}
     assert done.tokens == stock_tokens(llama, ["<hi>"], 16)
+    explained = cli("explain", *options(llama)).ok()
+    assert "Start: full, since this process had imported transformers" in explained.out
 
 
 def test_a_patched_model_class_is_served_and_leaves_no_record(run, llama):
@@ -76,8 +78,8 @@ def test_an_edited_source_of_transformers(run, llama, tmp_path):
     text = source.read_text()
     source.unlink()
     source.write_text(text.replace("return down_proj", "return -down_proj"))
-    explained = fresh(*CLI, "explain", *options(llama), env=env).ok()
-    assert "Start: full, since source of modeling_llama.py changed" in explained.out
+    explained = fresh(*CLI, "explain", *options(llama), "--json", env=env).json
+    assert "source of modeling_llama.py changed" in explained["start"]["reason"]
     tokens, heavy = run(env=env)
     assert tokens != stock_tokens(llama, ["hello"], 8)[0]
     assert "transformers" in heavy

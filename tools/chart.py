@@ -20,24 +20,24 @@ NAMES = {
 def draw(figures: dict[str, Any], path: Path) -> None:
     steps = figures["step_ms"]
     panels = {
-        "Process start to first token, cold, s": figures["cold_process_seconds"],
-        "Process start to first token, warm, s": figures["warm_process_seconds"],
-        **{
-            f"Step at batch size {size}, ms": {name: steps[name][size] for name in steps}
-            for size in ("1", "8")
-        },
+        "Cold start to first token, s": figures["cold_process_seconds"],
+        "Warm start to first token, s": figures["warm_process_seconds"],
+        "Decode step of 1, ms": {name: steps[name]["1"] for name in steps},
     }
-    chart = Figure(figsize=(10, 4), layout="constrained")
-    for axes, (title, results) in zip(chart.subplots(2, 2).flat, panels.items(), strict=True):
+    chart = Figure(figsize=(12, 2.4), layout="constrained")
+    for axes, (title, results) in zip(chart.subplots(1, 3), panels.items(), strict=True):
         shown = {NAMES[name]: results[name]["median"] for name in NAMES if name in results}
         colours = ["#0b6bcb"] + ["#a9b1ba"] * (len(shown) - 1)
         axes.bar_label(axes.barh(*zip(*shown.items(), strict=True), color=colours), fmt=" %.3g")
         axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
-        axes.set(xticks=[], xlim=(0, max(shown.values()) * 1.15), frame_on=False)
+        axes.set(xticks=[], xlim=(0, max(shown.values()) * 1.2), frame_on=False)
         axes.tick_params(length=0)
         axes.invert_yaxis()
     where = f"{figures['machine']['cores']} CPU cores"
-    chart.suptitle(f"{figures['model']}, {figures['dtype']}, {where}. Lower is better.", size=10)
+    chart.suptitle(
+        f"{figures['model']}, {figures['dtype']}, {where}. Whole processes; lower is better.",
+        size=10,
+    )
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):
         chart.savefig(path, metadata={"Date": None})
 

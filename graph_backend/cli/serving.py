@@ -89,12 +89,12 @@ def explain(
             output.say(f"  {difference['text']}")
         if hidden := len(miss["differences"]) - len(shown):
             output.say(f"  and {hidden} more as a result, which --verbose lists")
-    last_line = summary_of(report)
-    if start := report.get("start"):
-        last_line += (
-            " Start: direct." if start["direct"] else f" Start: full, since {start['reason']}."
+    # A miss is reason enough for a full start.
+    if (start := report.get("start")) and not report["misses"]:
+        output.say(
+            "Start: direct." if start["direct"] else f"Start: full, since {start['reason']}."
         )
-    output.say(last_line)
+    output.say(summary_of(report))
 
 
 def _start(
