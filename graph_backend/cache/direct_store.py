@@ -9,12 +9,11 @@ from graph_backend._errors import CacheError, NewerFormatError
 from graph_backend._log import logger, warn_once
 from graph_backend.cache import locks
 from graph_backend.cache.direct import DirectRecord
+from graph_backend.cache.explain import COMPARED_AT_A_MISS
 from graph_backend.cache.key import digest
 from graph_backend.cache.layout import Layout, ReadBlob
 from graph_backend.cache.manifest import Files
 from graph_backend.cache.store import GraphStore
-
-_COMPARED_AT_A_MISS = 200  # the most recently used
 
 
 class DirectStore:
@@ -45,7 +44,7 @@ class DirectStore:
             return 0
 
         newest = sorted(self._paths(), key=last_used, reverse=True)
-        for layout, path in newest[:_COMPARED_AT_A_MISS]:
+        for layout, path in newest[:COMPARED_AT_A_MISS]:
             with contextlib.suppress(OSError, CacheError):
                 yield layout.read_record(path)
 
@@ -65,8 +64,7 @@ class DirectStore:
     def can_publish(self) -> bool:
         if self._graphs.is_writable:
             with contextlib.suppress(OSError):
-                self._root.write(probe := self._root.temporary(), b"probe")
-                probe.unlink()
+                self._root.try_writing()
                 return True
         return False
 

@@ -11,6 +11,7 @@ from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import AnyManifest, Manifest
 
 ABSENT = "absent"
+COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 _SHOWN = 6
 _LONGEST_VALUE = 32
 # A digest of all of a model's facts, which is news only where no named fact differs.

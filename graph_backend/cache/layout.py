@@ -152,6 +152,11 @@ class Layout:
     def write(self, path: Path, content: bytes) -> None:
         self.write_chunks(path, [content])
 
+    def try_writing(self) -> None:
+        """Raises OSError where the root is read-only or full."""
+        self.write(probe := self.temporary(), b"probe")
+        probe.unlink()
+
     def write_chunks(self, path: Path, chunks: Iterable[bytes]) -> None:
         """Readers see the whole file or none. No fsync: checksums catch what a crash tears."""
         temporary = self.temporary()

@@ -201,8 +201,7 @@ class GraphStore:
         if reason := self.layout.distrust():
             raise CacheError(f"cannot store graphs: {reason}")
         with self._writing():
-            self.layout.write(probe := self.layout.temporary(), b"probe")
-            probe.unlink()
+            self.layout.try_writing()
 
     def _path(self, manifest: AnyManifest) -> Path:
         return self.layout.manifest(manifest.key, manifest.id)

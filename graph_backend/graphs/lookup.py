@@ -11,7 +11,13 @@ import torch
 from graph_backend import _versions, devices
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
-from graph_backend.cache.explain import Difference, Explanation, candidates, explain
+from graph_backend.cache.explain import (
+    COMPARED_AT_A_MISS,
+    Difference,
+    Explanation,
+    candidates,
+    explain,
+)
 from graph_backend.cache.key import GraphKey
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
@@ -25,7 +31,6 @@ from graph_backend.graphs.specialize import graph_digest
 from graph_backend.graphs.trace import Traces
 from graph_backend.settings import Settings, from_variable
 
-COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 Status = Literal["hit", "compiled", "miss"]
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from graph_backend._errors import CacheMissError
 from graph_backend._log import logger, tell
+from graph_backend.cache.explain import COMPARED_AT_A_MISS
 from graph_backend.cache.store import GraphStore
 from graph_backend.cache.usage import Usage
-from graph_backend.graphs.lookup import COMPARED_AT_A_MISS, GraphReport, Status
+from graph_backend.graphs.lookup import GraphReport, Status
 from graph_backend.settings import Settings
 from graph_backend.vllm_plugin import compat
 from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE

@@ -110,10 +110,8 @@ def _files(
         )
         if other := next((path for path in written if path not in caches), None):
             raise NotDirectError(f"the model writes to {other}")
-    device, others = (
-        lookup.device.torch_device,
-        {p: t for p, t in tensors.items() if p not in caches},
-    )
+    device = lookup.device.torch_device
+    others = {path: tensor for path, tensor in tensors.items() if path not in caches}
     with weights.opened(lookup.files) as stored:
         described, buffers = _weights(others, weights.PartFinder(stored), device)
         host_bytes = weights.host_bytes(described, stored) if device.type == "cpu" else 0
