@@ -57,7 +57,8 @@ class Piece:
 
     A piece returns no view of an input, and changes none unless the compiler takes whole graphs.
     Each node's `meta["spec"]` is a TensorSpec, or None where its value is not one tensor. An input
-    whose `meta["fixed"]` is true, such as a weight, keeps its address from call to call.
+    whose `meta["fixed"]` is true, such as a weight, keeps its address from call to call,
+    unless the piece `is_repeated`: then several layers call it, each with its own weights.
 
     A piece of a dynamic graph has `sizes`: the symbols that it uses, each with an example's value.
     It is called with their values after its tensors.
@@ -69,6 +70,7 @@ class Piece:
     graph: fx.Graph
     operator: Any = None
     sizes: Mapping[Any, int] = field(default_factory=dict)
+    is_repeated: bool = False
 
     @classmethod
     def cut_out(cls, nodes: Sequence[fx.Node]) -> tuple["Piece", list[fx.Node], list[fx.Node]]:
@@ -104,10 +106,10 @@ class Piece:
         """Equal for equal pieces, wherever they stand in a model."""
         if self.operator:
             return f"import torch\n\nforward = {function_name(self.operator)}\n"
-        header = "".join(
-            f"# a{index}: {spec}{', fixed' * (index in self.fixed_inputs)}\n"
-            for index, spec in enumerate(self.inputs)
-        )
+        header = "# repeated\n" * self.is_repeated
+        for index, node in enumerate(self.graph.find_nodes(op="placeholder")):
+            notes = (node.meta.get("format") or "") + ", fixed" * (index in self.fixed_inputs)
+            header += f"# a{index}: {node.meta['spec']}{notes}\n"
         header += "".join(f"# {s}: may be negative\n" for s in self.sizes if not s.is_positive)
         return header + render(self.graph, self.sizes)
 

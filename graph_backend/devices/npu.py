@@ -19,6 +19,7 @@ from graph_backend.devices.base import Device, DummyRun
 from graph_backend.settings import Settings, from_variable
 
 UNKNOWN = "unknown"
+NZ = 29
 _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW
 # An estimate of what the vendor's graph engine takes for itself, beside the graphs' tensors.
 _GRAPH_ENGINE_BYTES = 512 * 2**20
@@ -118,6 +119,19 @@ def internal_format(tensor: torch.Tensor) -> int | None:
     with private.outside_tracing():
         number = int(torch.ops.npu.get_npu_format(tensor))
     return None if number in _PLAIN_FORMATS else number
+
+
+def as_nz(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in the tiles that the device's matmuls read."""
+    config = torch_npu().npu.config
+    was_allowed = torch_npu()._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
+    # Left on, this would change the formats of the whole process's convolutions.
+    config.allow_internal_format = True
+    try:
+        tiled: torch.Tensor = torch_npu().npu_format_cast(tensor, NZ)
+    finally:
+        config.allow_internal_format = was_allowed
+    return tiled
 
 
 def identity() -> dict[str, str]:

@@ -11,13 +11,12 @@ from graph_backend.devices import npu
 from graph_backend.diagnosis.finding import answer
 from graph_backend.kernels.library import KERNELS, Case, absence, eager_fault
 
-_SIZES = (64, 128)
-
 
 def trials() -> dict[str, list[dict[str, Any]]]:
     dtypes = [torch.float16, torch.bfloat16] if npu.has_bfloat16() else [torch.float16]
     present = [kernel for kernel in KERNELS.values() if not absence(kernel)]
-    cases = [Case(kernel, dtype, size) for kernel in present for dtype in dtypes for size in _SIZES]
+    sized = [(kernel, size) for kernel in present if kernel.npu for size in kernel.npu.sizes]
+    cases = [Case(kernel, dtype, size) for kernel, size in sized for dtype in dtypes]
     cases = [case for case in cases if not case.npu.limits(*case.sample("cpu"))]
     faults = {"eager": dict(zip(cases, map(eager_fault, cases), strict=True))}
     cases = [case for case in cases if case.npu.in_graphs]

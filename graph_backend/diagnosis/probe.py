@@ -36,7 +36,10 @@ def facts() -> dict[str, Any]:
         module = npu.torch_npu().npu
         found |= {"devices": module.device_count(), "memory_bytes": module.mem_get_info()[1]}
         wanted = KERNELS.values() if from_variable("use_vendor_kernels") else ()
-        found["operators"] = {k.npu.vendor_operator: absence(k) for k in wanted if k.npu}
+        operators = found["operators"] = {}
+        for kernel in wanted:
+            if kernel.npu and not operators.get(name := kernel.npu.vendor_operator):
+                operators[name] = absence(kernel)  # several of ours may use it
     return found
 
 

@@ -8,6 +8,7 @@ A compiler of whole graphs also takes those operators, and the writes to a model
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -37,7 +38,9 @@ def partition(
     pieces: dict[str, tuple[int, Piece]] = {}
 
     def call(piece: Piece, arguments: Any) -> fx.Node:
-        index, _ = pieces.setdefault(piece.source, (len(pieces), piece))
+        index, first = pieces.setdefault(piece.source, (len(pieces), piece))
+        if first is not piece and compiler.whole_graph:
+            pieces[piece.source] = index, replace(first, is_repeated=True)
         given = fx.map_arg(tuple(arguments), values.__getitem__)
         return program.create_node("call_module", f"piece_{index}", (*given, *piece.sizes))
 

@@ -70,7 +70,7 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
             copies[node] = list(map(sizes.number, value))
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {name: node.meta.get(name) for name in ("stack_trace", "fixed")}
+            copy.meta = {name: node.meta.get(name) for name in ("stack_trace", "fixed", "format")}
             if node.op == "get_attr":
                 value = copy.meta["constant"] = _constant(trace.module, node)
             _annotate(copy, value, sizes)

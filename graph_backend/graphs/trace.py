@@ -170,8 +170,10 @@ def _trace(
     used = {path: node for path, node in weights.nodes.items() if node.users}
     for node, tensor in zip(arguments, example.tensors, strict=True):
         node.meta["fixed"] = private.has_fixed_address(tensor)
-    for node in used.values():
+        node.meta["format"] = devices.format_note(tensor)
+    for path, node in used.items():
         node.meta["fixed"] = True
+        node.meta["format"] = devices.format_note(snapshot.tensors[path])
     # As the next start will find them: the trace came upon some values in the middle of a change.
     after = snapshot.again()
     changed = [path for path, fact in before.items() if after.facts.get(path) != fact]

@@ -13,19 +13,25 @@ from graph_backend.kernels.library import NpuKernel, alike, define
 def reference(
     key: Tensor,  # [tokens, kv_heads, key_size]
     value: Tensor,  # [tokens, kv_heads, value_size]
-    key_cache: Tensor,  # [blocks, block_size, kv_heads * key_size]
-    value_cache: Tensor,  # [blocks, block_size, kv_heads * value_size]
+    key_cache: Tensor,  # [blocks, block_size, ...], with a token's keys in any shape
+    value_cache: Tensor,
     slot_mapping: Tensor,  # [tokens]: block * block_size + offset
 ) -> None:
     slots = slot_mapping.long()
     for cache, rows in ((key_cache, key), (value_cache, value)):
         # Unlike indexing, index_copy_ refuses -1 rather than taking it for the last slot.
-        cache.view(-1, cache.shape[2]).index_copy_(0, slots, rows.flatten(1))
+        _by_slot(cache).index_copy_(0, slots, rows.flatten(1))
 
 
-def _static(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+def _by_slot(cache: Tensor) -> Tensor:
+    return cache.view(cache.shape[0] * cache.shape[1], -1)
+
+
+def static_reference(
+    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+) -> None:
     for cache, rows in ((keys, key.flatten(1)), (values, value.flatten(1))):
-        cache.view(-1, cache.shape[2]).scatter_(0, slots.long()[:, None].expand_as(rows), rows)
+        _by_slot(cache).scatter_(0, slots.long()[:, None].expand_as(rows), rows)
 
 
 def on_npu(
@@ -41,7 +47,8 @@ def on_npu(
     blocks = slots // block_size
     indices = torch.stack([blocks, slots - blocks * block_size], dim=1)
     for cache, rows in ((key_cache, key), (value_cache, value)):
-        (scatter or torch.ops.npu.npu_scatter_nd_update_)(cache, indices, rows.flatten(1))
+        updates = rows.reshape(-1, *cache.shape[2:])
+        (scatter or torch.ops.npu.npu_scatter_nd_update_)(cache, indices, updates)
 
 
 def _limits(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> str | None:
@@ -65,5 +72,5 @@ paged_kv_write = define(
         ),
     ),
     shape=lambda *arguments: None,
-    static_reference=_static,
+    static_reference=static_reference,
 )

@@ -15,7 +15,8 @@ from graph_backend.devices import npu as ascend
 from graph_backend.settings import from_variable
 
 NAMESPACE = "ascend_graph"
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
 _TOLERANCE = 0.02  # of the largest value
 _library = torch.library.Library(NAMESPACE, "DEF")
 
@@ -26,6 +27,7 @@ class NpuKernel:
 
     `ge_limits` hold in a GE graph, beside `limits`. `sample` makes arguments from a source of
     random tensors, and the first argument's last dimension: a head's size, or a layer's width.
+    The self-test tries `sizes`, and the last of them tells whether the operator is there at all.
     """
 
     vendor_operator: str
@@ -33,6 +35,7 @@ class NpuKernel:
     limits: Callable[..., str | None]
     sample: Callable[[Callable[..., torch.Tensor], int], Sequence[Any]]
     ge_limits: Callable[..., str | None] = lambda *arguments: None
+    sizes: Sequence[int] = (64, 128)
     in_graphs: bool = True  # otherwise it runs between them
 
 
@@ -102,7 +105,7 @@ class Case(NamedTuple):
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
                 return f"it gives {got.dtype}{[*got.shape]}"
             error = (got.cpu().float() - wanted.float()).abs().max().item()
-            if not error <= _TOLERANCE * wanted.abs().max().item():
+            if not error <= _TOLERANCE * wanted.is_floating_point() * wanted.abs().max().item():
                 return f"it is off by {error:.3g}"
         return None
 
@@ -137,6 +140,10 @@ def first_broken(operator: str, limits: Mapping[str, bool]) -> str | None:
     return next((f"{operator} takes {limit}" for limit, holds in limits.items() if not holds), None)
 
 
+def needs_a2() -> dict[str, bool]:
+    return {"an A2 or later chip": ascend.has_bfloat16()}
+
+
 def alike(operator: str, *tensors: torch.Tensor) -> str | None:
     if tensors[0].dtype in FLOATS and len({tensor.dtype for tensor in tensors}) == 1:
         return None
@@ -152,7 +159,7 @@ def absence(kernel: Kernel) -> str | None:
     if not hasattr(torch.ops.npu, name):
         fault: str | None = f"torch-npu {version} has no {name}"
     else:
-        fault = eager_fault(Case(kernel, torch.float16, 128))
+        fault = eager_fault(Case(kernel, torch.float16, kernel.npu.sizes[-1]))
     having = " and ".join(_versions.TESTED["torch-npu"])
     return fault and f"{fault}; torch-npu {having} have it, so install one of them with its CANN"
 

@@ -1,12 +1,12 @@
 """Attention of one new token a sequence over a paged cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken
 
 
 def reference(
@@ -19,26 +19,43 @@ def reference(
     window: int = 0,  # attend to this many last tokens; 0 means all
 ) -> Tensor:  # [batch, heads, value_size]
     batch, heads, key_size = query.shape
-    block_size, kv_heads = key_cache.shape[1], key_cache.shape[2] // key_size
-    lengths = seq_lens.tolist()
-    # Only the blocks in use are read, so the cost follows the context and not the table's width.
+    kv_heads = key_cache.shape[2] // key_size
+    rows, hidden = live_rows([key_cache, value_cache], block_tables, seq_lens, window)
+    keys, values = (each.unflatten(2, (kv_heads, -1)).transpose(1, 2) for each in rows)
+    grouped = query.reshape(batch, kv_heads, heads // kv_heads, key_size)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        grouped, keys, values, ~hidden[:, None, None], scale=scale
+    )
+    return output.reshape(batch, heads, -1).contiguous()
+
+
+def live_rows(
+    caches: Sequence[Tensor], block_tables: Tensor, seq_lens: Tensor, window: int
+) -> tuple[list[Tensor], Tensor]:
+    """Each cache as [batch, positions, width], and which of those positions are hidden.
+
+    Only the blocks in use are read, so the cost follows the context and not the table's width.
+    """
+    block_size, lengths = caches[0].shape[1], seq_lens.tolist()
     first = max(min(lengths) - window, 0) // block_size if window else 0
     last = -(-max(lengths) // block_size)
     blocks = block_tables[:, first:last].flatten()
-    positions = torch.arange(first * block_size, last * block_size, device=query.device)
+    positions = torch.arange(first * block_size, last * block_size, device=blocks.device)
     hidden = _hidden(positions, seq_lens, window)
     unused = hidden.flatten().nonzero().flatten()
+    rows = [cache.index_select(0, blocks).flatten(0, 1) for cache in caches]
+    # A mask alone would let a stale NaN through.
+    return [each.index_fill_(0, unused, 0).view(*hidden.shape, -1) for each in rows], hidden
 
-    def gather(cache: Tensor) -> Tensor:  # [batch, kv_heads, positions, size]
-        rows = cache.index_select(0, blocks).flatten(0, 1)
-        rows.index_fill_(0, unused, 0)  # a mask alone would let a stale NaN through
-        return rows.view(batch, len(positions), kv_heads, -1).transpose(1, 2)
 
-    grouped = query.reshape(batch, kv_heads, heads // kv_heads, key_size)
-    output = torch.nn.functional.scaled_dot_product_attention(
-        grouped, gather(key_cache), gather(value_cache), ~hidden[:, None, None], scale=scale
-    )
-    return output.reshape(batch, heads, -1).contiguous()
+def all_rows(
+    caches: Sequence[Tensor], block_tables: Tensor, seq_lens: Tensor, window: int
+) -> tuple[list[Tensor], Tensor]:
+    """For a device's graph. It reads every block of the table, so all of `max_model_len`."""
+    positions = torch.arange(block_tables.shape[1] * caches[0].shape[1], device=caches[0].device)
+    hidden = _hidden(positions, seq_lens, window)
+    rows = [each.index_select(0, block_tables.flatten()).view(*hidden.shape, -1) for each in caches]
+    return [each.masked_fill(hidden[:, :, None], 0) for each in rows], hidden
 
 
 def empty_output(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> Tensor:
@@ -47,8 +64,9 @@ def empty_output(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: o
 
 
 def _hidden(positions: Tensor, seq_lens: Tensor, window: int) -> Tensor:  # [batch, positions]
-    ahead = positions >= seq_lens[:, None]
-    return ahead.logical_or(positions < seq_lens[:, None] - window) if window else ahead
+    ends = seq_lens.to(positions.device)[:, None]
+    ahead = positions >= ends
+    return ahead.logical_or(positions < ends - window) if window else ahead
 
 
 def _static(
@@ -60,19 +78,14 @@ def _static(
     scale: float,
     window: int = 0,
 ) -> Tensor:
-    """Reads every block of the table, so its cost follows `max_model_len`."""
     batch, heads, key_size = query.shape
-    kv_heads, width = key_cache.shape[2] // key_size, block_tables.shape[1] * key_cache.shape[1]
-    hidden = _hidden(torch.arange(width, device=query.device), seq_lens, window)
-
-    def gather(cache: Tensor) -> Tensor:  # [batch, kv_heads, positions, size]
-        rows = cache.index_select(0, block_tables.flatten()).view(batch, width, kv_heads, -1)
-        return rows.masked_fill(hidden[:, :, None, None], 0).transpose(1, 2).float()
-
+    kv_heads = key_cache.shape[2] // key_size
+    rows, hidden = all_rows([key_cache, value_cache], block_tables, seq_lens, window)
+    keys, values = (each.unflatten(2, (kv_heads, -1)).transpose(1, 2).float() for each in rows)
     grouped = query.reshape(batch, kv_heads, heads // kv_heads, key_size).float()
-    scores = grouped @ gather(key_cache).transpose(2, 3) * scale
+    scores = grouped @ keys.transpose(2, 3) * scale
     weights = scores.masked_fill(hidden[:, None, None], -3e38).softmax(-1)
-    return (weights @ gather(value_cache)).to(query.dtype).reshape(batch, heads, -1)
+    return (weights @ values).to(query.dtype).reshape(batch, heads, -1)
 
 
 def on_npu(
@@ -112,7 +125,7 @@ def npu_limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: obj
     _, heads, size = query.shape
     _, block_size, width = key_cache.shape
     limits = {
-        "float16 or bfloat16": query.dtype in (torch.float16, torch.bfloat16),
+        "float16 or bfloat16": query.dtype in HALVES,
         "keys and values of one size": key_cache.shape == value_cache.shape,
         "a head size of at most 512": size <= 512,
         "at most 256 heads, and 64 for each KV head": heads <= min(256, 64 * width // size),

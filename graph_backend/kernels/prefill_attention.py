@@ -10,7 +10,7 @@ from graph_backend.kernels.library import NpuKernel, define, first_broken
 from graph_backend.kernels.paged_attention import empty_output
 from graph_backend.kernels.paged_attention import npu_limits as decode_limits
 
-_CAUSAL_MODE = 3  # the mask's corner is at the last query and the last key
+CAUSAL_MODE = 3  # the mask's corner is at the last query and the last key
 
 
 def reference(
@@ -38,12 +38,12 @@ def reference(
             .unflatten(1, (kv_heads, -1))
             for cache in (key_cache, value_cache)
         )
-        output[start:end] = _attend(query[start:end], keys, values, scale, window)
+        output[start:end] = attend(query[start:end], keys, values, scale, window)
         start = end
     return output
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
     """Each is [tokens, heads, size]. The queries are those of the last keys."""
     earlier, mask = len(key) - len(query), None
     if earlier or 0 < window < len(key):
@@ -57,7 +57,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
 
 
 @functools.cache
-def _causal_mask(device: torch.device) -> Tensor:
+def causal_mask(device: torch.device) -> Tensor:
     """The vendor stretches this one to any length."""
     return torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1).to(device)
 
@@ -82,7 +82,7 @@ def _on_npu(
         query.contiguous(),
         key_cache,
         value_cache,
-        atten_mask=_causal_mask(query.device),
+        atten_mask=causal_mask(query.device),
         actual_seq_lengths=query_ends.tolist(),
         actual_seq_lengths_kv=lengths,
         block_table=block_tables.int(),
@@ -91,7 +91,7 @@ def _on_npu(
         scale=scale,
         input_layout="TND",
         block_size=key_cache.shape[1],
-        sparse_mode=_CAUSAL_MODE,
+        sparse_mode=CAUSAL_MODE,
     )[0]
     return output
 

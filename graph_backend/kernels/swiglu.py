@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.devices import npu
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
 
 
 def reference(gate_up: Tensor) -> Tensor:
@@ -13,8 +12,7 @@ def reference(gate_up: Tensor) -> Tensor:
 
 
 def _limits(gate_up: Tensor) -> str | None:
-    chip = {"an A2 or later chip": npu.has_bfloat16()}
-    return alike("npu_swiglu", gate_up) or first_broken("npu_swiglu", chip)
+    return alike("npu_swiglu", gate_up) or first_broken("npu_swiglu", needs_a2())
 
 
 swiglu = define(

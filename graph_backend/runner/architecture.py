@@ -3,14 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from graph_backend._errors import ModelError, SettingError
-from graph_backend.runner import attention, experts
-from graph_backend.runner.dummy_runs import PROBE_TOKENS, any_token
+from graph_backend.runner import attention, device_weights, experts, latent
+from graph_backend.runner.dummy_runs import PROBE_TOKENS, any_token, short_sequence
 from graph_backend.runner.start import refusing
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
@@ -55,20 +55,44 @@ def require_servable_class(config_class: type, name: str) -> None:
             raise ModelError("it does not use transformers' attention interface")
 
 
-def adapt(model: Any, name: str) -> attention.Probe:
-    """Switch a model to paged attention. Returns what a first pass found."""
+class Adapted(NamedTuple):
+    probe: attention.Probe
+    stock_logits: torch.Tensor  # of `short_sequence`, from the model as transformers loaded it
+
+
+@torch.no_grad()
+def adapt(model: Any, name: str, max_model_len: int, *, for_vendor_graphs: bool) -> Adapted:
+    """Switch a model to paged attention, and give its weights the form that they are served in."""
     with refusing(name):
-        config = model.config.get_text_config(decoder=True)
+        vocabulary = model.config.get_text_config(decoder=True).vocab_size
         for module in model.modules():
             _fix_rope(module)
         _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
-        probe = attention.Probe()
-        positions = torch.arange(PROBE_TOKENS, device=model.device)[None]
-        with torch.no_grad(), _stopping_at(model.get_output_embeddings()):
-            last_logits(model, any_token(config.vocab_size, positions), positions, probe)
+        with device_weights.watching(model) as inputs, latent.watching(model) as latent_layers:
+            probe = _first_pass(model, vocabulary)
         if not probe.shapes:
             raise ModelError("it has no attention layer")
-        return probe
+
+        _use(model, "eager", "eager")
+        tokens = torch.tensor([short_sequence(vocabulary, max_model_len)], device=model.device)
+        stock_logits = model(tokens).logits[0].to(model.dtype)
+        _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
+
+        places = {module: at for at, module in enumerate(probe.modules)}
+        for layer in latent_layers:
+            inputs.pop(layer.module.kv_b_proj, None)
+            if (at := places.get(layer.module)) is not None:
+                latent.absorb(layer, probe.shapes[at].heads, *probe.samples[2 * at : 2 * at + 2])
+        if for_vendor_graphs:
+            device_weights.arrange(model, inputs)
+        return Adapted(_first_pass(model, vocabulary) if latent_layers else probe, stock_logits)
+
+
+def _first_pass(model: Any, vocabulary: int) -> attention.Probe:
+    probe, positions = attention.Probe(), torch.arange(PROBE_TOKENS, device=model.device)[None]
+    with _stopping_at(model.get_output_embeddings()):
+        last_logits(model, any_token(vocabulary, positions), positions, probe)
+    return probe
 
 
 class _ReachedError(Exception):
@@ -121,16 +145,6 @@ def logits(
 
 def takes_logits_to_keep(model: Any) -> bool:
     return "logits_to_keep" in inspect.signature(model.forward).parameters
-
-
-@contextlib.contextmanager
-def as_stock(model: Any) -> Iterator[None]:
-    """With the model's own attention and experts."""
-    _use(model, "eager", "eager")
-    try:
-        yield
-    finally:
-        _use(model, attention.IMPLEMENTATION, experts.IMPLEMENTATION)
 
 
 def _use(model: Any, for_attention: str, for_experts: str) -> None:

@@ -80,11 +80,15 @@ class DummyRuns:
 
     def short_sequence(self) -> tuple[list[int], range]:
         """Its tokens and blocks."""
-        length = min(6, self._blocks * self._steps.block_size, self._max_model_len)
-        return [self._token(index) for index in range(length)], range(self._blocks)
+        tokens = short_sequence(self._vocabulary, self._max_model_len)
+        return tokens[: self._blocks * self._steps.block_size], range(self._blocks)
 
     def _token(self, index: int) -> int:
         return int(any_token(self._vocabulary, PROBE_TOKENS + index))
+
+
+def short_sequence(vocabulary: int, max_model_len: int) -> list[int]:
+    return [any_token(vocabulary, PROBE_TOKENS + index) for index in range(min(6, max_model_len))]
 
 
 def any_token(vocabulary: int, index: Any) -> Any:

@@ -27,6 +27,7 @@ from graph_backend.runner.dummy_runs import DummyRuns
 from graph_backend.runner.kv_cache import KVLayout
 from graph_backend.runner.reply import Reply
 from graph_backend.runner.request import Completion, Sampling
+from graph_backend.runner.sampling import Sampler
 from graph_backend.runner.serving import Serving
 from graph_backend.runner.start import NotDirectError, Start, refusing
 from graph_backend.runner.text import Prompt
@@ -57,6 +58,9 @@ class Engine:
         self.device = devices.choose(settings.device)
         name = location.full_name(settings.model, settings.revision)
         self.settings = settings.model_copy(update={"model": name})
+        if self.device.torch_device.type == "npu" and settings.enable_frozen_parameter is None:
+            # No user can reach the weights, so none moves.
+            self.settings = self.settings.model_copy(update={"enable_frozen_parameter": True})
         self.batch_sizes = settings.buckets()
         self.max_rows = self.batch_sizes[-1]
         self.graphs: list[GraphReport] = []
@@ -187,7 +191,8 @@ class Engine:
         self.seconds["graphs"] = time.perf_counter() - self._weights_ready
 
     def _reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
-        return Reply(prompt, sampling, self.text, self._facts.end_tokens, self.max_model_len)
+        sampler = Sampler(sampling, prompt, self.device.torch_device)
+        return Reply(prompt, sampler, self.text, self._facts.end_tokens, self.max_model_len)
 
     def _extreme_prefills(self) -> list[tuple[int, int]]:
         """As tokens and sequences. A model or an operator's limit may need another graph there."""

@@ -14,6 +14,12 @@ from graph_backend.kernels import expert_linear
 IMPLEMENTATION = "ascend_graph_experts"
 
 
+def are_ours(module: Any) -> bool:
+    """Whether it is a layer's experts, and runs them through this interface."""
+    implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    return hasattr(module, "is_transposed") and implementation == IMPLEMENTATION
+
+
 def _experts(
     module: Any,
     hidden_states: Tensor,  # [tokens, hidden]

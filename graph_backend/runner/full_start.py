@@ -36,7 +36,14 @@ class FullStart(Start):
 
     def facts(self) -> ModelFacts:
         model = self._model
-        self._probe = architecture.adapt(model, self.checkpoint.name)
+        settings, is_npu = self._settings, self._device.torch_device.type == "npu"
+        self._probe, self._stock_logits = architecture.adapt(
+            model,
+            self.checkpoint.name,
+            self.max_model_len,
+            # Anywhere else, each part of a merged layer would compute all of it.
+            for_vendor_graphs=is_npu and settings.graph_mode and settings.compiler != "fx",
+        )
         stops = getattr(model.generation_config, "eos_token_id", None)
         self.model_facts = ModelFacts(
             architecture=type(model).__name__,
@@ -59,7 +66,7 @@ class FullStart(Start):
 
     def validate(self, dummy_runs: DummyRuns) -> None:
         with refusing(self.checkpoint.name):
-            self.model_steps.require_stock_result(*dummy_runs.short_sequence())
+            self.model_steps.require_stock_result(*dummy_runs.short_sequence(), self._stock_logits)
 
     def load_graphs(
         self, spec: GraphSpec, dummy_runs: DummyRuns, progress: Progress | None

@@ -10,6 +10,8 @@ import torch
 
 from graph_backend._errors import SettingError, summary
 
+Shape = tuple[int, ...]
+
 
 class LayerShape(NamedTuple):
     heads: int
@@ -17,29 +19,47 @@ class LayerShape(NamedTuple):
     key_size: int
     value_size: int
 
+    @property
+    def rows(self) -> tuple[Shape, Shape]:
+        """Of a token's keys and of its values."""
+        return (self.kv_heads * self.key_size,), (self.kv_heads * self.value_size,)
+
+
+class LatentShape(NamedTuple):
+    """Of multi-head latent attention. Its keys are the rotary part, and its values the latents."""
+
+    heads: int
+    rope_size: int
+    rank: int
+
+    @property
+    def rows(self) -> tuple[Shape, Shape]:
+        # As the vendor's write takes them. Through a view, GE would copy the whole cache.
+        return (1, self.rope_size), (1, self.rank)
+
 
 class LayerCache(NamedTuple):
-    keys: torch.Tensor  # [blocks, block_size, kv_heads * key_size]
-    values: torch.Tensor  # [blocks, block_size, kv_heads * value_size]
+    keys: torch.Tensor  # each [blocks, block_size, *row]
+    values: torch.Tensor
 
 
 @dataclass(frozen=True)
 class KVLayout:
-    layers: Sequence[LayerShape]
+    layers: Sequence[LayerShape | LatentShape]
     block_size: int
     dtype: torch.dtype
 
     @property
     def block_bytes(self) -> int:
-        widths = sum(layer.kv_heads * (layer.key_size + layer.value_size) for layer in self.layers)
+        widths = sum(math.prod(row) for layer in self.layers for row in layer.rows)
         return widths * self.block_size * self.dtype.itemsize
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
     def allocate(self, num_blocks: int, device: torch.device) -> list[LayerCache]:
-        def zeros(width: int) -> torch.Tensor:
-            shape = (num_blocks, self.block_size, width)
+        def zeros(row: Shape) -> torch.Tensor:
+            shape = (num_blocks, self.block_size, *row)
             if device.type != "cpu":
                 return torch.zeros(shape, dtype=self.dtype, device=device)
             # Pages cost neither time nor memory until a sequence reaches them.
@@ -47,10 +67,7 @@ class KVLayout:
             return torch.frombuffer(pages, dtype=self.dtype).view(shape)
 
         try:
-            return [
-                LayerCache(zeros(kv_heads * key_size), zeros(kv_heads * value_size))
-                for _, kv_heads, key_size, value_size in self.layers
-            ]
+            return [LayerCache(*map(zeros, layer.rows)) for layer in self.layers]
         except (OSError, OverflowError, RuntimeError) as error:
             raise SettingError(
                 f"cannot allocate a KV cache of {num_blocks * self.block_bytes} bytes "

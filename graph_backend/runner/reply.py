@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-import torch
-
 from graph_backend._errors import InputError, ModelError
-from graph_backend.runner.request import Completion, FinishReason, Logprob, Sampling
-from graph_backend.runner.sampling import Sampler, top_logprobs
+from graph_backend.runner.request import Completion, FinishReason, Logprob
+from graph_backend.runner.sampling import Choice, Sampler
 from graph_backend.runner.text import Text
 
 _SPARE_TOKENS = 16  # a stop string has at most a token a byte, and special ones may lie between
@@ -16,31 +14,30 @@ class Reply:
     def __init__(
         self,
         prompt: Sequence[int],
-        sampling: Sampling,
+        sampler: Sampler,
         text: Text,
         end_tokens: Collection[int],
         max_model_len: int,
     ) -> None:
+        self.sampler, sampling = sampler, sampler.sampling
         if sampling.stop and text.tokenizer is None:
             raise InputError(f"{text.name} has no tokenizer; use stop_token_ids, not stop")
         self.prompt, self.max_tokens = prompt, min(sampling.max_tokens, max_model_len - len(prompt))
         self.tokens: list[int] = []
         self.is_done = False
         self._sampling, self._text = sampling, text
-        self._sample = Sampler(sampling, prompt)
         self._stop_tokens = sampling.stop_token_ids.union(() if sampling.ignore_eos else end_tokens)
         self._logprobs: list[dict[int, Logprob]] = []
         self._finish_reason: FinishReason | None = None
         self._error: ModelError | None = None
 
-    def advance(self, logits: torch.Tensor) -> None:
-        try:
-            token = self._sample(logits)
-        except ModelError as error:  # kept for its owner, who may not be the one to run this step
-            self._error, self.is_done = error, True
+    def advance(self, choice: Choice | None) -> None:
+        if choice is None:  # the error is kept for its owner, who may not be running this step
+            self._error = ModelError("the model's logits overflowed; use a wider dtype")
+            self.is_done = True
             return
-        if (count := self._sampling.logprobs) is not None:
-            found, text = top_logprobs(logits, token, count), self._text.token_text
+        (token, found), text = choice, self._text.token_text
+        if found is not None:
             self._logprobs.append({each: Logprob(*found[each], text(each)) for each in found})
         self.tokens.append(token)
         if token in self._stop_tokens or self._has_stop_string():

@@ -1,47 +1,63 @@
-"""From logits to a token."""
+"""From logits to a token, on a CPU. `device_sampling.py` has the same for an NPU."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from graph_backend._errors import ModelError
+from graph_backend.devices import CPU
 from graph_backend.runner.request import Sampling
+
+Logprobs = dict[int, tuple[float, int]]  # by token, each with its rank
+
+
+class Choice(NamedTuple):
+    token: int
+    logprobs: Logprobs | None
 
 
 class Sampler:
     """One for each request, so that a seed gives the same text whatever shares its batch."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
-        self._generator = torch.Generator()
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], device: torch.device = CPU
+    ) -> None:
+        self.sampling = sampling
+        self.seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self.generator = torch.Generator(device)
         if sampling.seed is None:
-            self._generator.seed()
+            self.generator.seed()
         else:
-            self._generator.manual_seed(sampling.seed % 2**64)
+            self.generator.manual_seed(sampling.seed % 2**64)
 
-    def __call__(self, logits: torch.Tensor) -> int:
-        if not self._seen:
-            return self._choose(logits)
-        token = self._choose(self._penalized(logits))
-        self._seen.add(token)
-        return token
+    def __call__(self, logits: torch.Tensor) -> Choice | None:
+        """None if the logits have overflowed."""
+        token = self._choose(self._penalized(logits) if self.seen else logits)
+        if token is None:
+            return None
+        self.note(token)
+        count = self.sampling.logprobs
+        return Choice(token, None if count is None else _top_logprobs(logits, token, count))
+
+    def note(self, token: int) -> None:
+        if self.seen:
+            self.seen.add(token)
 
     def _penalized(self, logits: torch.Tensor) -> torch.Tensor:
-        penalty, seen = self._sampling.repetition_penalty, torch.tensor(list(self._seen))
+        penalty, seen = self.sampling.repetition_penalty, torch.tensor(list(self.seen))
         values = logits[seen].double()
         lowered = torch.where(values > 0, values / penalty, values * penalty)
         return logits.double().index_put((seen,), lowered)
 
-    def _choose(self, logits: torch.Tensor) -> int:
-        sampling = self._sampling
+    def _choose(self, logits: torch.Tensor) -> int | None:
+        sampling = self.sampling
         # NumPy's argmax takes a tenth of the time of torch's. It too stops at a NaN.
         values = (logits.float() if logits.itemsize < 4 else logits).numpy()
         token = int(values.argmax())
         best = float(values[token])
         if not math.isfinite(best):
-            raise ModelError("the model's logits overflowed; use a wider dtype")
+            return None
         if sampling.temperature == 0:
             return token
         scaled = (logits.double() - best) / sampling.temperature
@@ -49,13 +65,13 @@ class Sampler:
             scaled.masked_fill_(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
         probabilities = scaled.softmax(dim=0)
         if sampling.top_p == 1:
-            return int(torch.multinomial(probabilities, 1, generator=self._generator))
+            return int(torch.multinomial(probabilities, 1, generator=self.generator))
         ranked, tokens = probabilities.sort(descending=True)
         nucleus = ranked[ranked.cumsum(dim=0) - ranked < sampling.top_p]
-        return int(tokens[torch.multinomial(nucleus, 1, generator=self._generator)])
+        return int(tokens[torch.multinomial(nucleus, 1, generator=self.generator)])
 
 
-def top_logprobs(logits: torch.Tensor, chosen: int, count: int) -> dict[int, tuple[float, int]]:
+def _top_logprobs(logits: torch.Tensor, chosen: int, count: int) -> Logprobs:
     """The chosen token and the likeliest ones, each with its log probability and its rank."""
     logprobs = logits.float().log_softmax(dim=0)
     values, tokens = logprobs.topk(len(logits) if count < 0 else min(count, len(logits)))

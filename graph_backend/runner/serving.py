@@ -12,6 +12,7 @@ from graph_backend import devices
 from graph_backend._counters import count
 from graph_backend._log import tell
 from graph_backend.devices.base import Device
+from graph_backend.runner import device_sampling
 from graph_backend.runner.batching import Request, Scheduler
 from graph_backend.runner.reply import Reply
 from graph_backend.runner.request import Completion
@@ -81,9 +82,10 @@ class Serving:
 
     def _prefill_pass(self, chunks: Sequence[tuple[Request, Chunk]]) -> None:
         logits = self.prefill(*self._steps.prefill_inputs([chunk for _, chunk in chunks]))
-        for (request, chunk), row in zip(chunks, logits.cpu(), strict=True):
-            if chunk.end == len(request.reply.prompt):
-                request.reply.advance(row)
+        # Only the last prompt can have been cut.
+        if whole := [each.reply for each, chunk in chunks if chunk.end == len(each.reply.prompt)]:
+            _advance(whole, logits[: len(whole)])
+        for request, chunk in chunks:
             request.prefilled = chunk.end
         self._count(self.prefill_counts, self.prefill)
 
@@ -93,8 +95,7 @@ class Serving:
         times.append(self._now())
         logits = self.decode(*inputs)
         times.append(self._now())
-        for request, row in zip(running, logits.cpu(), strict=True):
-            request.reply.advance(row)
+        _advance([request.reply for request in running], logits)
         if self._observing:
             prepare, forward, sample = (b - a for a, b in itertools.pairwise([*times, self._now()]))
             tell(
@@ -112,3 +113,13 @@ class Serving:
         if self._observing:
             self._device.synchronize()
         return time.perf_counter() * 1000
+
+
+def _advance(replies: Sequence[Reply], logits: torch.Tensor) -> None:
+    samplers = [reply.sampler for reply in replies]
+    if logits.is_cpu:
+        choices = [sampler(row) for sampler, row in zip(samplers, logits, strict=True)]
+    else:
+        choices = device_sampling.sample(samplers, logits)
+    for reply, choice in zip(replies, choices, strict=True):
+        reply.advance(choice)

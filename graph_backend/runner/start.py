@@ -10,7 +10,7 @@ from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.graphs.loading import LoadedGraphs, Progress
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.runner.dummy_runs import DummyRuns
-from graph_backend.runner.kv_cache import KVLayout, LayerShape
+from graph_backend.runner.kv_cache import KVLayout, LatentShape, LayerShape
 from graph_backend.runner.steps import Steps
 from graph_backend.runner.text import Text
 
@@ -23,7 +23,7 @@ class ModelFacts(Record):
     architecture: str
     parameters: int
     dtype: str
-    layers: list[LayerShape]
+    layers: list[LayerShape | LatentShape]
     end_tokens: list[int]
 
 

@@ -1,4 +1,7 @@
-"""The KV cache, and the inputs of a prefill pass and of a decode step."""
+"""The KV cache, and the inputs of a prefill pass and of a decode step.
+
+Inputs stay on the host until a graph takes them: an NPU's attention wants its lengths there.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -57,15 +60,15 @@ class Steps(torch.nn.Module):
 
     def _tables(self, sequences: Sequence[tuple[Sequence[int], int]]) -> Tensor:
         """From each sequence's blocks and length."""
-        tables = torch.zeros(len(sequences), self.table_width, dtype=torch.int32)
+        tables = torch.zeros(len(sequences), self.table_width, dtype=torch.int32, device="cpu")
         filled = tables.numpy()
         for index, (blocks, length) in enumerate(sequences):
             used = -(-length // self.block_size)
             filled[index, :used] = blocks[:used]
-        return tables.to(self.device)
+        return tables
 
     def _slot(self, blocks: Sequence[int], position: int) -> int:
         return blocks[position // self.block_size] * self.block_size + position % self.block_size
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return torch.tensor(values, dtype=torch.long, device="cpu")

@@ -255,6 +255,10 @@ class ProcessSettings(Schema):
     verbose: Annotated[bool, _variable(_not_off, "VERBOSE")] = False
 
     use_vendor_kernels: Annotated[bool, _variable(parse.switch, "COMPILE_CUSTOM_KERNELS")] = True
+    # As in vllm-ascend, where 1 is for quantised weights only.
+    nz_level: Annotated[
+        int, _variable(lambda name, n: parse.integer(name, n, minimum=0), "VLLM_ASCEND_ENABLE_NZ")
+    ] = 2
     chip: Annotated[str | None, _variable(_text, "SOC_VERSION")] = None
     cann_home: Annotated[Path, _variable(parse.path, "ASCEND_HOME_PATH")] = Path(
         "/usr/local/Ascend/ascend-toolkit/latest"

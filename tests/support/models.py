@@ -91,8 +91,18 @@ FAMILIES = {
 }
 
 
-def save_family(folder, family):
-    return save_tiny(folder, family, **FAMILIES[family])
+# The only sizes that the vendor's operators for latent attention take.
+FULL_LATENT = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "initializer_range": 0.1,
+}
+
+
+def save_family(folder, family, **changes):
+    return save_tiny(folder, family, **FAMILIES[family] | changes)
 
 
 def tiny_bert():

@@ -1,7 +1,6 @@
 """ACL graphs. Only their source can be stored: each process captures them again as it loads."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.expansion import Expanded, Fault, expand
-from graph_backend.compilers.ascend.fusion import fuse
+from graph_backend.compilers.ascend.passes.fusion import fuse
 from graph_backend.compilers.base import Files, Function, Piece
 from graph_backend.compilers.source import execute, render
 from graph_backend.devices import npu
@@ -82,7 +81,7 @@ class AclGraphCompiler(vendor.VendorCompiler):
 
     def generate(self, expanded: Expanded) -> Files:
         settings = vendor.package(self.name).CompilerConfig()
-        frozen = {_FROZEN[self.name]: self.options.get("enable_frozen_parameter", False)}
+        frozen = {_FROZEN[self.name]: self.freezes(expanded)}
         inside = _INSIDE_A_CAPTURE if self.options.get("captured_by_engine") else {}
         for path, value in (_SETTINGS[self.name] | frozen | inside).items():
             *groups, name = path.split(".")
@@ -96,19 +95,13 @@ class AclGraphCompiler(vendor.VendorCompiler):
             settings = names["aclgraph_cache_info"]
             settings.stream, settings.pool, _ = _shared(npu.torch_npu().npu.current_device())
             names["acl_graph"].load(settings)
-        kernel: Function = names["kernel"]
-        length_inputs: list[int] = names["LENGTH_INPUTS"]
-        if length_inputs and _updated_device() != npu.torch_npu().npu.current_device():
+        if names["LENGTH_INPUTS"] and _updated_device() != npu.torch_npu().npu.current_device():
             raise InputError(
                 f"this process serves paged attention from ACL graphs on npu:{_updated_device()} "
                 "already; start another process for each device"
             )
-
-        def run(*inputs: torch.Tensor) -> Sequence[Any]:
-            # The vendor copies tensors into fixed buffers, and updates attention with the numbers.
-            return kernel(*inputs, *(n for index in length_inputs for n in inputs[index].tolist()))
-
-        return run
+        kernel: Function = names["kernel"]
+        return kernel
 
 
 @functools.cache

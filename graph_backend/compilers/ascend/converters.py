@@ -17,6 +17,8 @@ from graph_backend.compilers.ascend.decompositions import DECOMPOSITIONS, first_
 from graph_backend.compilers.ascend.expansion import Expanded, Fault, expand
 from graph_backend.compilers.base import Piece
 from graph_backend.kernels.kv_write import on_npu as kv_write_on_npu
+from graph_backend.kernels.latent_attention import on_npu as latent_attention_on_npu
+from graph_backend.kernels.latent_kv_write import on_npu as latent_kv_write_on_npu
 from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
 
 
@@ -36,9 +38,24 @@ def _attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
     return attention_on_npu(*arguments, **keywords, attend=attend, lengths=arguments[4].long())
 
 
+def _latent_attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
+    attend = vendor.package("torchair").ops.npu_fused_infer_attention_score
+    lengths = arguments[5].long()
+    return latent_attention_on_npu(*arguments, **keywords, attend=attend, lengths=lengths)
+
+
 def _scatter(cache: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor) -> None:
     # torchair turns this pair back into one write in place.
     cache.copy_(torch.ops.npu.npu_scatter_nd_update(cache, indices, rows))
+
+
+def _write_latent(*arguments: Any, **keywords: Any) -> None:
+    # torchair turns these too into one write in place.
+    *_, ropes, latents = torch.ops.npu.npu_kv_rmsnorm_rope_cache_v2_functional(
+        *arguments, **keywords
+    )
+    arguments[5].copy_(ropes)
+    arguments[6].copy_(latents)
 
 
 def convertible(piece: Piece, fault: Fault) -> Expanded:
@@ -46,6 +63,8 @@ def convertible(piece: Piece, fault: Fault) -> Expanded:
     importlib.import_module("torchair.ops._npu_fused_infer_attention_score")
     versions: dict[Any, Callable[..., Any]] = {
         kernels.paged_attention: _attention,
+        kernels.latent_attention: _latent_attention,
+        kernels.latent_kv_write: functools.partial(latent_kv_write_on_npu, write=_write_latent),
         kernels.paged_kv_write: functools.partial(kv_write_on_npu, scatter=_scatter),
     }
     table = dict(_decompositions())

@@ -10,14 +10,18 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend import kernels
 from graph_backend.compilers.ascend import layouts
-from graph_backend.compilers.ascend.fusion import fuse
+from graph_backend.compilers.ascend.passes import simplify
+from graph_backend.compilers.ascend.passes.fusion import fuse, unfused_routers
+from graph_backend.compilers.ascend.passes.matching import Rewriter
 from graph_backend.compilers.ascend.splicing import splice
 from graph_backend.compilers.base import Piece
 from graph_backend.compilers.sizes import Symbols
 from graph_backend.devices.npu_strides import with_device_strides
 from graph_backend.kernels.library import KERNELS, Case
+from graph_backend.settings import from_variable
 
 Fault = Callable[[Case], str | None]
+_WITH_LENGTHS = {kernels.paged_attention: 4, kernels.latent_attention: 5}  # the place of seq_lens
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Expanded:
     layouts: dict[str, Any]
     notes: list[str]
     symbols: Symbols
+    can_freeze: bool  # whether each call gives it the same weights
 
 
 def expand(
@@ -44,16 +49,13 @@ def expand(
     in_ge = decompositions is not None
     graph = piece.copy_of_graph()
     fuse(graph)
+    Rewriter(graph).apply(simplify.moved_at_the_edge)
     edges = layouts.make_contiguous(graph)
     specs = [node.meta["spec"] for node in graph.find_nodes(op="placeholder")]
     module = piece.module(graph)
     inputs = graph.find_nodes(op="placeholder")
-    calls = module.graph.find_nodes(op="call_function", target=kernels.paged_attention)
-    length_inputs = [
-        index
-        for index, node in enumerate(inputs)
-        if not in_ge and any(call.args[4] is node for call in calls)
-    ]
+    lengths = {n.args[_WITH_LENGTHS[n.target]] for n in graph.nodes if n.target in _WITH_LENGTHS}
+    length_inputs = [index for index, node in enumerate(inputs) if not in_ge and node in lengths]
     expander = _Expander(module, versions or {}, fault, in_ge)
 
     def run(*given: Any) -> Any:
@@ -82,11 +84,18 @@ def expand(
         else:
             spliced = splice(module.graph, fakes, expander.call_function, record_pure)
             traced = spliced or record_pure(run, fakes)
+    if not piece.sizes:
+        if in_ge:
+            simplify.for_ge(traced.graph)
+        simplify.share_equal_calls(traced.graph, simplify.traced_storages)
     traced.graph.eliminate_dead_code()
     traced.recompile()
     fixed = sorted(piece.fixed_inputs.difference(edges["copied"]))
     notes = list(dict.fromkeys(expander.notes))
-    return Expanded(traced, fakes, fixed, length_inputs, edges, notes, symbols)
+    if from_variable("use_vendor_kernels"):
+        notes += unfused_routers(graph)
+    can_freeze = not (piece.sizes or piece.is_repeated)
+    return Expanded(traced, fakes, fixed, length_inputs, edges, notes, symbols, can_freeze)
 
 
 class _Expander(fx.Interpreter):
@@ -103,12 +112,13 @@ class _Expander(fx.Interpreter):
             return super().call_function(target, args, kwargs)
         if not (npu := kernel.for_npu(args, self.notes.append, self._fault, in_ge=self._in_ge)):
             return kernel.static_reference(*args, **kwargs)
-        if target is kernels.paged_attention and not self._in_ge:
-            if id(args[4]) not in self.lengths:
+        if target in _WITH_LENGTHS and not self._in_ge:
+            seq_lens = args[_WITH_LENGTHS[target]]
+            if id(seq_lens) not in self.lengths:
                 self.notes.append(
-                    "using the slower reference kernel for paged_attention: in an ACL graph, "
+                    f"using the slower reference kernel for {kernel.name}: in an ACL graph, "
                     "seq_lens must be an argument of the model"
                 )
                 return kernel.static_reference(*args, **kwargs)
-            kwargs = {**kwargs, "lengths": self.lengths[id(args[4])]}
+            kwargs = {**kwargs, "lengths": self.lengths[id(seq_lens)]}
         return self._versions.get(target, npu.run)(*args, **kwargs)

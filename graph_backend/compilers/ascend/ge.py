@@ -86,9 +86,7 @@ class GeCompiler(vendor.VendorCompiler):
         # With symbolic sizes, this pass can drop a transpose.
         optimizes_views = self.options.get("enable_view_optimize", True)
         tuning.enable_view_optimize = optimizes_views and not expanded.symbols.values
-        # The layers of a dynamic graph share their pieces, each with its own weights.
-        is_frozen = self.options.get("enable_frozen_parameter", False)
-        tuning.frozen_parameter = is_frozen and not expanded.symbols.values
+        tuning.frozen_parameter = self.freezes(expanded)
         tuning.tiling_schedule_optimize = True  # attention's lengths stay on the device
         tuning.pattern_fusion_pass = False  # done already
         try:

@@ -5,6 +5,7 @@ import importlib
 import re
 import signal
 import threading
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ from graph_backend._errors import CompileError, InputError, summary
 from graph_backend._log import warn_once
 from graph_backend.compilers.ascend import host, layouts, streams
 from graph_backend.compilers.ascend.expansion import Expanded, Fault
+from graph_backend.compilers.ascend.passes.fusion import remove_complex_numbers
 from graph_backend.compilers.ascend.probing import Prober
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
-from graph_backend.compilers.sizes import CONDITIONS, is_symbolic
+from graph_backend.compilers.sizes import is_symbolic
 from graph_backend.compilers.source import execute
 from graph_backend.devices import npu as ascend
 from graph_backend.devices import vendor_output
@@ -67,6 +69,7 @@ class VendorCompiler(Compiler):
 
     def rewrite(self, graph: fx.Graph) -> None:
         host.hoist_host_work(graph)
+        remove_complex_numbers(graph)
 
     def refusal(self, node: fx.Node) -> str | None:
         kernel = KERNELS.get(node.target)
@@ -101,18 +104,25 @@ class VendorCompiler(Compiler):
     def kernel(self, names: dict[str, Any], files: Files) -> Function:
         """From the names that the stored source has defined."""
 
+    def freezes(self, expanded: Expanded) -> bool:
+        return expanded.can_freeze and self.options.get("enable_frozen_parameter", False)
+
     def source(self, expanded: Expanded, settings: Any, extra: Mapping[str, str]) -> str:
         for index in expanded.fixed_inputs:
             expanded.inputs[index]._torchair_is_parameter = True
         mode = next(value.fake_mode for value in expanded.inputs) if expanded.inputs else None
         compile_graph = package(self.name).get_compiler(settings)
-        with vendor_output.diverted():
+        with vendor_output.diverted(), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "When enable frozen_parameter"
+            )  # we check at each call
             with torch.no_grad(), mode or torch.no_grad():
                 compiled = compile_graph(expanded.module, expanded.inputs)
             source: str = compiled.get_code(dict(extra))
         facts = {
             "NOTES": expanded.notes,
             "FIXED_INPUTS": expanded.fixed_inputs,
+            "IS_FROZEN": self.freezes(expanded),
             "LENGTH_INPUTS": expanded.length_inputs,
             "LAYOUTS": expanded.layouts,
         }
@@ -127,11 +137,13 @@ class VendorCompiler(Compiler):
             warn_once(note)
         own = self.kernel(names, files)
         kernel = _quiet_at_first(own)
-        if self.options.get("enable_frozen_parameter") and CONDITIONS not in files:
+        if names["IS_FROZEN"]:
             kernel = _at_first_addresses(kernel, names["FIXED_INPUTS"])
         if not self.options.get("captured_by_engine"):
             kernel = streams.serialized(kernel)
         kernel = layouts.adapted(kernel, **names["LAYOUTS"])
+        if names["LENGTH_INPUTS"]:
+            kernel = _with_lengths(kernel, names["LENGTH_INPUTS"])
         kernel.__wrapped__ = own  # type: ignore[attr-defined]
         return kernel
 
@@ -158,6 +170,15 @@ def _quiet_at_first(kernel: Function) -> Function:
             outputs = kernel(*inputs)
         has_run = True
         return outputs
+
+    return run
+
+
+def _with_lengths(kernel: Function, places: Sequence[int]) -> Function:
+    """The vendor updates attention with numbers. They are read before any move to the device."""
+
+    def run(*inputs: torch.Tensor) -> Sequence[Any]:
+        return kernel(*inputs, *(length for at in places for length in inputs[at].tolist()))
 
     return run
 

@@ -122,6 +122,7 @@ def mixed_dimensions(node: fx.Node, source: fx.Node) -> Collection[int]:
         return every[1:2]
     if name in _ALL_BUT_THE_FIRST and is_argument("input", "self"):
         return every[1:]
-    if node.target in KERNELS and not is_argument("weights", "key_cache", "value_cache"):
+    shared = ("weights", "key_cache", "value_cache", "rope_cache", "latent_cache")
+    if node.target in KERNELS and not is_argument(*shared):
         return every[-1:] if name in ("rms_norm", "add_rms_norm", "rotary", "swiglu") else every[1:]
     return every

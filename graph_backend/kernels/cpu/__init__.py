@@ -4,6 +4,7 @@ A compiler asks `takes` about a call's shapes and dtypes, so that no call has to
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,12 +89,27 @@ def _expert_linear(native: Native, x: Tensor, weights: Tensor, experts: Tensor) 
     return output
 
 
+def _head_linear(native: Native, x: Tensor, weights: Tensor) -> Tensor:
+    x, (heads, columns, depth) = x.contiguous(), weights.shape
+    output = x.new_empty((x.size(0), heads, columns))
+    native(x.itemsize, THREADS, x, x.size(0) * heads, depth, heads, weights, 0, output, columns)
+    return output
+
+
+def _takes_head_linear(x: Tensor, weights: Tensor) -> bool:
+    return _plain(x.contiguous(), weights) and x.shape[1:] == weights.shape[::2]
+
+
+def _width(cache: Tensor) -> int:
+    return math.prod(cache.shape[2:])
+
+
 def _kv_write(
     native: Native, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
 ) -> None:
     key, value, slots = key.contiguous(), value.contiguous(), slots.long().contiguous()
-    (blocks, block_size, width), item = keys.shape, key.itemsize
-    halves = key, keys, width * item, value, values, values.size(2) * item
+    (blocks, block_size), item = keys.shape[:2], key.itemsize
+    halves = key, keys, _width(keys) * item, value, values, _width(values) * item
     native(slots, slots.size(0), blocks * block_size, *halves)
 
 
@@ -103,8 +119,8 @@ def _takes_kv_write(
     return (
         _plain(key.contiguous(), value.contiguous(), keys, values)
         and keys.shape[:2] == values.shape[:2]
-        and key.flatten(1).shape == (*slots.shape, keys.shape[2])
-        and value.flatten(1).shape == (*slots.shape, values.shape[2])
+        and key.flatten(1).shape == (*slots.shape, _width(keys))
+        and value.flatten(1).shape == (*slots.shape, _width(values))
     )
 
 
@@ -118,14 +134,16 @@ def _attention(
     query_ends: Tensor | None,
     scale: float,
     window: int = 0,
+    *,
+    latent_query: Tensor | int = 0,
 ) -> Tensor:
     query, tables, lengths = query.contiguous(), tables.contiguous(), lengths.long().contiguous()
     ends = 0 if query_ends is None else query_ends.long().contiguous()
-    (tokens, heads, key_size), (blocks, block_size, width) = query.shape, keys.shape
-    kv_heads, (batch, table_width) = width // key_size, tables.shape
-    output = query.new_empty((tokens, heads, value_size := values.size(2) // kv_heads))
+    (tokens, heads, key_size), (blocks, block_size) = query.shape, keys.shape[:2]
+    kv_heads, (batch, table_width) = _width(keys) // key_size, tables.shape
+    output = query.new_empty((tokens, heads, value_size := _width(values) // kv_heads))
     sizes = tokens, batch, heads, kv_heads, key_size, value_size, blocks, block_size, table_width
-    tensors = query, keys, values, output, tables, lengths, ends
+    tensors = query, keys, values, output, latent_query, tables, lengths, ends
     native(query.itemsize, THREADS, *tensors, *sizes, window, float(scale))
     return output
 
@@ -133,6 +151,21 @@ def _attention(
 def _decode_attention(native: Native, *given: Any) -> Tensor:
     query, keys, values, tables, lengths, *rest = given
     return _attention(native, query, keys, values, tables, lengths, None, *rest)
+
+
+def _latent_attention(native: Native, query: Tensor, query_rope: Tensor, *given: Any) -> Tensor:
+    paging, rest = given[:4], given[4:]
+    return _attention(native, query_rope, *paging, None, *rest, latent_query=query.contiguous())
+
+
+def _takes_latent(query: Tensor, query_rope: Tensor, *given: Any) -> bool:
+    ropes, latents = given[:2]
+    return (
+        _takes_decode(query_rope, *given)
+        and _plain(query.contiguous(), latents)
+        and (*query.shape, _width(ropes))
+        == (*query_rope.shape[:2], _width(latents), query_rope.size(2))
+    )
 
 
 def _takes_decode(query: Tensor, *given: Any) -> bool:
@@ -149,7 +182,7 @@ def _takes_prefill(query: Tensor, *given: Any) -> bool:
 def _takes_attention(
     batch: int, query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor
 ) -> bool:
-    (_, heads, key_size), width = query.shape, keys.shape[2]
+    (_, heads, key_size), width = query.shape, _width(keys)
     return (
         _plain(query.contiguous(), keys, values)
         and keys.shape[:2] == values.shape[:2]
@@ -165,6 +198,10 @@ CPU_KERNELS = {
         "linear",
         lambda x, weights, _: _plain(x.contiguous(), weights),
         _expert_linear,
+    ),
+    kernels.head_linear: CpuKernel("linear.cpp", "head_linear", _takes_head_linear, _head_linear),
+    kernels.latent_attention: CpuKernel(
+        "paged.cpp", "paged_attention", _takes_latent, _latent_attention
     ),
     kernels.paged_kv_write: CpuKernel("paged.cpp", "paged_kv_write", _takes_kv_write, _kv_write),
     kernels.paged_attention: CpuKernel(

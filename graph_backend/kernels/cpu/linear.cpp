@@ -211,3 +211,13 @@ extern "C" const char* linear(const Index* given) {
   return item_size == 4 ? run((float*)x, rows, depth, matrices, count, chosen, threads)
                         : run((bfloat16*)x, rows, depth, matrices, count, chosen, threads);
 }
+
+// The rows go through a stack's matrices in turn.
+extern "C" const char* head_linear(const Index* given) {
+  struct Call { Index item_size, threads; void* x; Index rows, depth, heads; Matrix stack; };
+  auto [item_size, threads, x, rows, depth, heads, stack] = *(const Call*)given;
+  std::vector<Index> chosen(rows);
+  for (Index row = 0; row < rows; row++) chosen[row] = row % heads;
+  return item_size == 4 ? run((float*)x, rows, depth, &stack, heads, chosen.data(), threads)
+                        : run((bfloat16*)x, rows, depth, &stack, heads, chosen.data(), threads);
+}

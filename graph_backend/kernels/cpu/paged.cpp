@@ -6,6 +6,7 @@ namespace {
 struct Attention {
   Index item_size, threads;
   void *query, *keys, *values, *output;
+  void* latent_query;  // in latent attention, the part of the query that the values are keys to
   const int32_t* tables;
   const Index *lengths, *query_ends;  // without the ends, each sequence has one new token
   Index tokens, batch, heads, kv_heads, key_size, value_size, blocks, block_size, table_width, window;
@@ -16,10 +17,12 @@ struct Attention {
 };
 
 // Up to kLanes queries that share their keys, one in each lane. They count heads, then tokens.
-struct Task { Index row, kv_head, first_query; };
+// A task may take only one of the `parts` of its context.
+struct Task { Index row, kv_head, first_query, part, parts; };
 
 typedef int32_t Integers __attribute__((vector_size(kLanes * 4)));
 constexpr int kSums = 8, kKeys = 4 * kSums;  // at once in the registers, and in one round
+constexpr Index kEnoughTasks = 16, kShortestPart = 256;
 
 // For x <= 0, to float32's precision: 2^n times a polynomial in the remainder.
 inline Floats exponential(Floats x) {
@@ -47,25 +50,51 @@ inline void add_values(Floats* output, Floats kept, const Floats* weights, const
   for (int at = 0; at < N; at++) output[d + at] = sums[at];
 }
 
-template <typename T> void attend(const Attention& a, Task task, float* scratch) {
-  const Index group = a.heads / a.kv_heads, start = a.end(task.row - 1), tokens = a.end(task.row) - start;
-  const Index lanes = std::min<Index>(kLanes, tokens * group - task.first_query);
-  Floats *queries = (Floats*)scratch, *output = queries + a.key_size;
-  float* widened = (float*)(output + a.value_size);
-  std::memset(scratch, 0, (a.key_size + a.value_size) * sizeof(Floats));
-  Index places[kLanes];
-  Integers positions = {};
-  for (int lane = 0; lane < lanes; lane++) {
-    const Index token = (task.first_query + lane) / group, head = (task.first_query + lane) % group;
-    places[lane] = (start + token) * a.heads + task.kv_head * group + head;
-    positions[lane] = a.lengths[task.row] - tokens + token;
-    const T* query = (const T*)a.query + places[lane] * a.key_size;
-    for (Index d = 0; d < a.key_size; d++) scratch[d * kLanes + lane] = widen(query[d]);
-  }
+__attribute__((always_inline)) inline void add_scores(Floats (&sums)[kSums], const Floats* queries,
+                                                      const float* (&keys)[kSums], Index size) {
+  Index d = 0;
+  for (; d + 4 <= size; d += 4, advance(keys, 4))
+#pragma GCC unroll 32
+    for (int at = 0; at < 4 * kSums; at++) sums[at % kSums] += queries[d + at / kSums] * keys[at % kSums][at / kSums];
+  for (; d < size; d++, advance(keys, 1))
+#pragma GCC unroll 8
+    for (int at = 0; at < kSums; at++) sums[at] += queries[d] * *keys[at];
+}
 
-  const Index end = positions[lanes - 1] + 1;
-  const int32_t window = a.window && a.window < end ? a.window : end;
-  Index position = a.first_seen(positions[0]), fetched = position;
+// Which query is in each lane: its place among all, and its position in its sequence.
+struct Lanes {
+  Lanes(const Attention& a, Task task) {
+    const Index group = a.heads / a.kv_heads, start = a.end(task.row - 1), tokens = a.end(task.row) - start;
+    count = std::min<Index>(kLanes, tokens * group - task.first_query);
+    for (int lane = 0; lane < count; lane++) {
+      const Index token = (task.first_query + lane) / group, head = (task.first_query + lane) % group;
+      places[lane] = (start + token) * a.heads + task.kv_head * group + head;
+      positions[lane] = a.lengths[task.row] - tokens + token;
+    }
+  }
+  template <typename T> void read(const T* queries, Index size, Floats* to) const {
+    std::memset(to, 0, size * sizeof(Floats));
+    for (int lane = 0; lane < count; lane++)
+      for (Index d = 0; d < size; d++) to[d][lane] = widen(queries[places[lane] * size + d]);
+  }
+  Index count, places[kLanes];
+  Integers positions = {};
+};
+
+// `output` gets the weighted sum of the values, and after it the highest score and the total weight.
+template <typename T> void attend(const Attention& a, Task task, float* scratch, Floats* output) {
+  const Lanes lanes(a, task);
+  const Integers positions = lanes.positions;
+  Floats *queries = (Floats*)scratch, *latent_queries = queries + a.key_size;
+  float *widened_keys = (float*)(latent_queries + a.value_size), *widened_values = widened_keys + kSums * a.key_size;
+  lanes.read((const T*)a.query, a.key_size, queries);
+  if (a.latent_query) lanes.read((const T*)a.latent_query, a.value_size, latent_queries);
+  std::memset(output, 0, a.value_size * sizeof(Floats));
+
+  const Index earliest = a.first_seen(positions[0]), last = positions[lanes.count - 1], span = last + 1 - earliest;
+  const int32_t window = a.window && a.window <= last ? a.window : last + 1;
+  const Index end = earliest + span * (task.part + 1) / task.parts;
+  Index position = earliest + span * task.part / task.parts, fetched = position;
   Index block = position / a.block_size, offset = position % a.block_size;
   const T *stored_keys[2 * kKeys], *stored_values[2 * kKeys];  // a ring, by position
   // A head's rows lie too far apart for the processor to guess the next.
@@ -86,22 +115,26 @@ template <typename T> void attend(const Attention& a, Task task, float* scratch)
   for (; position < end; position += kKeys) {
     const Index count = std::min<Index>(kKeys, end - position);
     Floats weights[kKeys], before = highest;
+    const float* values[kKeys];
+    auto value_of = [&](Index key) {
+      const T* value = stored_values[std::min(position + key, end - 1) % (2 * kKeys)];
+      return as_floats(value, a.value_size, widened_values + key * a.value_size);
+    };
     for (Index first = 0; first < count; first += kSums) {
       fetch_until(position + first + 2 * kSums);
       const float* keys[kSums];
 #pragma GCC unroll 8
       for (int at = 0; at < kSums; at++) {
         const T* key = stored_keys[std::min(position + first + at, end - 1) % (2 * kKeys)];
-        keys[at] = as_floats(key, a.key_size, widened + at * a.key_size);
+        keys[at] = as_floats(key, a.key_size, widened_keys + at * a.key_size);
       }
       Floats sums[kSums] = {};
-      Index d = 0;
-      for (; d + 4 <= a.key_size; d += 4, advance(keys, 4))
-#pragma GCC unroll 32
-        for (int at = 0; at < 4 * kSums; at++) sums[at % kSums] += queries[d + at / kSums] * keys[at % kSums][at / kSums];
-      for (; d < a.key_size; d++, advance(keys, 1))
+      add_scores(sums, queries, keys, a.key_size);
+      if (a.latent_query) {
 #pragma GCC unroll 8
-        for (int at = 0; at < kSums; at++) sums[at] += queries[d] * *keys[at];
+        for (int at = 0; at < kSums; at++) keys[at] = values[first + at] = value_of(first + at);
+        add_scores(sums, latent_queries, keys, a.value_size);
+      }
 #pragma GCC unroll 8
       for (int at = 0; at < kSums; at++) {
         const Integers back = positions - int32_t(position + first + at);
@@ -110,21 +143,53 @@ template <typename T> void attend(const Attention& a, Task task, float* scratch)
       }
     }
     const Floats kept = exponential(before - highest);
-    const float* values[kKeys];
     total_weight *= kept;
     for (Index key = 0; key < count; key++) {
       total_weight += weights[key] = exponential(weights[key] - highest);
-      const T* value = stored_values[(position + key) % (2 * kKeys)];
-      values[key] = as_floats(value, a.value_size, widened + key * a.value_size);
+      if (!a.latent_query) values[key] = value_of(key);
     }
     Index d = 0;
     for (; d + kSums <= a.value_size; d += kSums) add_values<kSums>(output, kept, weights, values, count, d);
     for (; d < a.value_size; d++) add_values<1>(output, kept, weights, values, count, d);
   }
+  output[a.value_size] = highest, output[a.value_size + 1] = total_weight;
+}
+
+// From what `attend` gave for each of the task's parts, one after another.
+template <typename T> void finish(const Attention& a, Task task, Floats* output) {
+  Floats &highest = output[a.value_size], &total_weight = output[a.value_size + 1];
+  for (Index part = 1; part < task.parts; part++) {
+    const Floats *other = output + part * (a.value_size + 2), its_highest = other[a.value_size];
+    const Floats of_both = its_highest > highest ? its_highest : highest;
+    const Floats kept = exponential(highest - of_both), taken = exponential(its_highest - of_both);
+    for (Index d = 0; d < a.value_size; d++) output[d] = output[d] * kept + other[d] * taken;
+    highest = of_both, total_weight = total_weight * kept + other[a.value_size + 1] * taken;
+  }
+  const Lanes lanes(a, task);
   for (Index d = 0; d < a.value_size; d++) output[d] /= total_weight;
-  for (int lane = 0; lane < lanes; lane++)
+  for (int lane = 0; lane < lanes.count; lane++)
     for (Index d = 0; d < a.value_size; d++)
-      store(output[d][lane], (T*)a.output + places[lane] * a.value_size + d);
+      store(output[d][lane], (T*)a.output + lanes.places[lane] * a.value_size + d);
+}
+
+template <typename T> void run(const Attention& a, const std::vector<Task>& tasks) {
+  const Index result_size = a.value_size + 2;
+  const bool has_parts = std::any_of(tasks.begin(), tasks.end(), [](Task task) { return task.parts > 1; });
+  Buffer results((has_parts ? tasks.size() : 0) * result_size * kLanes);
+#pragma omp parallel num_threads(a.threads)
+  {
+    Buffer scratch((a.key_size + a.value_size) * (kLanes + kKeys)), own(result_size * kLanes);
+    // A row's heads lie side by side, so one thread takes them all where there are many rows.
+    const Index together = a.batch >= 4 * a.threads ? a.kv_heads : 1;
+#pragma omp for schedule(dynamic, together) nowait
+    for (size_t at = 0; at < tasks.size(); at++) {
+      Floats* result = has_parts ? (Floats*)results.data + at * result_size : (Floats*)own.data;
+      attend<T>(a, tasks[at], scratch.data, result);
+      if (!has_parts) finish<T>(a, tasks[at], result);
+    }
+  }
+  for (size_t at = 0; has_parts && at < tasks.size(); at += tasks[at].parts)
+    finish<T>(a, tasks[at], (Floats*)results.data + at * result_size);
 }
 
 }  // namespace
@@ -140,19 +205,14 @@ extern "C" const char* paged_attention(const Attention* given) {
     for (Index at = a.first_seen(length - tokens) / a.block_size; at * a.block_size < length; at++)
       if (Index block = a.tables[row * a.table_width + at]; block < 0 || block >= a.blocks)
         return "a KV block is out of range";
+    // All heads share a latent, so a few rows would leave threads idle.
+    const Index wanted = a.latent_query ? kEnoughTasks / (a.batch * ((a.heads + kLanes - 1) / kLanes)) : 1;
+    const Index parts = std::max<Index>(std::min(wanted, (length - a.first_seen(length - 1)) / kShortestPart), 1);
     for (Index kv_head = 0; kv_head < a.kv_heads; kv_head++)
       for (Index query = 0; query < tokens * a.heads / a.kv_heads; query += kLanes)
-        tasks.push_back({row, kv_head, query});
+        for (Index part = 0; part < parts; part++) tasks.push_back({row, kv_head, query, part, parts});
   }
-#pragma omp parallel num_threads(a.threads)
-  {
-    Buffer scratch((a.key_size + a.value_size) * (kLanes + kKeys));
-    // A row's heads lie side by side, so one thread takes them all where there are many rows.
-    const Index together = a.batch >= 4 * a.threads ? a.kv_heads : 1;
-#pragma omp for schedule(dynamic, together) nowait
-    for (size_t at = 0; at < tasks.size(); at++)
-      (a.item_size == 4 ? attend<float> : attend<bfloat16>)(a, tasks[at], scratch.data);
-  }
+  (a.item_size == 4 ? run<float> : run<bfloat16>)(a, tasks);
   return nullptr;
 }
 

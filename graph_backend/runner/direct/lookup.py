@@ -19,7 +19,7 @@ from graph_backend.runner import location
 from graph_backend.runner.direct import installation
 from graph_backend.runner.direct.files import CheckpointFiles
 from graph_backend.runner.start import NotDirectError
-from graph_backend.settings import Settings
+from graph_backend.settings import Settings, from_variable
 
 _NO_RECORD = "no full start has recorded this checkpoint"
 # Every other setting is in the key, and so is one that is added later.
@@ -57,6 +57,7 @@ class DirectLookup:
             {
                 **ingredients.toolchain(),  # as in a graph's key
                 **(npu.identity() if device == "npu" else {}),
+                **({"nz_level": str(from_variable("nz_level"))} if device == "npu" else {}),
                 **ingredients.modes(device),
                 **self.compiler.identity(),
                 **self._process,  # packages, variables, and what has been renamed in torch

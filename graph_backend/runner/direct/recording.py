@@ -12,6 +12,7 @@ from graph_backend._log import logger
 from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.key import digest_json
 from graph_backend.cache.manifest import Blob, Files
+from graph_backend.devices import npu
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import DYNAMIC
@@ -144,11 +145,10 @@ def _weights(
     for paths in tied.values():
         tensor = tensors[paths[0]]
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        is_plain = (
-            tensor.is_contiguous() and tensor.device == device and not devices.format_note(tensor)
-        )
-        parts = finder.parts_of(tensor) if is_plain else []
-        if not parts:
+        tiling = npu.internal_format(tensor) if tensor.device.type == "npu" else None
+        is_plain = tensor.is_contiguous() and tensor.device == device and tiling in (None, npu.NZ)
+        origin = finder.origin_of(tensor) if is_plain else None
+        if origin is None:
             room = _MAX_BUFFER_BYTES - sum(buffer.nbytes for buffer in buffers.values())
             if is_parameter or not is_plain or tensor.nbytes > room:
                 name = paths[0].removeprefix("model.model.")
@@ -161,7 +161,8 @@ def _weights(
                 shape=list(tensor.shape),
                 dtype=dtype,
                 is_parameter=is_parameter,
-                parts=parts,
+                is_nz=tiling == npu.NZ,
+                **origin or {"parts": []},
             )
         )
     return described, buffers

@@ -14,10 +14,14 @@ import torch
 from torch import Tensor
 
 from graph_backend.cache.document import Record
+from graph_backend.devices import npu
 from graph_backend.runner.direct.files import CheckpointFiles
 from graph_backend.runner.direct.host_memory import HostMemory
 
 Part = tuple[str, bool]  # a tensor of the checkpoint, and whether it is transposed
+HeadRows = tuple[
+    int, int, int
+]  # a number of heads, and where a run of each one's rows starts and ends
 _CACHE_LINE = 64
 
 
@@ -29,6 +33,9 @@ class Weight(Record):
     dtype: str
     is_parameter: bool
     parts: list[Part]  # none for a buffer that the record holds
+    head_rows: HeadRows | None = None  # what it takes of its only part, if not all
+    is_transposed: bool = False  # the parts make its transpose
+    is_nz: bool = False
 
     @property
     def bytes(self) -> int:
@@ -53,11 +60,36 @@ class PartFinder:
         self._stored = stored
         self._by_first_value: dict[torch.dtype, dict[float, list[str]]] = {}
 
-    def parts_of(self, tensor: Tensor) -> list[Part]:
-        """Empty if it is not made of the checkpoint's tensors in that way."""
-        rest, parts = tensor.cpu().flatten(), []
+    def origin_of(self, tensor: Tensor) -> dict[str, Any] | None:
+        """Those fields of its `Weight`. None if it is not made of the checkpoint's tensors."""
+        values = tensor.cpu()
+        for is_transposed in (False, True)[: 1 + (values.ndim == 3)]:
+            made = values.mT if is_transposed else values
+            if parts := self._parts_of(made):
+                return {"parts": parts, "is_transposed": is_transposed}
+            for name, rows in self._runs_of_heads(made):
+                if _starts_with(made.flatten(), _head_rows(self._stored[name], rows)):
+                    origin = {"parts": [(name, False)], "head_rows": rows}
+                    return origin | {"is_transposed": is_transposed}
+        return None
+
+    def _runs_of_heads(self, stack: Tensor) -> Iterator[tuple[str, HeadRows]]:
+        """Those that start as it does, at either end of each head."""
+        for name, tensor in self._stored.items() if stack.ndim == 3 else ():
+            heads, rows, depth = stack.shape
+            if tensor.shape[1:] == (depth,) and len(tensor) % heads == 0:
+                spare = len(tensor) // heads - rows
+                for start in (0, spare) if spare > 0 else ():
+                    if _starts_with(stack[0, 0], tensor[start]):
+                        yield name, (heads, start, start + rows)
+
+    def _parts_of(self, tensor: Tensor) -> list[Part]:
+        rest, parts = tensor.flatten(), []
         while len(rest):
-            part = next((each for each in self._candidates(rest) if self._starts(rest, each)), None)
+            fitting = (
+                p for p in self._candidates(rest) if _starts_with(rest, _source(self._stored, p))
+            )
+            part = next(fitting, None)
             if part is None:
                 return []
             parts.append(part)
@@ -75,20 +107,20 @@ class PartFinder:
         yield from ((name, False) for name in names)
         yield from ((name, True) for name in names if self._stored[name].ndim > 1)
 
-    def _starts(self, values: Tensor, part: Part) -> bool:
-        source = _source(self._stored, part)
-        if source.numel() > len(values):
-            return False
-        first_row = source[(0,) * (source.ndim - 1)]  # tells most others apart, at no cost
-        return all(
-            torch.equal(_bits(each.to(values.dtype)), _bits(values[: each.numel()]))
-            for each in (first_row, source)
-        )
+
+def _starts_with(values: Tensor, source: Tensor) -> bool:
+    if source.numel() > len(values):
+        return False
+    first_row = source[(0,) * (source.ndim - 1)]  # tells most others apart, at no cost
+    return all(
+        torch.equal(_bits(each.to(values.dtype)), _bits(values[: each.numel()]))
+        for each in (first_row, source)
+    )
 
 
 def host_bytes(weights: Sequence[Weight], stored: Mapping[str, Tensor]) -> int:
     """On a CPU, a weight that needs no conversion takes none: it stays mapped from its file."""
-    return sum(each.bytes for each in weights if each.parts and not _is_as_stored(each, stored))
+    return sum(each.bytes for each in weights if _stays_as_filled(each, stored))
 
 
 def load(
@@ -103,19 +135,25 @@ def load(
     pages, taken = memory.take(size) if size else None, 0
     tensors: dict[str, Tensor] = {}
     for weight in weights:
+        shape = list(weight.shape)
         if not weight.parts:
             tensor = buffers[weight.paths[0]].clone()
         elif _is_as_stored(weight, stored):
             tensor = stored[weight.parts[0][0]]
         else:
-            dtype, count = getattr(torch, weight.dtype), math.prod(weight.shape)
-            if pages:
+            dtype, count = getattr(torch, weight.dtype), math.prod(shape)
+            if pages and _stays_as_filled(weight, stored):
                 tensor = torch.frombuffer(pages, dtype=dtype, count=count, offset=taken)
                 taken += weight.bytes
             else:
                 tensor = torch.empty(count, dtype=dtype, device="cpu")
-            _fill(tensor, [_source(stored, part) for part in weight.parts])
-        tensor = tensor.view(weight.shape).to(device)
+            sources = [_source(stored, part) for part in weight.parts]
+            _fill(tensor, [_head_rows(source, weight.head_rows) for source in sources])
+        if weight.is_transposed:  # on the device, which is quicker at it
+            tensor = tensor.view(*shape[:-2], shape[-1], shape[-2]).to(device).mT.contiguous()
+        tensor = tensor.view(shape).to(device)
+        if weight.is_nz:
+            tensor = npu.as_nz(tensor)
         if weight.is_parameter:  # a device's compiler takes these to keep their address
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         tensors |= dict.fromkeys(weight.paths, tensor)
@@ -127,14 +165,26 @@ def _fill(flat: Tensor, sources: Sequence[Tensor]) -> None:
         place.view(source.shape).copy_(source)
 
 
+def _stays_as_filled(weight: Weight, stored: Mapping[str, Tensor]) -> bool:
+    return bool(weight.parts) and not (weight.is_transposed or _is_as_stored(weight, stored))
+
+
 def _is_as_stored(weight: Weight, stored: Mapping[str, Tensor]) -> bool:
     (name, is_transposed), *others = weight.parts
-    return not (others or is_transposed) and stored[name].dtype == getattr(torch, weight.dtype)
+    is_whole = not (others or is_transposed or weight.head_rows)
+    return is_whole and stored[name].dtype == getattr(torch, weight.dtype)
 
 
 def _source(stored: Mapping[str, Tensor], part: Part) -> Tensor:
     name, is_transposed = part
     return stored[name].mT if is_transposed else stored[name]
+
+
+def _head_rows(matrix: Tensor, rows: HeadRows | None) -> Tensor:
+    if rows is None:
+        return matrix
+    heads, start, end = rows
+    return matrix.unflatten(0, (heads, -1))[:, start:end]
 
 
 def _bits(tensor: Tensor) -> Tensor:

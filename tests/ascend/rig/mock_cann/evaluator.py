@@ -5,6 +5,8 @@ import torch
 from . import operators
 from .ge_operators import ELEMENTWISE, OTHERS, dtype_of
 
+observers = []  # each is called with every operator that runs, its inputs and its outputs
+
 
 def evaluate(graph, inputs):
     by_name = {op.name: op for op in graph.op}
@@ -20,8 +22,13 @@ def evaluate(graph, inputs):
             continue
         if pending.pop().name not in values:
             given = [values[n][int(i)] if n else None for n, _, i in sources if i != "-1"]
+            given = [
+                None if each is None else each.contiguous() for each in given
+            ]  # GE has no strides
             result = _run(op, given, inputs)
             values[op.name] = result if isinstance(result, tuple | list) else [result]
+            for observe in observers:
+                observe(op, given, values[op.name])
     return [value.clone() for value in values[output.name]]
 
 
@@ -50,7 +57,8 @@ def _run(op, given, inputs):
 
 
 def _rest(named):
-    return {name: named[name] for name in ("atten_mask", "actual_seq_lengths_kv", "block_table")}
+    names = "atten_mask", "actual_seq_lengths_kv", "block_table", "query_rope", "key_rope"
+    return {name: named.get(name) for name in names}
 
 
 class _Attributes:

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from . import operators
+from . import mla_operators, moe_operators, operators
 
 F = torch.nn.functional
 
@@ -26,8 +26,36 @@ def _product(x, y, flip_x, flip_y, bias=None):
 
 
 def _grouped_product(a, x, weights, *rest):
-    named = {name: a[name] for name in ("split_item", "group_type")}
-    return operators.grouped_matmul([x], [weights], group_list=rest[5], **named)
+    named = _named(a, "split_item group_type group_list_type")
+    return moe_operators.grouped_matmul([x], [weights], group_list=rest[5], **named)
+
+
+def _named(a, names):
+    return {name: a[name] for name in names.split()}
+
+
+def _gating(a, x, bias, *hashing):
+    names = "k_group group_count group_select_mode renorm norm_type routed_scaling_factor eps"
+    return moe_operators.gating_top_k(x, a["k"], bias=bias, **_named(a, names))
+
+
+def _init_routing(a, x, experts, *quantising):
+    names = "expert_num active_expert_range expert_tokens_num_type expert_tokens_num_flag"
+    return moe_operators.init_routing(x, experts, **_named(a, f"{names} quant_mode row_idx_type"))
+
+
+def _finalize_routing(a, rows, places, skip1, skip2, bias, scales, experts):
+    given = rows, skip1, skip2, bias, scales, places, experts
+    return moe_operators.finalize_routing(*given, a["drop_pad_mode"])
+
+
+def _write_latent(a, *given):
+    rows = mla_operators.kv_rmsnorm_rope_cache(*given[:7], **_named(a, "epsilon cache_mode"))
+    return *given[5:7], *rows
+
+
+def _head_product(a, x, weight, *rest):
+    return mla_operators.transpose_batchmatmul(x, weight, **_named(a, "perm_x1 perm_x2 perm_y"))
 
 
 def _strided_slice(a, x, begin, end, *rest):
@@ -216,5 +244,16 @@ OTHERS = {
     "ScatterNdUpdate": _fused(
         "npu_scatter_nd_update_", lambda a, *x: operators.scatter_nd_update_(*x)
     ),
+    "MoeGatingTopK": _fused("npu_moe_gating_top_k", _gating),
+    "MoeGatingTopKSoftmax": _fused(
+        "npu_moe_gating_top_k_softmax", lambda a, *x: moe_operators.gating_top_k_softmax(*x, a["k"])
+    ),
+    "MoeInitRoutingV3": _fused("npu_moe_init_routing_v2", _init_routing),
+    "MoeFinalizeRoutingV2": _fused("npu_moe_finalize_routing", _finalize_routing),
+    "InterleaveRope": _fused(
+        "npu_interleave_rope", lambda a, *x: mla_operators.interleave_rope(*x)
+    ),
+    "KvRmsNormRopeCache": _fused("npu_kv_rmsnorm_rope_cache_v2", _write_latent),
+    "TransposeBatchMatMul": _fused("npu_transpose_batchmatmul", _head_product),
     "FlashAttentionScore": _flash_attention,
 }

@@ -21,7 +21,7 @@ from .operators import on_host
 
 events = collections.Counter()
 _session = {}
-_ON_HOST = 0
+_ON_HOST, _NZ = 0, 29
 loaded = []  # the proto and options of each graph
 TorchDataType = enum.Enum(
     "TorchDataType",
@@ -62,7 +62,10 @@ class TorchNpuGraphBase:
         from torchair._ge_concrete_graph.ge_ir_pb2 import ModelDef
 
         self._graph, self._options = ModelDef.FromString(serialized).graph[0], dict(options)
-        self._binary = hashlib.sha256(repr([op.name for op in self._graph.op]).encode()).digest()
+        inputs = (op.output_desc[0].attr for op in self._graph.op if op.type == "Data")
+        is_nz = ["format_for_int" in each and each["format_for_int"].i == _NZ for each in inputs]
+        compiled_for = [op.name for op in self._graph.op], is_nz
+        self._binary = hashlib.sha256(repr(compiled_for).encode()).digest()
         self._placements = list(placements)
         loaded.append((self._graph, self._options))
 

@@ -23,6 +23,19 @@ def alike(*tensors):
     require(tensors[0].dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
 
 
+def halves(*tensors):
+    alike(*tensors)
+    require(tensors[0].dtype != torch.float32, "float16 or bfloat16")
+
+
+def contiguous(*tensors):
+    require(all(each.is_contiguous() for each in tensors), "contiguous tensors")
+
+
+def from_a2():
+    require(torch.npu.is_bf16_supported(), "an A2 or later chip")
+
+
 def dtype_of(given):
     """Some operators take a dtype's number."""
     return given if isinstance(given, torch.dtype) else DTYPES[given]

@@ -10,8 +10,8 @@ import os
 
 import torch
 
-from mock_cann import record, serving_operators
-from mock_cann.limits import alike, dtype_of, require
+from mock_cann import mla_operators, moe_operators, record, serving_operators
+from mock_cann.limits import alike, dtype_of, from_a2, require
 
 # Memory, layout and the choice of a kernel: these are torch-npu's own work, and not CANN's.
 _KEPT = """
@@ -21,6 +21,7 @@ _KEPT = """
     get_npu_format get_storage_size npu_reshape
     npu_dtype_cast_ scaled_dot_product_attention
 """
+_ND = 2
 _library = torch.library.Library("mock_cann", "DEF")
 _overrides = torch.library.Library("npu", "IMPL")
 
@@ -44,7 +45,7 @@ def add_rms_norm(x1, x2, gamma, epsilon=1e-6):
 
 def swiglu(x, dim=-1):
     alike(x)
-    require(torch.npu.is_bf16_supported(), "an A2 or later chip")
+    from_a2()
     gate, up = x.float().chunk(2, dim)
     return (gate * gate.sigmoid() * up).to(x.dtype)
 
@@ -85,23 +86,11 @@ def scatter_nd_update_(x, indices, updates):
     return x.index_put_(columns, updates)
 
 
-def grouped_matmul(xs, weights, *, group_list, split_item, group_type, group_list_type=0, **more):
-    [x], [stack] = xs, weights
-    alike(x, stack)
-    require(torch.npu.is_bf16_supported(), "an A2 or later chip")
-    require((split_item, group_type, group_list.dtype) == (2, 0, torch.int64), "groups of rows")
-    require(x.ndim == 2 and x.shape[1] == stack.shape[1] < 65536, "an inner axis under 65536")
-    ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
-    require(len(ends) == len(stack) and ends[-1] <= len(x), "an end for each group")
-    require(group_list_type or ends[-1] == len(x), "the last end is the number of rows")
-    *groups, unrouted = x.float().tensor_split(ends)
-    products = [rows @ w.float() for rows, w in zip(groups, stack, strict=True)]
-    return [torch.cat([*products, unrouted.new_zeros(len(unrouted), stack.shape[2])]).to(x.dtype)]
-
-
 def attention(query, key, value, **given):
     if given.get("input_layout") == "TND":
         return serving_operators.packed_attention(query, key, value, **given)
+    if given.get("query_rope") is not None:
+        return mla_operators.decode_attention(query, key, value, **given)
     table, heads, block = given["block_table"], given.get("num_heads", 1), given["block_size"]
     kv_heads, size = given.get("num_key_value_heads") or heads, query.shape[2] // heads
     require(query.dtype == key.dtype == value.dtype != torch.float32, "float16 or bfloat16")
@@ -115,7 +104,7 @@ def attention(query, key, value, **given):
     rows = []
     for row, length in enumerate(map(int, given["actual_seq_lengths_kv"])):
         keys, values = (
-            cache[table[row].long()]
+            cache[table[row, : -(-length // block)].long()]
             .view(-1, kv_heads, size)[:length]
             .float()
             .repeat_interleave(heads // kv_heads, 1)
@@ -168,6 +157,8 @@ def _cast(x, dtype, *rest):
 
 _NO_DROPOUT = (torch.zeros(1, dtype=torch.long), torch.zeros(1, dtype=torch.long))
 KERNELS = {
+    **mla_operators.KERNELS,
+    **moe_operators.KERNELS,
     **serving_operators.KERNELS,
     "npu_dtype_cast": _cast,
     "_npu_dtype_cast": _cast,
@@ -175,7 +166,6 @@ KERNELS = {
     "npu_add_rms_norm": add_rms_norm,
     "npu_swiglu": swiglu,
     "npu_rotary_mul": rotary_mul,
-    "npu_grouped_matmul": grouped_matmul,
     "npu_scatter_nd_update_": scatter_nd_update_,
     "npu_scatter_nd_update": lambda x, *rest: scatter_nd_update_(x.clone(), *rest),
     "npu_fusion_attention": lambda *a, **k: (*fusion_attention(*a, **k), 0, 0, 0),
@@ -210,6 +200,10 @@ def _format_cast(x, acl_format, *rest, **more):
     """The tensor is marked with the format. Its elements stay in the plain order."""
     import torch_npu
 
+    if "npu_format_cast" in os.environ.get("MOCK_NPU_MISSING", "").split():
+        raise RuntimeError("aclnn kernel of npu_format_cast not in libopapi.so")
+    if torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"enable":
+        acl_format = _ND  # as torch-npu does, with only a warning
     cast = torch_npu.empty_with_format(
         x.shape, dtype=x.dtype, device=x.device, acl_format=acl_format
     )

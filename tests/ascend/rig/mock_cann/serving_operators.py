@@ -2,7 +2,8 @@
 
 import torch
 
-from mock_cann.limits import alike, dtype_of, require
+from mock_cann import mla_operators
+from mock_cann.limits import alike, dtype_of, from_a2, require
 
 
 def packed_attention(query, key, value, **given):
@@ -15,10 +16,16 @@ def packed_attention(query, key, value, **given):
     mode, mask = given.get("sparse_mode", 0), given.get("atten_mask")
     is_causal = mode == 3 and mask.shape == (2048, 2048)
     require(is_causal or (mode, mask) == (0, None), "in the mock, no mask or the causal one")
+    require(len(ends) <= 4096, "at most 4096 sequences")
+    output = torch.zeros_like(query)
+    if "query_rope" in given:
+        require(table is None, "in the mock, rotary parts only beside packed keys")
+        ropes = given["query_rope"], given["key_rope"]
+        query, key = mla_operators.with_rope_joined(query, key, value, *ropes)
     heads, size = query.shape[1:]
     kv_heads = given.get("num_key_value_heads") or heads
     scale = given.get("scale", 1.0)
-    output, start, kv_start = torch.zeros_like(query), 0, 0
+    start = kv_start = 0
     for row, (end, kv_end) in enumerate(zip(ends, given["actual_seq_lengths_kv"], strict=True)):
         if table is None:
             rows = [each[kv_start:kv_end] for each in (key, value)]
@@ -44,6 +51,12 @@ def scatter_pa_kv_cache(key, value, key_cache, value_cache, slots, *, cache_mode
 
 
 def top_k_top_p(logits, p=None, k=None):
+    alike(logits, *[p] * (p is not None)), from_a2()
+    require(logits.ndim == 2 and not (p is None and k is None), "2-D logits, and a p or a k")
+    require(all(t is None or t.shape == logits.shape[:1] for t in (p, k)), "one for each row")
+    if k is not None:
+        is_in_range = 1 <= k.min() <= k.max() <= min(1024, logits.shape[1])
+        require(k.dtype == torch.int32 and is_in_range, "an int32 k from 1 to 1024")
     values, order = logits.float().sort(-1)
     if k is not None:
         least = values.gather(1, (values.shape[1] - k.long())[:, None])
@@ -53,33 +66,6 @@ def top_k_top_p(logits, p=None, k=None):
         dropped[:, -1] = False
         values = values.masked_fill(dropped, -torch.inf)
     return values.scatter(1, order, values).to(logits.dtype)
-
-
-def gating_top_k(x, k, *, norm_type=0, renorm=0, routed_scaling_factor=1.0, **given):
-    require(given.get("group_count", 1) == 1, "in the mock, one group of experts")
-    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
-    bias = given.get("bias")
-    chosen = (scores if bias is None else scores + bias).topk(k).indices
-    weights = scores.gather(1, chosen)
-    if norm_type or renorm:
-        weights = weights / (weights.sum(-1, keepdim=True) + given.get("eps", 1e-20))
-    return (weights * routed_scaling_factor).to(x.dtype), chosen.int(), scores
-
-
-def init_routing(x, experts, *, active_expert_range, expert_tokens_num_type, **given):
-    require(experts.dtype == torch.int32 and len(experts) == len(x), "int32 experts for each row")
-    require(expert_tokens_num_type == 1 and "quant_mode" not in given, "in the mock, plain counts")
-    (first, last), flat = active_expert_range, experts.flatten().long()
-    is_here = (first <= flat) & (flat < last)
-    order = flat.masked_fill(~is_here, last).argsort(stable=True)
-    places = order.argsort().masked_fill(~is_here, -1)
-    counts = (flat[is_here] - first).bincount(minlength=last - first)
-    return x[order // experts.shape[1]], places.int(), counts, torch.zeros(len(flat))
-
-
-def unpermute(rows, places, probs):
-    gathered = rows[places.long()].view(*probs.shape, -1).float()
-    return (gathered * probs[..., None]).sum(1).to(rows.dtype)
 
 
 def dynamic_quant(x, *, dst_type=1):
@@ -123,10 +109,6 @@ def quant_matmul(x, weight, scale, *, output_dtype, pertoken_scale=None, bias=No
 KERNELS = {
     "npu_scatter_pa_kv_cache": scatter_pa_kv_cache,
     "npu_top_k_top_p": top_k_top_p,
-    "npu_moe_gating_top_k": gating_top_k,
-    "npu_moe_init_routing_v2": init_routing,
-    "npu_moe_token_unpermute": unpermute,
-    "_npu_moe_token_unpermute": lambda rows, *rest: (unpermute(rows, *rest), rows.clone()),
     "npu_dynamic_quant": dynamic_quant,
     "npu_quantize": quantize,
     "npu_add_rms_norm_quant": add_rms_norm_quant,

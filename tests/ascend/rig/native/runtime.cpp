@@ -134,13 +134,24 @@ aclError aclrtFreeHost(void* data) {
   return ACL_SUCCESS;
 }
 
-aclError aclrtMemcpy(void* to, size_t, const void* from, size_t size, aclrtMemcpyKind) {
+// For tests to read: how often the host has waited for the device's data, and for how many bytes.
+extern "C" {
+size_t mock_copies_to_host, mock_bytes_to_host;
+}
+
+static void note_copy(aclrtMemcpyKind kind, size_t size) {
+  if (kind == ACL_MEMCPY_DEVICE_TO_HOST) mock_copies_to_host++, mock_bytes_to_host += size;
+}
+
+aclError aclrtMemcpy(void* to, size_t, const void* from, size_t size, aclrtMemcpyKind kind) {
+  note_copy(kind, size);
   std::memmove(to, from, size);
   return ACL_SUCCESS;
 }
 
-aclError aclrtMemcpyAsync(void* to, size_t, const void* from, size_t size, aclrtMemcpyKind,
+aclError aclrtMemcpyAsync(void* to, size_t, const void* from, size_t size, aclrtMemcpyKind kind,
                           aclrtStream stream) {
+  note_copy(kind, size);
   launch(stream, [=] { std::memmove(to, from, size); });
   return ACL_SUCCESS;
 }

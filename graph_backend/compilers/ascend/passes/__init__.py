@@ -1,0 +1,1 @@
+"""FX passes for the NPU's compilers. `fusion.py` has their order."""

@@ -1,0 +1,31 @@
+"""The write to a latent cache, with the norm and the rotary embedding before it."""
+
+from torch import fx
+
+from graph_backend import kernels
+from graph_backend.compilers.ascend.passes import matching as m
+from graph_backend.compilers.ascend.passes.matching import Rewriter, call, require, shape
+from graph_backend.kernels.latent_kv_write import limits
+
+
+def kv_write(graph: Rewriter, node: fx.Node) -> None:
+    """Outside the fused operator's limits, its three parts are still the vendor's own."""
+    key, value, *caches, slots = call(node, kernels.paged_kv_write).values()
+    turned = call(m.before_reshapes(key), kernels.interleaved_rotary)
+    normed = call(m.before_reshapes(value), kernels.rms_norm)
+    latent, rope = (m.before_reshapes(each["x"]) for each in (normed, turned))
+    (kv, start), rank, size = m.part(latent), shape(normed["x"])[-1], shape(turned["x"])[-1]
+    require(start == 0 and m.part(rope) == (kv, rank) and shape(kv)[-1] == rank + size)
+    require((shape(latent)[-1], shape(rope)[-1]) == (rank, size))
+    # A prefill's many slots would take too long to compare with each other.
+    tokens = shape(slots)[0]
+    require(type(tokens) is int and shape(turned["x"]) == (tokens, 1, 1, size))
+    require(shape(turned["cos"]) == (tokens, 1, 1, size // 2))
+    rest = normed["weight"], normed["epsilon"], turned["cos"], turned["sin"], *caches, slots
+    outlines = fx.map_arg(rest, lambda each: m.spec(each).outline())
+    require(not limits(m.spec(kv).outline().reshape(tokens, 1, 1, -1), *outlines))  # type: ignore[arg-type,misc]
+    rows = [m.before_reshapes(key), m.before_reshapes(value)]
+    require(all(len(each.users) == 1 for each in m.between([key, value], rows) | set(rows)))
+    claimed = graph.claim(rows, [kv, normed["weight"], turned["cos"], turned["sin"]])
+    graph.add(kernels.latent_kv_write, graph.reshape(kv, tokens, 1, 1, -1), *rest)
+    graph.erase(sorted({*claimed, *m.between([key, value], rows), node}))
