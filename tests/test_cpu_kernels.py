@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_kernels import attention_case
+from test_latent import latent_case
 from torch.testing import assert_close
 
 from graph_backend import kernels
@@ -109,6 +110,30 @@ def test_prefill_attention(flags, dtype, sequences, shape, window, scale):
     floats = torch.randn(int(ends[-1]), *query.shape[1:]), keys, values
     given = *(tensor.to(dtype) for tensor in floats), *paging, ends, scale, window
     assert_like_reference(kernels.prefill_attention, *given, flags=flags)
+
+
+@builds
+@settings(max_examples=40)
+@given(
+    dtypes,
+    # A few long sequences are split among the threads.
+    st.lists(st.integers(1, 70) | st.integers(500, 1100), min_size=1, max_size=3),
+    st.tuples(st.integers(1, 20), st.integers(1, 20), st.integers(1, 40)),
+    st.sampled_from([0, 0, 9, 600]),
+)
+def test_latent_attention(flags, dtype, lengths, shape, window):
+    (*floats, tables, lengths), _ = latent_case(lengths, *shape)
+    given = *(tensor.to(dtype) for tensor in floats), tables, lengths, 0.3, window
+    assert_like_reference(kernels.latent_attention, *given, flags=flags)
+
+
+@builds
+@settings(max_examples=40)
+@given(dtypes, st.integers(1, 30), st.integers(1, 5), st.integers(1, 150), st.integers(1, 150))
+def test_head_linear(flags, dtype, rows, heads, columns, depth):
+    torch.manual_seed(0)
+    x, weights = torch.randn(rows, heads, depth), torch.randn(heads, columns, depth)
+    assert_like_reference(kernels.head_linear, x.to(dtype), weights.to(dtype), flags=flags)
 
 
 def test_attention_passes_an_overflow_on():

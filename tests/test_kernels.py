@@ -49,7 +49,12 @@ def test_opcheck(dtype):
     (query, keys, values, tables, lengths), _ = attention_case([5, 9])
     query, keys, values = (tensor.nan_to_num().to(dtype) for tensor in (query, keys, values))
     rows = torch.randn(2, 2, 8, dtype=dtype)
-    x = rows[0]
+    x, places = rows[0], torch.tensor([1, 0], dtype=torch.int32)
+    latents = keys[:, :, None, :8].contiguous(), values[:, :, None, :8].contiguous()
+    ups = (torch.randn(4, 8, 8, dtype=dtype) for _ in range(2))
+    prefill = query, query + 1, *ups, *latents, tables, lengths, torch.tensor([1, 2]), 0.5
+    angles = torch.randn(2, 1, 1, 4, dtype=dtype)
+    write = rows.view(2, 1, 1, 16), x[0], 1e-6, angles, angles + 1, *latents, torch.tensor([3, 7])
     for operator, arguments in (
         (kernels.rms_norm, (rows, x[0], 1e-6)),
         (kernels.add_rms_norm, (rows, rows + 1, x[0], 1e-6)),
@@ -58,6 +63,18 @@ def test_opcheck(dtype):
         (kernels.attention, (rows[None], rows[None, :1], rows[None, :1], *CAUSAL_GQA)),
         (kernels.linear, (x, [x + 1, x + 2], [None, x[0, :2]])),
         (kernels.expert_linear, (x, rows + 1, torch.tensor([1, 0]))),
+        (kernels.head_linear, (rows, rows + 1)),
+        (kernels.interleaved_rotary, (rows, x[:, :4].cos(), x[:, :4].sin())),
+        (kernels.latent_attention, (query, query + 1, *latents, tables, lengths, 0.5)),
+        (kernels.latent_prefill_attention, prefill),
+        (kernels.latent_kv_write, write),
+        (kernels.softmax_gating, (x.float(), 2)),
+        (kernels.grouped_softmax_gating, (x.float(), 2, 2, 1)),
+        (kernels.sigmoid_gating, (x.float(), x[0].float(), 2, 2, 1, 1e-20, 2.5)),
+        (kernels.init_routing, (x, places[:, None], 2)),
+        (kernels.grouped_matmul, (x, rows.mT, torch.tensor([1, 1]))),
+        (kernels.finalize_routing, (x, places, x[:, :1], x + 1)),
+        (kernels.top_k_top_p, (x.float(), 3, 0.9)),
         (paged_attention, (query, keys, values, tables, lengths, 0.5)),
         (paged_kv_write, (rows, rows + 1, keys, values, torch.tensor([3, 7]))),
     ):

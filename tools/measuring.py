@@ -28,10 +28,10 @@ def arguments(description: str | None, rounds: int | None = 3) -> argparse.Argum
 
 
 def arguments_or_start(
-    description: str | None, start: Callable[..., Any], model: str = SMOL
+    description: str | None, start: Callable[..., Any], model: str = SMOL, rounds: int | None = 3
 ) -> argparse.Namespace:
     """For a tool that `run`s itself: given positional arguments, it makes one start and exits."""
-    parser = arguments(description)
+    parser = arguments(description, rounds)
     parser.add_argument("start", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("--model", default=model)
     given = parser.parse_args()

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
 Digest = Annotated[str, StringConstraints(pattern=f"^{DIGEST_PATTERN}$")]

@@ -57,8 +57,7 @@ class Piece:
 
     A piece returns no view of an input, and changes none unless the compiler takes whole graphs.
     Each node's `meta["spec"]` is a TensorSpec, or None where its value is not one tensor. An input
-    whose `meta["fixed"]` is true, such as a weight, keeps its address from call to call,
-    unless the piece `is_repeated`: then several layers call it, each with its own weights.
+    whose `meta["fixed"]` is true, such as a weight, keeps its address from call to call.
 
     A piece of a dynamic graph has `sizes`: the symbols that it uses, each with an example's value.
     It is called with their values after its tensors.
@@ -70,7 +69,6 @@ class Piece:
     graph: fx.Graph
     operator: Any = None
     sizes: Mapping[Any, int] = field(default_factory=dict)
-    is_repeated: bool = False
 
     @classmethod
     def cut_out(cls, nodes: Sequence[fx.Node]) -> tuple["Piece", list[fx.Node], list[fx.Node]]:
@@ -106,7 +104,7 @@ class Piece:
         """Equal for equal pieces, wherever they stand in a model."""
         if self.operator:
             return f"import torch\n\nforward = {function_name(self.operator)}\n"
-        header = "# repeated\n" * self.is_repeated
+        header = ""
         for index, node in enumerate(self.graph.find_nodes(op="placeholder")):
             notes = (node.meta.get("format") or "") + ", fixed" * (index in self.fixed_inputs)
             header += f"# a{index}: {node.meta['spec']}{notes}\n"
@@ -150,6 +148,13 @@ class Compiler(ABC):
     def why_unavailable(self) -> str | None:
         """Why it cannot build on this machine, with the fix. It may still be able to load."""
         return None
+
+    def binds_weights(self) -> bool:
+        """Whether a loaded piece with fixed shapes keeps to the weights of its first call.
+
+        Layers then share a piece's files, but each loads it for itself.
+        """
+        return False
 
     def rewrite(self, graph: fx.Graph) -> None:
         """Change a bucket's whole graph before it is partitioned. New nodes need their `meta`."""

@@ -8,7 +8,6 @@ A compiler of whole graphs also takes those operators, and the writes to a model
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -24,7 +23,7 @@ from graph_backend.kernels.library import KERNELS
 def partition(
     graph: fx.Graph, compiler: Compiler, spec: GraphSpec, sizes: Mapping[Any, int]
 ) -> tuple[fx.Graph, list[Piece]]:
-    """A graph that calls `piece_0`, `piece_1`, ..., and those distinct pieces.
+    """A graph that calls `piece_0`, `piece_1`, ..., and those pieces.
 
     `sizes` are a dynamic graph's symbols, with their values in the example.
     """
@@ -35,12 +34,12 @@ def partition(
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             values[node] = program.node_copy(node)
-    pieces: dict[str, tuple[int, Piece]] = {}
+    pieces: dict[object, tuple[int, Piece]] = {}
+    is_shared = bool(sizes) or not compiler.binds_weights()
 
     def call(piece: Piece, arguments: Any) -> fx.Node:
-        index, first = pieces.setdefault(piece.source, (len(pieces), piece))
-        if first is not piece and compiler.whole_graph:
-            pieces[piece.source] = index, replace(first, is_repeated=True)
+        name = piece.source if is_shared else len(pieces)
+        index, _ = pieces.setdefault(name, (len(pieces), piece))
         given = fx.map_arg(tuple(arguments), values.__getitem__)
         return program.create_node("call_module", f"piece_{index}", (*given, *piece.sizes))
 

@@ -36,12 +36,13 @@ class PiecePool:
         self._jobs: dict[str, Job] = {}
 
     def start(self, pieces: Iterable[Piece], threads: int, *, reuse: bool = True) -> list[Job]:
-        by_key = {digest_json([self._identity, piece.source]): piece for piece in pieces}
+        keyed = [(digest_json([self._identity, piece.source]), piece) for piece in pieces]
+        by_key = dict(keyed)
         missing = [key for key in by_key if not (reuse and self._is_known(key))]
         for first in range(min(threads, len(missing))):
             self._submit({key: by_key[key] for key in missing[first::threads]})
         count("pieces_reused", len(by_key) - len(missing))
-        return [self._jobs[key] for key in by_key]
+        return [self._jobs[key] for key, _ in keyed]
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

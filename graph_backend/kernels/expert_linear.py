@@ -15,8 +15,8 @@ def reference(
     output = _shape(x, weights, experts)
     if x.device.type == "npu":  # in its graphs, a pass does this once for all of a layer's matmuls
         rows, places, counts = init_routing(x, experts[:, None].int(), len(weights))
-        output = grouped_matmul(rows, weights.mT, counts)
-        return output.index_select(0, places)
+        product: Tensor = grouped_matmul(rows, weights.mT, counts)
+        return product.index_select(0, places)
     for expert in experts.unique().tolist():
         rows = (experts == expert).nonzero().flatten()
         output.index_copy_(0, rows, x.index_select(0, rows) @ weights[expert].T)

@@ -1,4 +1,4 @@
-"""Routers: from float32 logits, [tokens, experts], to each token's weights and experts, [tokens, k].
+"""Routers: from float32 logits, [tokens, experts], to the chosen weights and experts, [tokens, k].
 
 Experts are int32, the likeliest first. A grouped router chooses among its best groups only.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from graph_backend.kernels.library import NpuKernel, define, first_broken, needs_a2
 
 Choice = tuple[Tensor, Tensor]
-_SOFTMAX_AND_BEST = {"norm_type": 0, "group_select_mode": 0}
+_SOFTMAX_AND_BEST: dict[str, Any] = {"norm_type": 0, "group_select_mode": 0}
 _SIGMOID_AND_BEST_TWO = {"norm_type": 1, "group_select_mode": 1}
 
 
@@ -49,7 +49,7 @@ def _sigmoid(
 
 def _within_groups(scores: Tensor, of_groups: Tensor, count: int, elsewhere: float) -> Tensor:
     is_left_out = torch.zeros_like(of_groups).scatter(1, of_groups.topk(count)[1], 1) == 0
-    grouped = scores.unflatten(1, (of_groups.shape[1], -1))
+    grouped: Tensor = scores.unflatten(1, (of_groups.shape[1], -1))
     return grouped.masked_fill(is_left_out[:, :, None], elsewhere).flatten(1)
 
 

@@ -85,7 +85,8 @@ def _static(
     grouped = query.reshape(batch, kv_heads, heads // kv_heads, key_size).float()
     scores = grouped @ keys.transpose(2, 3) * scale
     weights = scores.masked_fill(hidden[:, None, None], -3e38).softmax(-1)
-    return (weights @ values).to(query.dtype).reshape(batch, heads, -1)
+    output: Tensor = weights @ values
+    return output.to(query.dtype).reshape(batch, heads, -1)
 
 
 def on_npu(

@@ -105,7 +105,7 @@ def _arrange_experts(module: Any) -> None:
     module.is_transposed = True
 
 
-def _tiled(weight: nn.Parameter) -> nn.Parameter:
+def _tiled(weight: Any) -> Any:
     is_wanted = from_variable("use_vendor_kernels") and from_variable("nz_level") >= 2
     fits = weight.dtype in HALVES and not any(size % _NZ_TILE for size in weight.shape[-2:])
     if not (is_wanted and fits and npu.has_bfloat16()):

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA) inside transformers' models, with a cache of latents.
 
-Such a layer expands its latents to keys and values in its method `expand_kv`, and hands those to the
-attention interface. We have it hand over the latents themselves.
+Such a layer expands its latents to keys and values in its method `expand_kv`, and hands those to
+the attention interface. We have it hand over the latents themselves.
 """
 
 import contextlib
@@ -43,7 +43,8 @@ class UpProjections(nn.Module):
         """
         if not self.parts_pairs:
             return rope
-        return rope.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+        pairs: Tensor = rope.unflatten(-1, (-1, 2))
+        return pairs.transpose(-1, -2).flatten(-2)
 
 
 def unexpanded(latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,7 +88,7 @@ def _watch(layer: Layer, stack: contextlib.ExitStack) -> None:
 
 
 def absorb(layer: Layer, heads: int, keys: Tensor, values: Tensor) -> None:
-    """`keys` and `values`, each [tokens, heads * size], are those that attention got in that pass."""
+    """`keys` and `values`, each [tokens, heads * size], are what attention got in that pass."""
     module = layer.module
     if reason := _obstacle(layer, heads, keys, values):
         warn_once(f"{type(module).__name__} caches whole keys and values, not latents: {reason}")

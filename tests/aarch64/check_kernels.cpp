@@ -47,14 +47,15 @@ template <typename T> static void check_linear(bool has_experts) {
 }
 
 // The cache is filled through `paged_kv_write`, with its blocks in reverse order.
-template <typename T> static void check_attention(bool is_prefill) {
-  Index length = between(1, 70), block_size = between(1, 20), window = between(0, 20);
-  Index kv_heads = between(1, 3), group = between(1, 3), heads = kv_heads * group;
+template <typename T> static void check_attention(bool is_prefill, bool is_latent = false) {
+  Index length = between(1, is_latent ? 800 : 70), block_size = between(1, 20), window = is_latent ? 0 : between(0, 20);
+  Index kv_heads = is_latent ? 1 : between(1, 3), group = between(1, 3), heads = kv_heads * group;
   Index key_size = between(1, 40), value_size = between(1, 40), blocks = length / block_size + 1;
   Index key_row = kv_heads * key_size, value_row = kv_heads * value_size, item = sizeof(T);
   auto keys = random_values<T>(length * key_row), values = random_values<T>(length * value_row);
   Index tokens = is_prefill ? between(1, length) : 1;
   auto query = random_values<T>(tokens * heads * key_size), output = random_values<T>(tokens * heads * value_size);
+  auto latent_query = random_values<T>(tokens * heads * value_size);
   std::vector<T> key_cache(blocks * block_size * key_row), value_cache(blocks * block_size * value_row);
   std::vector<int32_t> table(blocks);
   std::vector<Index> slots(length);
@@ -64,7 +65,7 @@ template <typename T> static void check_attention(bool is_prefill) {
                    Index(keys.data()), Index(key_cache.data()), key_row * item,
                    Index(values.data()), Index(value_cache.data()), value_row * item};
   Attention call = {item, 2, query.data(), key_cache.data(), value_cache.data(), output.data(),
-                    table.data(), &length, is_prefill ? &tokens : nullptr, tokens, 1, heads, kv_heads, key_size, value_size,
+                    is_latent ? latent_query.data() : nullptr, table.data(), &length, is_prefill ? &tokens : nullptr, tokens, 1, heads, kv_heads, key_size, value_size,
                     blocks, block_size, blocks, window, 0.25};
   wrong += paged_kv_write(write) || paged_attention(&call);
   for (Index head = 0; head < tokens * heads; head++) {
@@ -76,6 +77,8 @@ template <typename T> static void check_attention(bool is_prefill) {
       double dot = 0;
       for (Index d = 0; d < key_size; d++)
         dot += double(widen(query[head * key_size + d])) * widen(keys[row * key_size + d]);
+      for (Index d = 0; is_latent && d < value_size; d++)
+        dot += double(widen(latent_query[head * value_size + d])) * widen(values[row * value_size + d]);
       double weight = std::exp(dot * call.scale);
       weights += weight;
       for (Index d = 0; d < value_size; d++) sum[d] += weight * widen(values[row * value_size + d]);
@@ -88,6 +91,7 @@ int main() {
   for (int round = 0; round < 200; round++) {
     check_linear<float>(round % 2), check_linear<bfloat16>(round % 2);
     check_attention<float>(round % 2), check_attention<bfloat16>(round % 2);
+    check_attention<float>(false, true), check_attention<bfloat16>(false, true);
   }
   std::printf("%ld values checked, %ld wrong\n", checked, wrong);
   return wrong != 0;

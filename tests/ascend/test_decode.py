@@ -4,7 +4,6 @@ import collections
 import functools
 import json
 import operator
-import re
 import shutil
 import signal
 
@@ -13,7 +12,15 @@ import torch
 import transformers
 from mock_cann import graph_engine
 from support import caches
-from support.models import SMOL, save_family, save_tiny, stock_tokens, token_prompts
+from support.models import SMOL, save_family, save_tiny
+from support.npu_runner import (
+    PROMPTS,
+    assert_stock_tokens,
+    both_compilers,
+    decode_graph,
+    fallbacks,
+    runner,
+)
 from support.processes import CLI, NO_BUILDING, cli, fresh
 from torch.testing import assert_close
 
@@ -21,39 +28,11 @@ from graph_backend import GraphError, ModelRunner
 from graph_backend.graphs.graph import Graph
 from graph_backend.runner.steps import Chunk
 
-PROMPTS = token_prompts(5, 30, 14)
 ATTENTION = ["paged_attention", "prefill_attention"]
-both_compilers = pytest.mark.parametrize("compiler", ["torchair", "npugraph_ex"])
-
-
-def runner(model, group=None, **options):
-    config = {"torchair_graph_config": {"enabled": True, **(group or {})}}
-    defaults = {"dtype": "float16", "batch_sizes": [4], "block_size": 16, "max_model_len": 64}
-    return ModelRunner(model, additional_config=config, **defaults | options)
-
-
-def assert_stock_tokens(served, model, count=6):
-    results = served.generate(PROMPTS, count)
-    assert [result.token_ids for result in results] == stock_tokens(model, PROMPTS, count)
-
-
-def decode_graph():
-    """With its options. It is the last to be loaded that has no dynamic input."""
-
-    def is_static(graph):
-        inputs = (op.output_desc[0] for op in graph.op if op.type == "Data")
-        return all(-1 not in each.shape.dim for each in inputs)
-
-    return next(each for each in reversed(graph_engine.loaded) if is_static(each[0]))
 
 
 def operators():
     return collections.Counter(op.type for op in decode_graph()[0].op)
-
-
-def fallbacks(caplog):
-    """The operators that a message says to use their reference kernel."""
-    return re.findall(r"slower reference kernel for (\w+)", caplog.text)
 
 
 def assert_step_is_the_stock_models(engine, model, tolerance):
@@ -257,12 +236,14 @@ def test_experts_in_an_acl_graph(tmp_path):
 
 
 def test_torchair_options_reach_its_config(llama):
+    runner(llama, {"enable_frozen_parameter": False})
+    assert decode_graph()[1].get("frozen_parameter") != "1"
     served = runner(llama, {"enable_frozen_parameter": True, "enable_view_optimize": False})
     _, options = decode_graph()
     assert options["frozen_parameter"] == options["ge.tiling_schedule_optimize"] == "1"
     assert set(options["frozenInput"].split(",")) == {"0", "1"}
-    head = served._engine.steps.model.lm_head.weight
-    head.data = head.data.clone()
+    weight = served._engine.steps.model.model.norm.weight
+    weight.data = weight.data.clone()
     with pytest.raises(GraphError, match="a weight has moved"):
         served.generate(PROMPTS, 2)
 

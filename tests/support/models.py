@@ -2,6 +2,7 @@
 
 import string
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
@@ -99,6 +100,11 @@ FULL_LATENT = {
     "v_head_dim": 128,
     "initializer_range": 0.1,
 }
+
+
+needs_latents = pytest.mark.skipif(
+    transformers.__version__.startswith("5.5."), reason="its MLA layers have no expand_kv"
+)
 
 
 def save_family(folder, family, **changes):

@@ -47,6 +47,10 @@ _FROZEN = {"npugraph_ex": "frozen_parameter", "torchair": "experimental_config.f
 class AclGraphCompiler(vendor.VendorCompiler):
     kind = "an ACL graph"
 
+    def binds_weights(self) -> bool:
+        """For other weights the vendor captures again, and then updates only the last capture."""
+        return not self.options.get("captured_by_engine")
+
     def refusal(self, node: fx.Node) -> str | None:
         """A capture allows nothing that waits for the device."""
         if (reason := super().refusal(node)) is not None:

@@ -35,7 +35,6 @@ class Expanded:
     layouts: dict[str, Any]
     notes: list[str]
     symbols: Symbols
-    can_freeze: bool  # whether each call gives it the same weights
 
 
 def expand(
@@ -94,8 +93,7 @@ def expand(
     notes = list(dict.fromkeys(expander.notes))
     if from_variable("use_vendor_kernels"):
         notes += unfused_routers(graph)
-    can_freeze = not (piece.sizes or piece.is_repeated)
-    return Expanded(traced, fakes, fixed, length_inputs, edges, notes, symbols, can_freeze)
+    return Expanded(traced, fakes, fixed, length_inputs, edges, notes, symbols)
 
 
 class _Expander(fx.Interpreter):

@@ -67,6 +67,9 @@ class VendorCompiler(Compiler):
             "hf32": f"matmul {npu.matmul.allow_hf32}, conv {npu.conv.allow_hf32}",
         }
 
+    def binds_weights(self) -> bool:
+        return bool(self.options.get("enable_frozen_parameter"))
+
     def rewrite(self, graph: fx.Graph) -> None:
         host.hoist_host_work(graph)
         remove_complex_numbers(graph)
@@ -105,7 +108,8 @@ class VendorCompiler(Compiler):
         """From the names that the stored source has defined."""
 
     def freezes(self, expanded: Expanded) -> bool:
-        return expanded.can_freeze and self.options.get("enable_frozen_parameter", False)
+        # The layers of a dynamic graph share their pieces, each with its own weights.
+        return self.options.get("enable_frozen_parameter", False) and not expanded.symbols.values
 
     def source(self, expanded: Expanded, settings: Any, extra: Mapping[str, str]) -> str:
         for index in expanded.fixed_inputs:

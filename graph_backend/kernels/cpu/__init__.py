@@ -148,14 +148,13 @@ def _attention(
     return output
 
 
-def _decode_attention(native: Native, *given: Any) -> Tensor:
+def _decode_attention(native: Native, *given: Any, **latent: Any) -> Tensor:
     query, keys, values, tables, lengths, *rest = given
-    return _attention(native, query, keys, values, tables, lengths, None, *rest)
+    return _attention(native, query, keys, values, tables, lengths, None, *rest, **latent)
 
 
 def _latent_attention(native: Native, query: Tensor, query_rope: Tensor, *given: Any) -> Tensor:
-    paging, rest = given[:4], given[4:]
-    return _attention(native, query_rope, *paging, None, *rest, latent_query=query.contiguous())
+    return _decode_attention(native, query_rope, *given, latent_query=query.contiguous())
 
 
 def _takes_latent(query: Tensor, query_rope: Tensor, *given: Any) -> bool:

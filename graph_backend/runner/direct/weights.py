@@ -184,7 +184,7 @@ def _head_rows(matrix: Tensor, rows: HeadRows | None) -> Tensor:
     if rows is None:
         return matrix
     heads, start, end = rows
-    return matrix.unflatten(0, (heads, -1))[:, start:end]
+    return matrix.view(heads, -1, matrix.shape[1])[:, start:end]
 
 
 def _bits(tensor: Tensor) -> Tensor:

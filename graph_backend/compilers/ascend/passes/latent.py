@@ -24,8 +24,6 @@ def kv_write(graph: Rewriter, node: fx.Node) -> None:
     rest = normed["weight"], normed["epsilon"], turned["cos"], turned["sin"], *caches, slots
     outlines = fx.map_arg(rest, lambda each: m.spec(each).outline())
     require(not limits(m.spec(kv).outline().reshape(tokens, 1, 1, -1), *outlines))  # type: ignore[arg-type,misc]
-    rows = [m.before_reshapes(key), m.before_reshapes(value)]
-    require(all(len(each.users) == 1 for each in m.between([key, value], rows) | set(rows)))
-    claimed = graph.claim(rows, [kv, normed["weight"], turned["cos"], turned["sin"]])
+    claimed = graph.claim([node], [kv, *(each for each in rest if isinstance(each, fx.Node))])
     graph.add(kernels.latent_kv_write, graph.reshape(kv, tokens, 1, 1, -1), *rest)
-    graph.erase(sorted({*claimed, *m.between([key, value], rows), node}))
+    graph.erase(claimed)

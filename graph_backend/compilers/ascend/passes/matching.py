@@ -6,6 +6,7 @@ Nodes need `meta["spec"]` and `meta["storages"]`.
 import contextlib
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -36,7 +37,12 @@ def require(condition: object) -> None:
 
 class Rewriter:
     def __init__(self, graph: fx.Graph) -> None:
-        self.graph, self._written = graph, private.written_storages(graph)
+        self.graph = graph
+        self._writers: dict[int, list[fx.Node]] = defaultdict(list)  # by storage
+        for node in graph.nodes:
+            for target in private.written_arguments(node):
+                for storage in target.meta["storages"]:
+                    self._writers[storage].append(node)
 
     def apply(self, pattern: Callable[["Rewriter", fx.Node], None]) -> bool:
         """From the end, so that its longest form is found first. Returns whether it matched.
@@ -52,15 +58,21 @@ class Rewriter:
         return has_matched
 
     def is_written(self, node: fx.Node) -> bool:
-        return not self._written.isdisjoint(node.meta["storages"])
+        return any(self._writers_of(node))
+
+    def _writers_of(self, node: fx.Node) -> Iterator[fx.Node]:
+        for storage in node.meta["storages"]:
+            yield from self._writers.get(storage, ())
 
     def claim(self, results: Sequence[fx.Node], inputs: Iterable[fx.Node | None]) -> list[fx.Node]:
-        """The calls that compute `results` from `inputs`, if a fused operator can stand for them."""
+        """The calls from `inputs` to `results`, if a fused operator can stand for them."""
         given = {node for node in inputs if node is not None}
-        require(not any(map(self.is_written, given)))  # it would read them at another time
         # Later views rely on the layout, and a fused operator gives a contiguous one.
         require(all(not each.meta["spec"] or is_contiguous(each) for each in results))
         inside = between(results, given)
+        # It reads all of its inputs at once.
+        first, last = min(inside), max(inside)
+        require(not any(first < each < last for node in given for each in self._writers_of(node)))
         for node in inside.difference(results):
             require(all(user in inside or _is_unused(user) for user in node.users))
         return sorted(inside)

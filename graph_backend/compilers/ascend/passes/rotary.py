@@ -122,6 +122,7 @@ def pairs_made_halves_again(graph: Rewriter, node: fx.Node) -> None:
     require(
         m.is_call(turned, kernels.interleaved_rotary) and shape(halves)[-2:] == shape(node)[-2:]
     )
+    require(not (graph.is_written(node) or graph.is_written(turned)))  # they become one tensor
     graph.fuse(node, aten.reshape.default, turned, list(shape(node)))
 
 

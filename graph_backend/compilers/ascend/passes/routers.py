@@ -3,7 +3,6 @@
 One is fused only where it feeds our experts, to which the order of a token's experts is nothing.
 """
 
-import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -19,8 +18,8 @@ GATING = (kernels.softmax_gating, kernels.grouped_softmax_gating, kernels.sigmoi
 
 class _Groups(NamedTuple):
     scores: fx.Node  # [tokens, experts], before any is hidden
-    of_groups: fx.Node  # [tokens, count]
-    count: int
+    of_groups: fx.Node  # [tokens, number]
+    number: int
     chosen: int
 
 
@@ -28,14 +27,14 @@ def softmax(graph: Rewriter, node: fx.Node) -> None:
     """`logits.softmax().topk(k)`, perhaps within the groups that have the best experts."""
     scores, k = _top_k(node)
     weights, experts = (_only_item(node, index) for index in (0, 1))
-    target, numbers = kernels.softmax_gating, (k,)
+    target, numbers = kernels.softmax_gating, [k]
     if m.is_call(scores, aten.masked_fill.Scalar):
         groups = _groups(scores, hidden_as=0)
         best = call(m.item(groups.of_groups, 0), aten.max.dim)
         require(m.is_last(best["dim"], best["self"]))
         _require_grouped(best["self"], groups)
         scores = groups.scores
-        target, numbers = kernels.grouped_softmax_gating, (k, groups.count, groups.chosen)  # type: ignore[assignment]
+        target, numbers = kernels.grouped_softmax_gating, [k, groups.number, groups.chosen]
     given = call(scores, aten._softmax.default)
     require(m.is_last(given["dim"], scores) and m.spec(scores).dtype == torch.float32)
     _fuse(graph, weights, experts, target, given["self"], *numbers)
@@ -97,10 +96,7 @@ def _feeds_experts(node: fx.Node) -> bool:
 
 
 def _only_item(node: fx.Node, index: int) -> fx.Node:
-    found = []
-    for user in node.users:
-        with contextlib.suppress(m.NoMatchError):
-            found += [user] * (m.item(user, index) is node)
+    found = [user for user in node.users if user.args == (node, index)]
     require(len(found) == 1)
     return found[0]
 
@@ -133,4 +129,4 @@ def _groups(node: Any, hidden_as: float) -> _Groups:
 def _require_grouped(node: Any, groups: _Groups) -> None:
     tokens, experts = shape(groups.scores)
     require(m.before_reshapes(node) is groups.scores)
-    require(shape(node) == (tokens, groups.count, experts // groups.count))
+    require(shape(node) == (tokens, groups.number, experts // groups.number))

@@ -42,7 +42,7 @@ def _is_function_of_its_arguments(node: fx.Node) -> bool:
     if not isinstance(node.target, private.OpOverload):
         return node.target is operator.getitem
     if node.target.namespace != "aten":  # others may write, or talk to other ranks, and not say so
-        return node.target.name().endswith("npu_dtype_cast")
+        return bool(node.target.name().endswith("npu_dtype_cast"))
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
     return not (is_random or private.is_mutable(node.target) or "empty" in node.target.name())
 
@@ -114,9 +114,18 @@ def _as_reshape(node: fx.Node) -> fx.Node | None:
     before, after = (getattr(each.meta.get("val"), "shape", None) for each in (source, node))
     if before is None or after is None or not m.keeps_order(node.target, node.args, before, after):
         return None
-    if node.target is aten.clone.default and _leaves_the_graph(node):
+    if _follows_a_transpose(source) or (
+        node.target is aten.clone.default and _leaves_the_graph(node)
+    ):
         return None
     return node.graph.call_function(aten.reshape.default, (source, list(after)))
+
+
+def _follows_a_transpose(node: Any) -> bool:
+    """torchair's view optimisation loses a transpose before a reshape that has to copy."""
+    while m.is_call(node, aten.reshape.default, aten.view.default):
+        node = node.args[0]
+    return m.is_call(node, aten.transpose.int, aten.permute.default, aten.t.default)
 
 
 def _leaves_the_graph(node: fx.Node) -> bool:
@@ -143,7 +152,7 @@ def _as_linear(node: fx.Node) -> fx.Node | None:
 
 
 def _untransposed(node: fx.Node) -> Any:
-    if m.is_call(node, aten.transpose.int) and m.is_call(inner := node.args[0], aten.transpose.int):
-        if node.args[1:] == inner.args[1:] and not _leaves_the_graph(node):
-            return inner.args[0]
-    return None
+    if not (m.is_call(node, aten.transpose.int) and m.is_call(inner := node.args[0], node.target)):
+        return None
+    undoes_it = node.args[1:] == inner.args[1:]
+    return inner.args[0] if undoes_it and not _leaves_the_graph(node) else None

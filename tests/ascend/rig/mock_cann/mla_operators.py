@@ -54,7 +54,9 @@ def decode_attention(query, key, value, *, query_rope, key_rope, block_table, **
     contiguous(query, key, value, query_rope, key_rope)
     (batch, heads, *rest), block = query.shape, given["block_size"]
     require(given["input_layout"] == "BNSD" and rest == [1, 512], "in the mock, one BNSD token")
-    require(heads == given["num_heads"] in [2**n for n in range(8)], "1, 2, 4, ... or 128 heads")
+    require(
+        heads == given.get("num_heads", 1) in [2**n for n in range(8)], "1, 2, 4, ... or 128 heads"
+    )
     require(given["num_key_value_heads"] == 1 and given.get("atten_mask") is None, "one KV head")
     require(key.shape == value.shape and key.shape[1:] == (1, block, 512), "cache shape")
     ropes = (batch, heads, 1, 64), (*key.shape[:3], 64)
