@@ -8,9 +8,10 @@ real output head would be most of two layers' bytes, and would hide any waste.
 import tempfile
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from measuring import arguments
+from measuring import Target, arguments_or_start, report, run
 
 BATCH_SIZES, CONTEXT, MAX_MODEL_LEN = (1, 16), 1024, 32768
 _QWEN3 = {"num_attention_heads": 32, "head_dim": 128}

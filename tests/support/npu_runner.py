@@ -24,7 +24,7 @@ def assert_stock_tokens(served, model, count=6):
 
 
 def decode_graph():
-    """With its options. It is the last to be loaded that has an output head and no dynamic input."""
+    """With its options. The last to be loaded that has an output head and no dynamic input."""
 
     def is_static(graph):
         inputs = (op.output_desc[0] for op in graph.op if op.type == "Data")

@@ -82,13 +82,15 @@ struct Lanes {
 };
 
 // `output` gets the weighted sum of the values, and after it the highest score and the total weight.
-template <typename T> void attend(const Attention& a, Task task, float* scratch, Floats* output) {
+// `a` is a copy, or each store of a vector would make the compiler read its fields again.
+template <typename T, bool kIsLatent> void attend(const Attention a, Task task, float* scratch, Floats* output) {
   const Lanes lanes(a, task);
   const Integers positions = lanes.positions;
   Floats *queries = (Floats*)scratch, *latent_queries = queries + a.key_size;
-  float *widened_keys = (float*)(latent_queries + a.value_size), *widened_values = widened_keys + kSums * a.key_size;
+  float* widened_keys = (float*)(latent_queries + kIsLatent * a.value_size);
+  float* widened_values = widened_keys + kIsLatent * kSums * a.key_size;  // only latents need both at once
   lanes.read((const T*)a.query, a.key_size, queries);
-  if (a.latent_query) lanes.read((const T*)a.latent_query, a.value_size, latent_queries);
+  if (kIsLatent) lanes.read((const T*)a.latent_query, a.value_size, latent_queries);
   std::memset(output, 0, a.value_size * sizeof(Floats));
 
   const Index earliest = a.first_seen(positions[0]), last = positions[lanes.count - 1], span = last + 1 - earliest;
@@ -130,7 +132,7 @@ template <typename T> void attend(const Attention& a, Task task, float* scratch,
       }
       Floats sums[kSums] = {};
       add_scores(sums, queries, keys, a.key_size);
-      if (a.latent_query) {
+      if (kIsLatent) {
 #pragma GCC unroll 8
         for (int at = 0; at < kSums; at++) keys[at] = values[first + at] = value_of(first + at);
         add_scores(sums, latent_queries, keys, a.value_size);
@@ -146,7 +148,7 @@ template <typename T> void attend(const Attention& a, Task task, float* scratch,
     total_weight *= kept;
     for (Index key = 0; key < count; key++) {
       total_weight += weights[key] = exponential(weights[key] - highest);
-      if (!a.latent_query) values[key] = value_of(key);
+      if (!kIsLatent) values[key] = value_of(key);
     }
     Index d = 0;
     for (; d + kSums <= a.value_size; d += kSums) add_values<kSums>(output, kept, weights, values, count, d);
@@ -156,7 +158,7 @@ template <typename T> void attend(const Attention& a, Task task, float* scratch,
 }
 
 // From what `attend` gave for each of the task's parts, one after another.
-template <typename T> void finish(const Attention& a, Task task, Floats* output) {
+template <typename T> void finish(const Attention a, Task task, Floats* output) {
   Floats &highest = output[a.value_size], &total_weight = output[a.value_size + 1];
   for (Index part = 1; part < task.parts; part++) {
     const Floats *other = output + part * (a.value_size + 2), its_highest = other[a.value_size];
@@ -178,13 +180,13 @@ template <typename T> void run(const Attention& a, const std::vector<Task>& task
   Buffer results((has_parts ? tasks.size() : 0) * result_size * kLanes);
 #pragma omp parallel num_threads(a.threads)
   {
-    Buffer scratch((a.key_size + a.value_size) * (kLanes + kKeys)), own(result_size * kLanes);
+    Buffer scratch(result_size * kLanes + (a.key_size + a.value_size) * (kLanes + kKeys));
     // A row's heads lie side by side, so one thread takes them all where there are many rows.
     const Index together = a.batch >= 4 * a.threads ? a.kv_heads : 1;
 #pragma omp for schedule(dynamic, together) nowait
     for (size_t at = 0; at < tasks.size(); at++) {
-      Floats* result = has_parts ? (Floats*)results.data + at * result_size : (Floats*)own.data;
-      attend<T>(a, tasks[at], scratch.data, result);
+      Floats* result = has_parts ? (Floats*)results.data + at * result_size : (Floats*)scratch.data;
+      (a.latent_query ? attend<T, true> : attend<T, false>)(a, tasks[at], scratch.data + result_size * kLanes, result);
       if (!has_parts) finish<T>(a, tasks[at], result);
     }
   }
