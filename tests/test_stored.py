@@ -114,3 +114,10 @@ def test_a_stored_bundle_of_a_folder_imports_with_its_signature(version, cache, 
     key = {"GRAPH_CACHE_SIGNING_KEY": "test key"}
     cli("import", STORED / f"v{version}/folder-bundle.zip", env=key).ok()
     assert_folder_restores(cache, tmp_path / "restored")
+
+
+def test_a_stored_recipe_of_a_model_with_latent_attention():
+    recipe = Recipe.decode((STORED / "v6/latent-start.json").read_bytes())
+    assert [layer.rows for layer in recipe.facts.layers] == [((1, 8), (1, 16))]
+    runs = [(each.head_rows, each.is_transposed) for each in recipe.weights if each.head_rows]
+    assert runs == [((4, 0, 16), True), ((4, 16, 28), False)]

@@ -50,8 +50,12 @@ inline void add_values(Floats* output, Floats kept, const Floats* weights, const
   for (int at = 0; at < N; at++) output[d + at] = sums[at];
 }
 
-__attribute__((always_inline)) inline void add_scores(Floats (&sums)[kSums], const Floats* queries,
-                                                      const float* (&keys)[kSums], Index size) {
+// Not inlined, or its pointers would not all get a register.
+__attribute__((noinline)) void add_scores(Floats* scores, const Floats* queries, const float* const* rows, Index size) {
+  Floats sums[kSums];
+  const float* keys[kSums];
+#pragma GCC unroll 8
+  for (int at = 0; at < kSums; at++) sums[at] = scores[at], keys[at] = rows[at];
   Index d = 0;
   for (; d + 4 <= size; d += 4, advance(keys, 4))
 #pragma GCC unroll 32
@@ -59,6 +63,8 @@ __attribute__((always_inline)) inline void add_scores(Floats (&sums)[kSums], con
   for (; d < size; d++, advance(keys, 1))
 #pragma GCC unroll 8
     for (int at = 0; at < kSums; at++) sums[at] += queries[d] * *keys[at];
+#pragma GCC unroll 8
+  for (int at = 0; at < kSums; at++) scores[at] = sums[at];
 }
 
 // Which query is in each lane: its place among all, and its position in its sequence.
@@ -75,7 +81,7 @@ struct Lanes {
   template <typename T> void read(const T* queries, Index size, Floats* to) const {
     std::memset(to, 0, size * sizeof(Floats));
     for (int lane = 0; lane < count; lane++)
-      for (Index d = 0; d < size; d++) to[d][lane] = widen(queries[places[lane] * size + d]);
+      for (Index d = 0; d < size; d++) ((float*)to)[d * kLanes + lane] = widen(queries[places[lane] * size + d]);
   }
   Index count, places[kLanes];
   Integers positions = {};
@@ -83,7 +89,8 @@ struct Lanes {
 
 // `output` gets the weighted sum of the values, and after it the highest score and the total weight.
 // `a` is a copy, or each store of a vector would make the compiler read its fields again.
-template <typename T, bool kIsLatent> void attend(const Attention a, Task task, float* scratch, Floats* output) {
+template <typename T, bool kIsLatent>
+__attribute__((flatten)) void attend(const Attention a, Task task, float* scratch, Floats* output) {
   const Lanes lanes(a, task);
   const Integers positions = lanes.positions;
   Floats *queries = (Floats*)scratch, *latent_queries = queries + a.key_size;
@@ -119,7 +126,7 @@ template <typename T, bool kIsLatent> void attend(const Attention a, Task task, 
     Floats weights[kKeys], before = highest;
     const float* values[kKeys];
     auto value_of = [&](Index key) {
-      const T* value = stored_values[std::min(position + key, end - 1) % (2 * kKeys)];
+      const T* value = stored_values[(position + key) % (2 * kKeys)];
       return as_floats(value, a.value_size, widened_values + key * a.value_size);
     };
     for (Index first = 0; first < count; first += kSums) {
@@ -134,7 +141,7 @@ template <typename T, bool kIsLatent> void attend(const Attention a, Task task, 
       add_scores(sums, queries, keys, a.key_size);
       if (kIsLatent) {
 #pragma GCC unroll 8
-        for (int at = 0; at < kSums; at++) keys[at] = values[first + at] = value_of(first + at);
+        for (int at = 0; at < kSums; at++) keys[at] = values[first + at] = value_of(std::min(first + at, count - 1));
         add_scores(sums, latent_queries, keys, a.value_size);
       }
 #pragma GCC unroll 8

@@ -19,9 +19,7 @@ from graph_backend.runner.direct.files import CheckpointFiles
 from graph_backend.runner.direct.host_memory import HostMemory
 
 Part = tuple[str, bool]  # a tensor of the checkpoint, and whether it is transposed
-HeadRows = tuple[
-    int, int, int
-]  # a number of heads, and where a run of each one's rows starts and ends
+HeadRows = tuple[int, int, int]  # a number of heads, and the start and end of each one's rows
 _CACHE_LINE = 64
 
 

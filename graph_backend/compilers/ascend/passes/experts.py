@@ -68,7 +68,10 @@ def shared(graph: Rewriter, node: fx.Node) -> None:
 def _sorted(graph: Rewriter, x: fx.Node, linear: dict[str, Any], k: int) -> list[fx.Node]:
     experts = m.before_reshapes(linear["experts"])
     is_widened = m.is_cast(experts) and m.spec(experts.args[0]).dtype == torch.int32
-    narrow = graph.cast(experts.args[0] if is_widened else linear["experts"], torch.int32)
+    if is_widened and not any(map(graph.is_written, (experts, *experts.all_input_nodes))):
+        narrow = experts.args[0]
+    else:
+        narrow = graph.cast(linear["experts"], torch.int32)
     count = shape(linear["weights"])[0]
     return graph.items(graph.add(kernels.init_routing, x, graph.reshape(narrow, -1, k), count), 3)
 

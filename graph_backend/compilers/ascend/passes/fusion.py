@@ -5,6 +5,7 @@ from torch import fx
 from graph_backend import kernels
 from graph_backend.compilers.ascend.passes import dense, experts, latent, rotary, routers, simplify
 from graph_backend.compilers.ascend.passes.matching import Rewriter
+from graph_backend.kernels.library import NAMESPACE
 
 _PATTERNS = (
     *(dense.rms_norm, dense.add_rms_norm, dense.swiglu, rotary.of_halves, rotary.of_pairs),
@@ -45,4 +46,9 @@ def unfused_routers(graph: fx.Graph) -> list[str]:
 
 
 def _remove_dead_code(graph: fx.Graph) -> None:
-    graph.eliminate_dead_code(lambda node: node.op != "call_function" or node.is_impure())
+    def stays(node: fx.Node) -> bool:
+        # Another library's operator may have effects that it does not declare.
+        is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "npu", NAMESPACE)
+        return node.op != "call_function" or is_foreign or node.is_impure()
+
+    graph.eliminate_dead_code(stays)
