@@ -136,10 +136,14 @@ def stock(model: Any, folder: str) -> dict[int, dict[str, Any]]:
     if model.config.model_type == "deepseek_v2":
         _use_real_rotary(model)
     model.to("npu").requires_grad_(False)
-    index_copy = torch.ops.aten.index_copy.default  # the cache's write, which has no converter
-    backend = torchair.get_npu_backend(
-        custom_decompositions={index_copy: DECOMPOSITIONS[index_copy]}
-    )
+    aten = torch.ops.aten
+    without_converters = {
+        aten.index_copy.default: DECOMPOSITIONS[aten.index_copy.default],
+        aten.repeat_interleave.self_int: lambda rows, times, dim: (
+            rows[:, None].expand(-1, times, -1).flatten(0, 1)
+        ),
+    }
+    backend = torchair.get_npu_backend(custom_decompositions=without_converters)
     step, figures = torch.compile(model, backend=backend, dynamic=False, fullgraph=True), {}
     for size in BATCH_SIZES:
         cache = transformers.StaticCache(model.config, max_cache_len=CONTEXT)
