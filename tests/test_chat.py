@@ -20,6 +20,8 @@ from support.processes import cli
 from tokenizers import Tokenizer, decoders, models
 
 from graph_backend import GraphError, ModelRunner
+from graph_backend.runner.request import Sampling
+from graph_backend.runner.sampling import Sampler
 
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 PROMPTS = token_prompts(5, 17, 9)
@@ -79,6 +81,19 @@ def test_bad_options_are_refused_before_a_stream_starts(runner, options):
     for call in (runner.generate, runner.stream):
         with pytest.raises(GraphError, match=next(iter(options))):
             call("Hello", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({}, [16, 34, 32, 21, 0, 46, 33, 14]),
+        ({"top_k": 9, "top_p": 0.8, "repetition_penalty": 1.3}, [14, 46, 8, 26, 14, 39, 20, 33]),
+    ],
+)
+def test_a_seed_keeps_the_tokens_that_it_was_released_with(options, tokens):
+    [sampling] = Sampling.for_prompts(1, 1, temperature=0.9, seed=7, **options)
+    sampler = Sampler(sampling, [1, 2])
+    assert [sampler(torch.arange(50.0).sin()).token for _ in tokens] == tokens
 
 
 def test_each_prompt_has_its_own_length_and_seed(runner):

@@ -31,7 +31,7 @@ from graph_backend.runner.sampling import Sampler
 from graph_backend.runner.serving import Serving
 from graph_backend.runner.start import NotDirectError, Start, refusing
 from graph_backend.runner.text import Prompt
-from graph_backend.settings import Settings
+from graph_backend.settings import Settings, from_variable
 
 if TYPE_CHECKING:
     from graph_backend.runner.full_start import FullStart
@@ -58,9 +58,10 @@ class Engine:
         self.device = devices.choose(settings.device)
         name = location.full_name(settings.model, settings.revision)
         self.settings = settings.model_copy(update={"model": name})
-        if self.device.torch_device.type == "npu" and settings.enable_frozen_parameter is None:
-            # No user can reach the weights, so none moves.
-            self.settings = self.settings.model_copy(update={"enable_frozen_parameter": True})
+        if self.device.torch_device.type == "npu":
+            from_variable("nz_level")  # a bad one is refused now, and not blamed on the model
+            if settings.enable_frozen_parameter is None:  # no user can reach a weight to move it
+                self.settings = self.settings.model_copy(update={"enable_frozen_parameter": True})
         self.batch_sizes = settings.buckets()
         self.max_rows = self.batch_sizes[-1]
         self.graphs: list[GraphReport] = []

@@ -9,6 +9,7 @@ from support.direct import start, why_full
 from support.models import FULL_LATENT, save_family, save_tiny
 from support.npu_runner import assert_stock_tokens, both_compilers, decode_graph, runner
 
+from graph_backend import GraphError
 from graph_backend.devices import npu
 from graph_backend.runner.engine import Engine
 from graph_backend.settings import load, parse_options
@@ -60,6 +61,12 @@ def test_formats_are_in_the_key(llama, monkeypatch, counts):
     reused, plain = counts("pieces_reused"), start(llama, **options)
     assert (in_nz(plain), "nz_level 2 -> 0" in why_full(plain)) == (set(), True)
     assert (counts("hits"), counts("pieces_reused")) == (0, reused)
+
+
+def test_a_bad_choice_of_formats_is_refused_by_name(llama, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "always")
+    with pytest.raises(GraphError, match=r"^VLLM_ASCEND_ENABLE_NZ"):
+        runner(llama)
 
 
 def test_without_nz_kernels_weights_stay_plain(llama, monkeypatch, caplog):
