@@ -181,7 +181,7 @@ template <typename T> void finish(const Attention a, Task task, Floats* output) 
       store(output[d][lane], (T*)a.output + lanes.places[lane] * a.value_size + d);
 }
 
-template <typename T> void run(const Attention& a, const std::vector<Task>& tasks) {
+template <typename T> void run_tasks(const Attention& a, const std::vector<Task>& tasks) {
   const Index result_size = a.value_size + 2;
   const bool has_parts = std::any_of(tasks.begin(), tasks.end(), [](Task task) { return task.parts > 1; });
   Buffer results((has_parts ? tasks.size() : 0) * result_size * kLanes);
@@ -221,7 +221,7 @@ extern "C" const char* paged_attention(const Attention* given) {
       for (Index query = 0; query < tokens * a.heads / a.kv_heads; query += kLanes)
         for (Index part = 0; part < parts; part++) tasks.push_back({row, kv_head, query, part, parts});
   }
-  (a.item_size == 4 ? run<float> : run<bfloat16>)(a, tasks);
+  (a.item_size == 4 ? run_tasks<float> : run_tasks<bfloat16>)(a, tasks);
   return nullptr;
 }
 
