@@ -43,7 +43,15 @@ MODULE_HOOK_OPTIONS = (
     *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
     "_forward_hooks_always_called",
 )
-MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+# Listed, so that whatever a later torch adds to a module is described.
+MODULE_INTERNALS = frozenset(
+    (
+        *(*MODULE_MEMBERS, *MODULE_HOOKS, *MODULE_HOOK_OPTIONS, "_non_persistent_buffers_set"),
+        *("_backward_pre_hooks", "_backward_hooks", "_is_full_backward_hook"),
+        *("_state_dict_hooks", "_state_dict_pre_hooks"),
+        *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    )
+)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -74,14 +74,8 @@ def test_dynamo_tells_the_frame_and_the_numbers_that_it_wraps():
 
 
 def test_a_modules_internals_are_all_known():
-    """A new kind of hook would be left out of the key."""
-    no_part_of_inference = {
-        *("_backward_hooks", "_backward_pre_hooks", "_is_full_backward_hook"),
-        *("_state_dict_hooks", "_state_dict_pre_hooks", "_non_persistent_buffers_set"),
-        *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-    }
-    described = {*private.MODULE_MEMBERS, *private.MODULE_HOOKS, *private.MODULE_HOOK_OPTIONS}
-    assert described | no_part_of_inference == private.MODULE_INTERNALS
+    """A new kind of hook would be described by its keys, which differ between processes."""
+    assert set(vars(torch.nn.Module())) - {"training"} == private.MODULE_INTERNALS
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from graph_backend.graphs import buckets
 from graph_backend.graphs.effects import autocast_dtype
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.key.snapshot import UNDESCRIBED
 from graph_backend.graphs.loading import LoadedGraphs
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import Call
@@ -28,6 +29,10 @@ Watch = Literal["model", "weights", "nothing"]
 _BY_LAYOUT = (
     "depends on how its arguments lie in memory, so calls with views run eagerly; "
     "pass contiguous clones to use the graphs"
+)
+_UNWATCHED = (
+    "runs eagerly, since it uses a tensor from an object that cannot be watched for changes; "
+    "register that tensor as a buffer to use the graphs"
 )
 
 
@@ -52,6 +57,12 @@ class CheckedGraphs:
         self._autocast_dtype = autocast_dtype(self._device)
         conventions = {size: graph.calling for size, graph in self.graphs.items()}
         self._is_users = watch == "model"  # an engine lays its arguments out as in the examples
+        self._unwatched: set[int] = set()  # batch sizes
+        for size, calling in conventions.items() if self._is_users else ():
+            described = [path for path in calling.weights if not path.startswith(UNDESCRIBED)]
+            if described != calling.weights:
+                self._unwatched.add(size)
+                conventions[size] = calling.model_copy(update={"weights": described})
         self._watch: ModelWatch | Unwatched
         if watch == "nothing" or loaded.snapshot is None:
             self._watch = Unwatched(loaded.spec.model, loaded.tensors, conventions)
@@ -77,6 +88,8 @@ class CheckedGraphs:
     def run(self, route: Route, call: Call) -> Any:
         graph, tensors = route.graph, call.tensors
         calling, weights = graph.calling, self.weights(graph)
+        if self._unwatched and graph.manifest.batch_size in self._unwatched:
+            return self.run_eagerly(call, _UNWATCHED)
         if calling.reads_strides and self._is_users and not all(map(_is_as_traced, tensors)):
             return self.run_eagerly(call, _BY_LAYOUT)
         if graph.written_arguments:

@@ -8,7 +8,7 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.describe import qualified_name
+from graph_backend.graphs.key.classes import qualified_name
 from graph_backend.kernels.library import NAMESPACE
 
 # Their results follow a tensor's place in memory, and not only its values.

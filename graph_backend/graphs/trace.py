@@ -270,6 +270,8 @@ class _WeightsAsInputs(TorchFunctionMode):
                 id(held): path for path, held in reversed(self._snapshot.tensors.items())
             }
         path = self._paths.get(id(tensor))
+        if path is None and self._recorder.has_gaps:
+            path = self._snapshot.adopt(tensor)
         if path is None:
             raise TraceError(
                 f"{model_line(sys._getframe())} uses a tensor that the model does not hold; "

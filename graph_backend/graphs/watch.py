@@ -91,7 +91,7 @@ class ModelWatch:
     def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
         try:
             is_same = all(map(is_, map(getitem, self._containers, self._keys), self._values))
-        except LookupError:
+        except Exception:
             is_same = False
         if not (is_same and list(map(len, self._collections)) == self._lengths):
             self._rebind(self.model)

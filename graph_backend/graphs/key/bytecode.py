@@ -10,6 +10,7 @@ from graph_backend.cache.key import digest
 
 _NESTED = (CodeType, frozenset)  # constants whose repr differs between processes
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
 def code_digest(code: CodeType) -> str:
@@ -17,7 +18,8 @@ def code_digest(code: CodeType) -> str:
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_argcount
     constants = [_constant(each) if type(each) in _NESTED else each for each in code.co_consts]
     text = repr((names, code.co_kwonlyargcount, constants))
-    return digest(code.co_code + code.co_exceptiontable + text.encode(errors="backslashreplace"))
+    handlers = getattr(code, "co_exceptiontable", b"")  # part of the code itself in Python 3.10
+    return digest(code.co_code + handlers + text.encode(errors="backslashreplace"))
 
 
 def _constant(value: CodeType | frozenset[object]) -> tuple[str, object]:
@@ -45,13 +47,11 @@ class Line:
 
 
 def lines(code: CodeType) -> Mapping[int, Line]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps, numbers = _steps(code)
     bindings = _import_bindings(steps)
     found: dict[int, Line] = defaultdict(Line)
-    number = code.co_firstlineno
     open_names: list[list[str]] = []  # the dotted names that an attribute would continue
-    for index, step in enumerate(steps):
-        number = (step.positions and step.positions.lineno) or number
+    for index, (step, number) in enumerate(zip(steps, numbers, strict=True)):
         line = found[number]
         if step.opname in _ATTRIBUTE_LOADS:
             line.words.add(step.argval)
@@ -59,9 +59,11 @@ def lines(code: CodeType) -> Mapping[int, Line]:
                 name.append(step.argval)
             continue
         open_names = []
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        if step.opname in _GLOBAL_LOADS:
             open_names = [[step.argval]]
             line.globals += open_names
+        elif step.opname == "LOAD_SUPER_ATTR":
+            line.words.add(step.argval)
         elif step.opname == "LOAD_CONST":
             constants = step.argval if isinstance(step.argval, tuple) else [step.argval]
             line.words.update(each for each in constants if isinstance(each, str))
@@ -72,7 +74,21 @@ def lines(code: CodeType) -> Mapping[int, Line]:
                 uses = [(module, list(name)) for module, name in bindings.get(variable, ())]
                 line.imported += uses
                 open_names = [name for _, name in uses]
+        elif step.opcode in dis.hasname and step.opname.startswith("LOAD_"):
+            raise NotImplementedError(step.opname)  # a later Python's way to read a name
     return found
+
+
+def _steps(code: CodeType) -> tuple[list[dis.Instruction], list[int]]:
+    """The instructions, and the line of each."""
+    starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
+    steps, numbers = [], []
+    for step in dis.get_instructions(code):
+        number = starts.get(step.offset) or number
+        if step.opname != "EXTENDED_ARG":
+            steps.append(step)
+            numbers.append(number)
+    return steps, numbers
 
 
 def _import_bindings(steps: list[dis.Instruction]) -> dict[str, list[tuple[str, list[str]]]]:

@@ -1,7 +1,7 @@
 """Which calls into Python's library, torch and other native code give what no key holds."""
 
 import re
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
 
 # Their functions depend on their arguments alone. Every other module is taken to read a file, the
 # clock, a random state or the like.
@@ -66,6 +66,7 @@ _PURE = frozenset(
     }
 )
 
+_NOT_NATIVE = (NoneType, FunctionType, classmethod)
 _ASKS_FOR_STATE = re.compile(r"_?(get|is|are|current|initial)_|.*(_count|_enabled)$")
 # The key holds the answer, or each trace gets the same one, or it depends on the arguments alone.
 _KNOWN_ANSWERS = frozenset(
@@ -117,5 +118,8 @@ def _package(function: BuiltinFunctionType) -> str:
     module, owner = function.__module__, function.__self__
     if is_method(function):
         bases = (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
-        module = next((b.__module__ for b in bases if function.__name__ in vars(b)), "")
+        # Not an override in Python, which has reached this method through `super()`.
+        members = ((base, vars(base).get(function.__name__)) for base in bases)
+        native = (base for base, member in members if not isinstance(member, _NOT_NATIVE))
+        module = next((base.__module__ for base in native), "")
     return str(module).partition(".")[0]

@@ -2,13 +2,14 @@
 
 Facts hold no weight values or addresses, so they are equal in another process. Nothing is left out
 in silence: a value becomes a fact, or is deferred until a trace needs it, or is noted as unknown.
+The walk is breadth-first and has a budget, so it ends on any object graph.
 """
 
 import collections
-import sys
+import contextlib
+import reprlib
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
@@ -19,39 +20,23 @@ from graph_backend import _torch_private as private
 from graph_backend import devices
 from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
-from graph_backend.graphs.key import exemptions, native_types, origin
+from graph_backend.graphs.key import classes, exemptions, native_types, origin, places
 from graph_backend.graphs.key.bytecode import code_digest
+from graph_backend.graphs.key.classes import Shared, qualified_name
 from graph_backend.graphs.key.exemptions import Exemption
 from graph_backend.graphs.key.origin import Origin
+from graph_backend.graphs.key.places import Attributes, Held, Slot
 
 PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
-MAX_DEPTH = 100
 MAX_VALUES = 500_000
+MAX_PATH_LENGTH = 2000
 _NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
-_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
 _MODULES_WITH_STATE = ("sys", "os", "builtins")
-
-
-class Slot(NamedTuple):
-    """A place that held `value` when it was described."""
-
-    path: str
-    container: Any
-    key: Any
-    value: Any
-
-
-class Held(NamedTuple):
-    """A container, and its items when it was described."""
-
-    path: str
-    container: Any
-    copy: Any
-
-    @classmethod
-    def of(cls, path: str, container: Any) -> "Held":
-        is_mapping = hasattr(container, "keys")
-        return cls(path, container, dict(container) if is_mapping else list(container))
+# What `functools.wraps` and its like leave on a wrapper.
+_METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
+# A set's items are sorted by this. A full repr of nested containers can be of any length.
+_SORT_KEY = reprlib.Repr()
+_SORT_KEY.maxlevel, _SORT_KEY.maxstring, _SORT_KEY.maxother = 3, 1000, 1000
 
 
 class Deferred(NamedTuple):
@@ -67,54 +52,13 @@ class Deferred(NamedTuple):
     detail: Any = None  # the attribute's name, or whether the cache was empty
 
 
-class Attributes:
-    """An object's `__slots__`, a cell or a class, indexed as a dict is."""
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        if isinstance(self._owner, type):
-            return vars(self._owner)[name]
-        try:
-            return object.__getattribute__(self._owner, name)
-        except (AttributeError, ValueError):  # ValueError is from an empty cell
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, value)
-
-
-class ClassInfo(NamedTuple):
-    name: str
-    exempt: Mapping[str, Exemption]
-    layout: tuple[type, list[Any]] | None
-
-
-@dataclass
-class Shared:
-    """What the descriptions of one model have in common."""
-
-    exemptions: Sequence[Exemption]
-    classes: dict[type, ClassInfo] = field(default_factory=dict)
-    class_names: set[str] = field(default_factory=set)
-    paths: Mapping[int, tuple[str, object]] = field(default_factory=dict)  # the model's own objects
-
-    def class_info(self, kind: type) -> ClassInfo:
-        if kind not in self.classes:
-            name = qualified_name(kind)
-            while name in self.class_names:
-                name += "'"
-            self.class_names.add(name)
-            exempt = exemptions.for_class(kind, self.exemptions)
-            self.classes[kind] = ClassInfo(name, exempt, native_types.layout(kind))
-        return self.classes[kind]
-
-
 class Description:
-    """`slots` and `containers` say where the facts came from, to see cheaply if they still hold."""
+    """`slots` and `containers` say where the facts came from, to see cheaply if they still hold.
 
-    def __init__(self, shared: Shared) -> None:
+    `parent` is the description that has deferred what this one describes.
+    """
+
+    def __init__(self, shared: Shared, parent: "Description | None" = None) -> None:
         self.facts: dict[str, str] = {}
         self.unknown: list[str] = []  # a sentence for each value that cannot be described
         self.deferred: dict[str, Deferred] = {}
@@ -122,21 +66,33 @@ class Description:
         self.slots: list[Slot] = []
         self.containers: list[Held] = []
         self.paths: dict[int, tuple[str, object]] = {}  # each object is held, to keep its id
+        self.size = 0  # in values, of which one with a long path counts as several
         self._shared = shared
         self._classes: set[type] = set()
-        self._depth = 0
+        self._queue: collections.deque[tuple[str, Any]] = collections.deque()
+        self._deferred_paths: dict[object, str] = {}
+        self._deferred_above: list[dict[object, str]] = (
+            [parent._deferred_paths, *parent._deferred_above] if parent else []
+        )
+
+    @contextlib.contextmanager
+    def failing_closed(self, path: str) -> Iterator[None]:
+        """Whatever is raised makes the path unknown."""
+        try:
+            yield
+        except Exception as error:
+            self._failed(path, error)
 
     def add(self, path: str, value: Any) -> None:
+        if not path.isprintable():  # an attribute's name may be any string
+            path = repr(path)[1:-1]
         while path in self.facts:  # a dict's key and an attribute, say, of one name
             path += "'"
         self.facts[path] = ""
-        self._depth += 1
-        try:
-            self.facts[path] = repr(value) if type(value) in PLAIN else self._fact(path, value)
-        except Exception as error:
-            self.facts[path] = self._unknown(path, f"raised {type(error).__name__} when read")
-        finally:
-            self._depth -= 1
+        self.size += 1 + len(path) // 200
+        self._queue.append((path, value))
+        if len(self._queue) == 1:  # otherwise a walk is under way, and will come to it
+            self._walk()
 
     def add_slot(self, path: str, container: Any, key: Any) -> None:
         try:
@@ -155,11 +111,11 @@ class Description:
     def add_members(self, path: str, kind: type) -> None:
         """A class's bases, methods and data."""
         self.add(f"{path}.<bases>", (type(kind), *kind.__bases__))
-        owner, exempt = _owner(kind), self._shared.class_info(kind).exempt
+        owner, exempt = classes.owner_of(kind), self._shared.class_info(kind).exempt
         for name, value in list(vars(kind).items()):
             if name in exempt and exempt[name].even_if_named:
                 continue
-            member, is_method = f"{path}.{name}", _is_method(value)
+            member, is_method = f"{path}.{name}", classes.is_method(value)
             # Python and torch keep counters and caches on classes.
             is_private = name in exempt or name.startswith("__") or owner is Origin.FRAMEWORK
             if is_method or not is_private:
@@ -174,8 +130,21 @@ class Description:
         for name, cell in cells:
             self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents")
 
+    def _walk(self) -> None:
+        while self._queue:
+            path, value = self._queue[0]
+            try:
+                self.facts[path] = repr(value) if type(value) in PLAIN else self._fact(path, value)
+            except Exception as error:
+                self._failed(path, error)
+            self._queue.popleft()
+
     def _fact(self, path: str, value: Any) -> str:
-        if self._depth > MAX_DEPTH or len(self.facts) > MAX_VALUES:
+        if len(path) > MAX_PATH_LENGTH:
+            return self._unknown(path, "lies in a structure that is too deep")
+        # A large table beside the layers must not hide their weights.
+        may_hold_weights = issubclass(type(value), torch.nn.Module | torch.Tensor)
+        if self.size > MAX_VALUES * (2 if may_hold_weights else 1):
             return self._unknown(path, "lies in a structure that is too large")
         if issubclass(type(value), _NAMED):
             return self._named(path, value)
@@ -202,9 +171,9 @@ class Description:
         return str(value)  # an operator, whose kernel runs in the graph as it is then
 
     def _tensor(self, path: str, tensor: torch.Tensor) -> str:
-        self.tensors[path] = tensor
         fact = str(TensorSpec.of(tensor) if tensor.layout == torch.strided else tensor.layout)
         fact += devices.format_note(tensor)
+        self.tensors[path] = tensor
         if attributes := vars(tensor):
             self._attributes(path, attributes, self._shared.class_info(type(tensor)).exempt)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter):
@@ -212,7 +181,7 @@ class Description:
         return f"{fact} as {self._class(type(tensor))}"
 
     def _function(self, path: str, function: FunctionType) -> str:
-        if _is_versioned(function):
+        if classes.is_versioned(function):
             return qualified_name(function)
         if original := private.compiled_original(function):
             self.add(f"{path}.<compiled>", original)
@@ -237,14 +206,14 @@ class Description:
         else:
             text = base.__repr__(value)  # type: ignore[call-arg]
             fact = text if type(value) is base else f"{fact} {text}"
-        if isinstance(value, PurePath) and _owner(type(value)) is Origin.STANDARD:
+        if isinstance(value, PurePath) and classes.owner_of(type(value)) is Origin.STANDARD:
             # It fills its private attributes as it is used.
             return f"{fact} {str(value)!r}"
         if base is native_types.MEMOIZED:
             self._defer("cache", f"{path}.<cache>", value, value.cache_info().currsize == 0)
         self._attributes(path, Attributes(value), info.exempt, [each.__name__ for each in slots])
         if type(value).__dictoffset__ or base is threading.local:
-            attributes = value.__dict__
+            attributes = places.items_of(value.__dict__)
             if isinstance(value, torch.nn.Module):
                 self._torch_module(path, attributes, info.exempt)
             elif exemptions.ALL in info.exempt:
@@ -255,35 +224,36 @@ class Description:
         return fact
 
     def _items(self, path: str, value: Any) -> str:
-        if not isinstance(value, _CONTAINERS):
+        kind, items = type(value), places.items_of(value)
+        if not issubclass(kind, places.CONTAINERS):
             return ""
-        if len(value) > MAX_VALUES:
-            return self._unknown(path, f"holds {len(value)} values")
-        if not isinstance(value, tuple | frozenset):
-            self._hold(path, value)
-        if isinstance(value, dict):
-            return self._dict_items(path, value)
-        if isinstance(value, list | collections.deque):
-            for index in range(len(value)):
-                self.add_slot(f"{path}.{index}", value, index)
+        if self.size + len(items) > MAX_VALUES:
+            return self._unknown(path, f"holds {len(items)} values, which is too many")
+        if not issubclass(kind, tuple | frozenset):
+            self._hold(path, items)
+        if issubclass(kind, dict):
+            return self._dict_items(path, items)
+        if issubclass(kind, list | collections.deque):
+            for index, item in enumerate(list(items)):
+                self.slots.append(Slot(f"{path}.{index}", items, index, item))
+                self.add(f"{path}.{index}", item)
         else:
             # Items that sort by address only cause a miss.
-            ordered = value if isinstance(value, tuple) else sorted(value, key=repr)
+            ordered = items if issubclass(kind, tuple) else sorted(items, key=_SORT_KEY.repr)
             for index, item in enumerate(ordered):
                 self.add(f"{path}.{index}", item)
-        return f" of {len(value)}"
+        return f" of {len(items)}"
 
-    def _dict_items(self, path: str, items: dict[Any, Any]) -> str:
+    def _dict_items(self, path: str, items: Any) -> str:
         names = []
-        for index, (key, value) in enumerate(list(dict.items(items))):
+        for index, key in enumerate(list(items)):
             name = key if type(key) is str and key.isidentifier() else f"<{index}>"
             if name is not key:
                 self.add(f"{path}.<key {index}>", key)
+            value = items[key]
             self.slots.append(Slot(f"{path}.{name}", items, key, value))
             self.add(f"{path}.{name}", value)
             names.append(name)
-        if isinstance(items, collections.OrderedDict):  # it keeps an order of its own
-            names += [repr(key) for key in items if type(key) in PLAIN]
         return f" of {len(items)} {digest(' '.join(names))[:8]}"
 
     def _torch_module(
@@ -316,7 +286,7 @@ class Description:
             exemption = exempt.get(name) or exempt.get(exemptions.ALL)
             if exemption and exemption.even_if_named:
                 continue
-            if exemption or (name in _METADATA and not _is_method(container[name])):
+            if exemption or (name in _METADATA and not classes.is_method(container[name])):
                 self._defer("attribute", f"{path}.{name}", container, name)
             else:
                 self.add_slot(f"{path}.{name}", container, name)
@@ -325,7 +295,7 @@ class Description:
         name = self._shared.class_info(kind).name
         if kind not in self._classes:
             self._classes.add(kind)
-            if _has_members_to_describe(kind):
+            if classes.has_members_to_describe(kind):
                 self._defer("class", f"<{name}>", kind)
         return name.removeprefix("builtins.")
 
@@ -337,54 +307,23 @@ class Description:
         return self._unknown(path, f"is the module {name}")
 
     def _unknown(self, path: str, predicate: str) -> str:
-        self.unknown.append(f"{path} {predicate}")
+        shown = path if len(path) <= 200 else f"{path[:100]}..."
+        self.unknown.append(f"{shown} {predicate}")
         return f"unknown: {predicate}"
 
+    def _failed(self, path: str, error: Exception) -> None:
+        self.facts[path] = self._unknown(path, f"raised {type(error).__name__} when read")
+
     def _defer(self, kind: Any, path: str, owner: Any, detail: Any = None) -> None:
+        if kind != "class":  # a class has one path, wherever it is found
+            # Closures that hold each other would otherwise be deferred anew without end.
+            key = kind, places.identity(owner), detail
+            for above in self._deferred_above:
+                if key in above:
+                    self.facts[f"{path}.<deferred>"] = f"same as {above[key]}"
+                    return
+            self._deferred_paths.setdefault(key, path)
         self.deferred[path] = Deferred(kind, path, owner, detail)
 
     def _hold(self, path: str, container: Any) -> None:
         self.containers.append(Held.of(path, container))
-
-
-# What `functools.wraps` and its like leave on a wrapper.
-_METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
-
-
-def qualified_name(named: type | Callable[..., Any]) -> str:
-    return f"{named.__module__}.{named.__qualname__}"
-
-
-def _owner(kind: type) -> Origin:
-    return origin.of_module(sys.modules.get(kind.__module__))
-
-
-def _has_members_to_describe(kind: type) -> bool:
-    is_immutable = kind.__flags__ & (1 << 8)  # as the types of C code are
-    if is_immutable or _owner(kind) is Origin.STANDARD:
-        # `types.new_class` and `make_dataclass` put their own module's name on a user's class.
-        return not is_immutable and _found_by_name(kind) is not kind
-    return True
-
-
-def _is_method(value: object) -> bool:
-    return isinstance(value, FunctionType | staticmethod | classmethod | property) or (
-        callable(value) and not isinstance(value, type)
-    )
-
-
-def _is_versioned(function: FunctionType) -> bool:
-    """One of Python's or torch's own, and no wrapper that they have made of another's code."""
-    if origin.of_namespace(function.__globals__) not in origin.VERSIONED:
-        return False
-    if not function.__closure__:
-        return True
-    owner = origin.of_module(sys.modules.get(function.__module__))
-    return owner in origin.VERSIONED and _found_by_name(function) is function
-
-
-def _found_by_name(named: Any) -> object:
-    found = sys.modules.get(named.__module__)
-    for name in named.__qualname__.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found

@@ -20,7 +20,8 @@ from graph_backend.devices import npu
 from graph_backend.graphs import buckets
 from graph_backend.graphs.effects import autocast_dtype
 from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.describe import Description, Shared
+from graph_backend.graphs.key.classes import Shared
+from graph_backend.graphs.key.describe import Description
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import GraphSpec
 
@@ -105,7 +106,8 @@ def extra(value: object) -> tuple[dict[str, str], list[str]]:
     description.add("extra_key", value)
     facts, unknown = description.facts, description.unknown
     for path, tensor in description.tensors.items():
-        facts[path] += repr(tensor.tolist())
+        with description.failing_closed(path):
+            facts[path] += repr(tensor.tolist())
     for deferred in description.deferred.values():
         if deferred.kind == "function" and deferred.owner.__closure__:
             unknown.append(f"{deferred.path} is a closure")

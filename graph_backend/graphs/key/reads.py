@@ -7,9 +7,10 @@ cannot be rechecked is noted as unseen, and the graph is then found by tracing a
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from graph_backend import _torch_private as private
 from graph_backend._gc import without_garbage_collection
 from graph_backend.graphs.key import bytecode, calls, origin
-from graph_backend.graphs.key.describe import Deferred, Description, qualified_name
+from graph_backend.graphs.key.describe import MAX_VALUES, Deferred, Description
 from graph_backend.graphs.key.exemptions import STABLE_CACHES
 from graph_backend.graphs.key.origin import Origin
 from graph_backend.graphs.key.snapshot import ModelSnapshot, import_or_none, is_module_namespace
@@ -39,12 +40,14 @@ _SIDE_EFFECTS = (
 # torch works out symbolic sizes with sympy, whose state changes as it is used.
 _TORCHS_HELPERS = ("sympy", "mpmath", "typing_extensions")
 _SEEDING = ("manual_seed", "seed", "set_state")
+_MAX_READS = 50_000
 
 
 class ReadRecorder:
     def __init__(self, snapshot: ModelSnapshot) -> None:
         self.reads: dict[str, None] = {}  # names, in their order
         self.unseen: list[str] = []  # each says what cannot be rechecked
+        self.has_gaps = False  # whether something was left undescribed, which may hold tensors
         self.seeded_at: str | None = None  # where the model set torch's random state
         self.branches: list[Any] = []  # what its Python asked of the batch size
         self._snapshot = snapshot
@@ -56,6 +59,8 @@ class ReadRecorder:
         self._known_code: set[CodeType] = set()
         self._caches: list[tuple[Deferred, Any]] = []  # with `cache_info` before the trace
         self._skipping: FrameType | None = None
+        self._queue: deque[str] = deque()
+        self._size = 0
         self._take(snapshot.root)
         self._note("source:torch.nn.functional")
 
@@ -65,12 +70,12 @@ class ReadRecorder:
         with without_garbage_collection(), _listening(self._on_call, self._on_native_call):
             yield
             if sys.gettrace() != self._on_call:
-                self.unseen.append("a debugger or the model has turned off Python's tracing")
+                self._note_gap("a debugger or the model has turned off Python's tracing")
         self._note_caches()
         reached = {nested for code in self._ran for nested in list(bytecode.with_nested(code))[1:]}
         for code, where in self._ran.items():
             if code not in self._known_code and code not in reached:
-                self.unseen.append(f"{code.co_qualname} at {where} is called indirectly")
+                self.unseen.append(f"{code.co_name} at {where} is called indirectly")
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For torch's own work, which is most of a trace's calls."""
@@ -83,8 +88,13 @@ class ReadRecorder:
                 deferred.owner.cache_clear()
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        if self._skipping:
+        try:
+            return None if self._skipping else self._note_call(frame)
+        except Exception as error:
+            self._note_failure(frame, error)
             return None
+
+    def _note_call(self, frame: FrameType) -> Any:
         code, owner = frame.f_code, origin.of_namespace(frame.f_globals)
         module = str(frame.f_globals.get("__name__"))
         if _is_no_part_of_the_model(frame, module):
@@ -114,7 +124,7 @@ class ReadRecorder:
             self.branches.append(condition)
         elif code in _UNSEEN_CODE:
             self._note_unseen(frame, _UNSEEN_CODE[code])
-        elif owner is Origin.FRAMEWORK and calls.asks_torch_for_state(code.co_qualname):
+        elif owner is Origin.FRAMEWORK and calls.asks_torch_for_state(_function_name(frame)):
             self._note_unseen(frame.f_back, f"calls {code.co_name}")
 
     def _on_skipped(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -125,12 +135,20 @@ class ReadRecorder:
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         waiting = self._lines[id(frame.f_globals), frame.f_code]
         if event == "line" and (line := waiting.pop(frame.f_lineno, None)):
-            self._note_line(line, frame.f_globals)
+            try:
+                self._note_line(line, frame.f_globals)
+            except Exception as error:
+                self._note_failure(frame, error)
         return self._on_line
 
     def _on_native_call(self, frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call" or self._skipping:
-            return
+        if event == "c_call" and not self._skipping:
+            try:
+                self._note_native_call(frame, function)
+            except Exception as error:
+                self._note_failure(frame, error)
+
+    def _note_native_call(self, frame: FrameType, function: Any) -> None:
         if function.__name__ in _SEEDING and type(function.__self__) is torch.Generator:
             self.seeded_at = self.seeded_at or model_line(frame)
         is_torchs = origin.of_namespace(frame.f_globals) is Origin.FRAMEWORK
@@ -157,15 +175,34 @@ class ReadRecorder:
             self._note_waiting(word)
 
     def _note(self, name: str) -> None:
-        if name not in self.reads:
-            with private.without_function_modes():
-                reading = self._snapshot.reading(name)
-            self.reads[name] = None
-            if reading.description:
-                self._take(reading.description)
+        if name in self.reads:
+            return
+        self._queue.append(name)
+        if len(self._queue) > 1:
+            return  # the loop below is under way, and will come to it
+        try:
+            while self._queue:
+                self._read(self._queue[0])
+                self._queue.popleft()
+        finally:
+            self._queue.clear()
+
+    def _read(self, name: str) -> None:
+        if name in self.reads:
+            return
+        if len(self.reads) >= _MAX_READS or self._size > 2 * MAX_VALUES:
+            self._note_gap("its forward pass reads too many values")
+            return
+        with private.without_function_modes():
+            description = self._snapshot.reading(name).description
+        self.reads[name] = None
+        if description:
+            self._size += description.size
+            self._take(description)
 
     def _take(self, description: Description) -> None:
-        self.unseen += [unknown.removeprefix("global:") for unknown in description.unknown]
+        for unknown in description.unknown:
+            self._note_gap(unknown.removeprefix("global:"))
         for deferred in description.deferred.values():
             if deferred.kind == "class":
                 self._note(f"value:{deferred.path}")
@@ -192,7 +229,17 @@ class ReadRecorder:
                 continue
             self._note(f"value:{deferred.path}")
             if not deferred.detail:
-                self.unseen.append(f"{qualified_name(cached)} has results in a functools cache")
+                name = getattr(cached, "__qualname__", deferred.path)
+                self.unseen.append(f"{name} has results in a functools cache")
+
+    def _note_gap(self, sentence: str) -> None:
+        self.unseen.append(sentence)
+        self.has_gaps = True
+
+    def _note_failure(self, frame: FrameType, error: Exception) -> None:
+        """Raised from a trace function, it would pass for the model's own error."""
+        where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self._note_gap(f"what {where} reads raised {type(error).__name__} when described")
 
     def _note_unseen(self, frame: FrameType | None, predicate: str) -> None:
         if caller := _model_caller(frame):
@@ -229,9 +276,17 @@ def _listening(to_python: Any, to_native: Any) -> Iterator[None]:
 def _is_no_part_of_the_model(frame: FrameType, module: str) -> bool:
     if module in _SIDE_EFFECTS:
         return True
-    if frame.f_code.co_qualname == "__getattr__" and frame.f_code.co_argcount == 1:
+    if frame.f_code.co_argcount == 1 and _function_name(frame) == "__getattr__":
         return True  # a module's: what it returns is read as a global
     return module.partition(".")[0] in _TORCHS_HELPERS and not _model_caller(frame.f_back)
+
+
+def _function_name(frame: FrameType) -> str:
+    """With a dot before it, unless it is a function of the module. Python 3.10 has no more."""
+    code = frame.f_code
+    is_method = code.co_argcount and code.co_varnames[0] in ("self", "cls")
+    is_inner = is_method or code.co_flags & inspect.CO_NESTED or code.co_name not in frame.f_globals
+    return f".{code.co_name}" if is_inner else code.co_name
 
 
 def _model_caller(frame: FrameType | None) -> FrameType | None:

@@ -6,7 +6,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -17,15 +17,16 @@ from graph_backend import _torch_private as private
 from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.graphs.key import bytecode, origin
-from graph_backend.graphs.key.describe import PLAIN, Deferred, Description, Held, Shared, Slot
+from graph_backend.graphs.key.classes import Shared
+from graph_backend.graphs.key.describe import PLAIN, Deferred, Description
 from graph_backend.graphs.key.exemptions import EXEMPTIONS, Exemption
 from graph_backend.graphs.key.origin import Origin
+from graph_backend.graphs.key.places import Held, Slot, identity, restore
 
 # Other values are stored as digests, since they may be secrets.
 _HARMLESS = re.compile(r"[-+.\d]{1,6}|true|false|on|off|yes|no|", re.IGNORECASE)
-
-
-_GONE = object()
+# How the path of a tensor starts that a trace has found, and no description.
+UNDESCRIBED = "<undescribed>"
 
 
 class Reading(NamedTuple):
@@ -44,37 +45,40 @@ class ModelSnapshot:
         self._shared = Shared((*EXEMPTIONS, *exemptions))
         self.root = Description(self._shared)
         self.root.add("model", model)
-        for index, hooks in enumerate(private.global_module_hooks()):
-            self.root.add_hooks(f"global_hooks.{index}", hooks)
-        self.root.add("torch.classes", (torch.Tensor, torch.nn.Module))
-        for path, replacement in _replaced_torch_functions():
-            self.root.add(path, replacement)
+        with self.root.failing_closed("torch"):
+            for index, hooks in enumerate(private.global_module_hooks()):
+                self.root.add_hooks(f"global_hooks.{index}", hooks)
+            self.root.add("torch.classes", (torch.Tensor, torch.nn.Module))
+            for path, replacement in _replaced_torch_functions():
+                self.root.add(path, replacement)
         self._shared.paths = self.root.paths
         self.facts = self.root.facts
-        self.tensors = dict(self.root.tensors)
-        self._deferred = dict(self.root.deferred)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._deferred: dict[str, tuple[Deferred, Description]] = {}
         self._readings: dict[str, Reading] = {}
+        self._take(self.root)
 
     def reading(self, name: str) -> Reading:
         """As it was when first asked for, which is before a forward pass can change it."""
         if name in self._readings:
             return self._readings[name]
-        kind, _, what = name.partition(":")
-        if kind == "source":
-            reading = Reading(_source(what))
-        elif kind == "env":
-            reading = Reading(variable(what))
-        elif kind == "global":
-            reading = self._global(name, *what.split(":"))
-        elif kind == "value" and what in self._deferred:
-            reading = self._deferred_value(self._deferred[what])
-        else:
+        failed, reading = Description(self._shared), None
+        with failed.failing_closed(name):
+            reading = self._read(name)
+        if failed.unknown:
+            reading = _summarized(failed, is_watched=False)
+        if reading is None:
             return Reading(ABSENT)  # not kept: a later read may lead to it
         if reading.description:
-            self.tensors |= reading.description.tensors
-            self._deferred |= reading.description.deferred
+            self._take(reading.description)
         self._readings[name] = reading
         return reading
+
+    def adopt(self, tensor: torch.Tensor) -> str:
+        """A path for a tensor that lies in something unknown. Only a trace can find it again."""
+        path = f"{UNDESCRIBED}.{sum(path.startswith(UNDESCRIBED) for path in self.tensors)}"
+        self.tensors[path] = tensor
+        return path
 
     def differences(self, reads: Mapping[str, str]) -> dict[str, str]:
         """The present value of each recorded read that has changed."""
@@ -103,13 +107,29 @@ class ModelSnapshot:
             # A trace adds descriptions, and the last may be of what it has changed already.
             for description in reversed(self.descriptions()):
                 state = before.get(description, (description.slots, description.containers))
-                slots |= {(id(slot.container), slot.key): slot for slot in state[0]}
-                containers |= {id(held.container): held for held in state[1]}
-            written |= _restore(slots.values(), containers.values())
+                slots |= {(identity(slot.container), slot.key): slot for slot in state[0]}
+                containers |= {identity(held.container): held for held in state[1]}
+            written |= restore(slots.values(), containers.values())
 
     def again(self) -> "ModelSnapshot":
         """Of the model as it is by now."""
         return ModelSnapshot(self.model, self.exemptions)
+
+    def _take(self, description: Description) -> None:
+        self.tensors |= description.tensors
+        self._deferred |= {path: (each, description) for path, each in description.deferred.items()}
+
+    def _read(self, name: str) -> Reading | None:
+        kind, _, what = name.partition(":")
+        if kind == "source":
+            return Reading(_source(what))
+        if kind == "env":
+            return Reading(variable(what))
+        if kind == "global":
+            return self._global(name, *what.rsplit(":", 1))
+        if kind == "value" and what in self._deferred:
+            return self._deferred_value(*self._deferred[what])
+        return None
 
     def _global(self, path: str, module: str, dotted: str) -> Reading:
         description = Description(self._shared)
@@ -125,9 +145,10 @@ class ModelSnapshot:
         is_watched = owner is Origin.USER or (owner is Origin.INSTALLED and is_constant)
         return _summarized(description, is_watched)
 
-    def _deferred_value(self, deferred: Deferred) -> Reading:
+    def _deferred_value(self, deferred: Deferred, parent: Description) -> Reading:
         kind, path, owner, detail = deferred
-        description = Description(self._shared)
+        # Many descriptions defer the same class, and which comes first must not matter.
+        description = Description(self._shared, None if kind == "class" else parent)
         if kind == "cache":
             return Reading("empty" if detail else "filled")
         if kind == "class":
@@ -232,32 +253,4 @@ def variable(name: str) -> str:
 
 
 def _state(description: Description) -> tuple[list[Slot], list[Held]]:
-    slots = [Slot(*slot[:3], _held(slot)) for slot in description.slots]
-    return slots, [Held.of(path, container) for path, container, _ in description.containers]
-
-
-def _restore(slots: Iterable[Slot], containers: Iterable[Held]) -> set[str]:
-    """Returns the paths that had changed."""
-    changed = [slot for slot in slots if _held(slot) is not slot.value]
-    written = {slot.path for slot in changed}
-    for path, container, copy in containers:
-        if len(container) == len(copy):
-            continue
-        if isinstance(copy, dict):
-            written.update(f"{path}.{key}" for key in container.keys() ^ copy.keys())
-        else:
-            written.add(path)
-        container.clear()
-        refill = container.update if isinstance(container, dict | set) else container.extend
-        refill(copy)
-    for slot in changed:
-        if slot.value is not _GONE:
-            slot.container[slot.key] = slot.value
-    return written
-
-
-def _held(slot: Slot) -> object:
-    try:
-        return slot.container[slot.key]
-    except LookupError:
-        return _GONE
+    return [*map(Slot.now, description.slots)], [*map(Held.now, description.containers)]
