@@ -3,7 +3,8 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: setup demo lint test test-core test-ascend test-vllm test-vllm-ascend \
-	test-vllm-ascend-all test-npu test-torch-2.10 test-aarch64 families benchmark
+	test-vllm-ascend-all test-npu test-environments test-environments-all test-core-oldest \
+	test-core-newest test-aarch64 families benchmark
 
 setup: .venv/.ready
 
@@ -67,12 +68,19 @@ families: setup
 test-npu:
 	$(PYTHON) -m pytest -q -m npu tests/test_npu.py
 
-# The pair that stable vllm-ascend uses. Not in CI: this torch brings gigabytes of CUDA on x86.
-test-torch-2.10:
-	$(PYTHON) -m venv .venv-2.10
-	.venv-2.10/bin/pip install --quiet --editable '.[test]' torch==2.10.0 transformers==5.5.4
-	.venv-2.10/bin/pytest -q -n 2
-	tests/ascend/run .venv-2.10/bin/pytest -q -n 2 tests/ascend
+# The main job from an installed wheel, beside the oldest and the newest releases. Needs micromamba.
+test-environments: test-environment-oldest test-environment-newest
+
+test-environment-%:
+	PYTHON=$(PYTHON) tests/environments/create $*
+	.venv-$*/bin/pytest -q --confcutdir tests/environments tests/environments
+
+# Also the core suite in both, and the newest torch of all, which brings gigabytes of CUDA on x86.
+test-environments-all: test-core-oldest test-core-newest test-environment-newest-torch
+
+test-core-oldest test-core-newest: test-core-%: test-environment-%
+	.venv-$*/bin/python -m pip install --quiet "$$(echo .venv-$*/dist/*.whl)[test]"
+	.venv-$*/bin/pytest -q -n 2
 
 # The CPU kernels, built for Kunpeng and emulated. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64:

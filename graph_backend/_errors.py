@@ -13,6 +13,10 @@ class SettingError(GraphError, ValueError):
     """An option, a variable or a configuration file has a value that cannot be used."""
 
 
+class VersionError(GraphError):
+    """A library that is installed is too old, or has lost something that is used."""
+
+
 class InputError(GraphError, ValueError):
     """A prompt or a graph's arguments do not fit what was set up."""
 

@@ -7,10 +7,12 @@ from importlib import metadata
 from pathlib import Path
 
 from graph_backend._log import warn_once
-from graph_backend.settings import from_variable
 
-# The releases that the test suites have been run with.
-TESTED = {"torch": ("2.10", "2.13"), "torch-npu": ("2.10", "2.13"), "vllm": ("0.35",)}
+# The first and the last release that the test suites have been run with.
+OLDEST = {"torch": "2.10", "transformers": "5.5.4", "torch-npu": "2.10"}
+NEWEST = {"torch": "2.16", "transformers": "5.27", "torch-npu": "2.13"}
+# The plugin patches private names of vLLM and vllm-ascend, which change in each release.
+VLLM = "0.35"
 # The CANN release that the vendor names for each torch-npu.
 CANN_FOR = {
     "2.5.1": "8.1.RC1",
@@ -33,16 +35,26 @@ def installed(distribution: str) -> str | None:
         return None
 
 
-def series(version: str) -> str:
-    return ".".join(version.split(".")[:2])
+def release(version: str) -> tuple[int, ...]:
+    """Its leading numbers, so that a vendor's build or a candidate counts as the release."""
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, numbers[0].split("."))) if numbers else ()
+
+
+def too_old(distribution: str, version: str) -> str | None:
+    oldest = OLDEST[distribution]
+    if release(version) >= release(oldest):
+        return None
+    return f"{distribution} {oldest} or later is needed, and {version} is installed"
 
 
 def untested(distribution: str, version: str) -> str | None:
-    if series(version) in TESTED[distribution]:
+    oldest, newest = OLDEST[distribution], NEWEST[distribution]
+    if not too_old(distribution, version) and release(version)[:2] <= release(newest):
         return None
     return (
         f"ascend-graph has not been run with {distribution} {version}; "
-        f"it has with {' and '.join(TESTED[distribution])}"
+        f"it has with {oldest} to {newest}"
     )
 
 
@@ -52,6 +64,8 @@ def warn_if_untested(distribution: str, version: str) -> None:
 
 
 def cann_on_disk() -> str | None:
+    from graph_backend.settings import from_variable  # the vLLM plugin must not import pydantic
+
     home = from_variable("cann_home")
     install = f"{platform.machine()}-linux/ascend_toolkit_install.info"
     return _version_in(home / install) or _version_in(home / "compiler/version.info")

@@ -3,33 +3,31 @@
 Dynamo traces before it calls a backend, so this route skips compiling but not tracing or guards.
 """
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import fx
-
-from graph_backend import _torch_private as private
+from graph_backend import _requirements
 from graph_backend._counters import count
-from graph_backend._errors import InputError, TraceError
 from graph_backend._log import warn_once
-from graph_backend._torch_private import pytree
-from graph_backend.cache.store import GraphStore
-from graph_backend.graphs import dynamo
-from graph_backend.graphs.pipeline import load_or_build
-from graph_backend.graphs.shapes import Shapes, Sizes, TensorShape
-from graph_backend.graphs.spec import Call, Dynamic, GraphSpec
-from graph_backend.settings import Settings, load
+from graph_backend.settings import load
 from graph_backend.settings import parsing as parse
 
+if TYPE_CHECKING:
+    from torch import fx
+
+# At the import, so that `torch.compile` itself says what is needed, before Dynamo has traced.
+_requirements.require_torch()
+with _requirements.naming_the_tested_version():
+    from graph_backend import _torch_private as private
+    from graph_backend.graphs import dynamo
+    from graph_backend.graphs.dynamo_graphs import ByNumbers
+
 _OPTIONS = ("cache_dir", "compiler", "max_graphs")
-_Run = Callable[[Sequence[Any], Sizes], Any]
 
 
+@_requirements.naming_the_tested_version()
 def ascend_graph(
-    module: fx.GraphModule,
+    module: "fx.GraphModule",
     example_inputs: Sequence[Any],
     *,
     options: Mapping[str, Any] | None = None,
@@ -42,7 +40,7 @@ def ascend_graph(
         warn_once(f"torch.compile's mode {mode!r} has no effect on the ascend_graph backend")
     label = private.dynamo_frame_name()
     if not dynamo.needs_autograd(module):
-        return _ByNumbers(module, label, settings)
+        return ByNumbers(module, label, settings)
     warn_once(
         f"autograd is on, so ascend_graph runs {label} eagerly and skips the cache; "
         "call it under torch.no_grad() or torch.inference_mode() to get cached graphs"
@@ -53,126 +51,3 @@ def ascend_graph(
         return module.forward(*inputs)
 
     return eager
-
-
-class _ByNumbers:
-    """A float is a constant of its graphs, until it has had `max_graphs` values."""
-
-    def __init__(self, module: fx.GraphModule, label: str, settings: Settings) -> None:
-        self._module, self._label, self._settings = module, label, settings
-        self._shapes = dynamo.shapes_of(module)
-        self._numbers = dynamo.wrapped_numbers(module)
-        self._others = [
-            index
-            for index, node in enumerate(module.graph.find_nodes(op="placeholder"))
-            if self._shapes.leaves[index] is None
-            and not isinstance(node.meta.get("example_value"), torch.SymInt)
-        ]
-        self._graphs: dict[tuple[tuple[int, str], ...], _BySizes] = {}
-        self._lock = threading.Lock()
-
-    def __call__(self, *given: Any) -> Any:
-        inputs, numbers = list(given), self._numbers
-        for index in numbers:
-            inputs[index] = inputs[index].item()
-        constants = tuple((index, repr(inputs[index])) for index in (*numbers, *self._others))
-        if graphs := self._graphs.get(constants):
-            return graphs(inputs)
-        with self._lock:
-            if numbers is self._numbers:
-                self._add(constants)
-        return self(*given)
-
-    def _add(self, constants: tuple[tuple[int, str], ...]) -> None:
-        if len(self._graphs) >= self._settings.max_graphs:
-            unchanged = {index for index, _ in set(constants).intersection(*self._graphs)}
-            if not unchanged.issuperset(self._numbers):
-                self._numbers = [index for index in self._numbers if index in unchanged]
-                self._graphs = {}
-                return
-        leaves = [None if at in self._numbers else s for at, s in enumerate(self._shapes.leaves)]
-        module = dynamo.with_plain_numbers(self._module, self._numbers)
-        shapes = Shapes(self._shapes.symbols, leaves)
-        self._graphs.setdefault(constants, _BySizes(module, self._label, shapes, self._settings))
-
-
-class _BySizes:
-    """Where only the batch size is open, a graph for each up to a limit. Otherwise dynamic ones."""
-
-    def __init__(
-        self, module: fx.GraphModule, label: str, shapes: Shapes, settings: Settings
-    ) -> None:
-        self._label, self._shapes, self._settings = label, shapes, settings
-        self._function = dynamo.as_function(module)
-        self._portable = dynamo.as_function(dynamo.on_current_device(module))
-        self._grad_switches = [
-            node.args[0] for node in module.graph.nodes if node.target is private.set_grad_enabled
-        ]
-        self._max_fixed = settings.max_graphs if _has_only_a_batch_size(shapes) else 0
-        self._fixed: dict[Sizes, _Run] = {}
-        self._dynamic: list[tuple[Callable[..., bool], _Run]] = []
-        self._lock = threading.Lock()
-
-    def __call__(self, inputs: Sequence[Any]) -> Any:
-        sizes = self._shapes.sizes_of(inputs)
-        if run := self._find(sizes):
-            return run(inputs, sizes)
-        try:
-            with self._lock:
-                run = self._find(sizes) or self._add(Call(inputs), sizes)
-        except (TraceError, InputError) as error:
-            why = str(error)
-        else:
-            return run(inputs, sizes)
-        result = self._run_eagerly(inputs, sizes)  # if this raises too, the inputs were at fault
-        warn_once(f"part of {self._label} runs eagerly and skips the cache: {why}")
-        self._dynamic.append((lambda *any_sizes: True, self._run_eagerly))
-        return result
-
-    def _find(self, sizes: Sizes) -> _Run | None:
-        holding = (run for holds_for, run in self._dynamic if holds_for(*sizes))
-        return self._fixed.get(sizes) or next(holding, None)
-
-    def _add(self, call: Call, sizes: Sizes) -> _Run:
-        call.require_plain()
-        spec = GraphSpec(self._portable, self._label, is_generated=True)
-        if len(self._fixed) < self._max_fixed:
-            spec = replace(spec, batch_sizes=[_batch_size(call)], example=lambda size: call)
-        else:
-            spec = replace(spec, dynamic=Dynamic(self._shapes, sizes, lambda at: call))
-        loaded = load_or_build(spec, self._settings, GraphStore.of(self._settings))
-        [graph] = loaded.graphs.values()
-        tree = loaded.output_trees[graph.calling.output_form]
-        weights = [loaded.tensors[path] for path in graph.calling.weights]
-        switches, is_dynamic = self._grad_switches, spec.dynamic is not None
-
-        def run(inputs: Sequence[Any], sizes: Sizes) -> Any:
-            tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
-            outputs = graph.run(weights, tensors, sizes if is_dynamic else ())
-            if switches:
-                private.set_grad_enabled(switches[-1])
-            return pytree.tree_unflatten(outputs, tree)
-
-        if is_dynamic:
-            self._dynamic.append((graph.holds_for, run))
-        else:
-            self._fixed[sizes] = run
-        return run
-
-    def _run_eagerly(self, inputs: Sequence[Any], sizes: Sizes) -> Any:
-        count("eager_calls")
-        return self._function(*inputs)
-
-
-def _has_only_a_batch_size(shapes: Shapes) -> bool:
-    """Or no open size at all."""
-    tensors = [leaf.sizes for leaf in shapes.leaves if isinstance(leaf, TensorShape)]
-    first = {size for sizes in tensors for size in sizes[:1] if isinstance(size, str)}
-    rest = {size for sizes in tensors for size in sizes[1:] if isinstance(size, str)}
-    return len(shapes.symbols) <= 1 and first.issuperset(shapes.symbols) and not rest
-
-
-def _batch_size(call: Call) -> int:
-    """For listings only: the first dimension of the first input that is no parameter."""
-    data = (t for t in call.tensors if t.ndim and not isinstance(t, torch.nn.Parameter))
-    return next((tensor.shape[0] for tensor in data), 1) or 1

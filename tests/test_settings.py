@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.processes import cli
 
-from graph_backend import GraphError, _versions
+from graph_backend import GraphError
 from graph_backend.settings import load, parse_options
 from graph_backend.settings.additional_config import split
 
@@ -106,11 +106,6 @@ def test_the_reason_of_a_miss_is_logged_on_request(asked, monkeypatch, caplog):
     for version in ("1", "2"):
         graph_backend.capture(torch.sin, torch.ones, [2], compiler="fx", extra_key=version)
     assert ("extra_key '1' -> '2'" in caplog.text) == (asked == "1")
-
-
-def test_a_version_that_has_not_been_run_is_named():
-    assert _versions.untested("torch", torch.__version__) is None
-    assert "not been run with torch 2.11.0" in _versions.untested("torch", "2.11.0")
 
 
 def test_batch_sizes_as_a_key_are_as_the_flag(caplog):

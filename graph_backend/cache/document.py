@@ -7,9 +7,10 @@ The version is read first, so a later release may change everything else.
 
 import json
 import re
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from typing_extensions import Self
 
 from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend.cache.key import DIGEST_PATTERN, digest

@@ -7,9 +7,6 @@ import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import filelock
 
 from graph_backend._log import logger
 from graph_backend.cache.layout import Layout
@@ -28,47 +25,40 @@ def exclusive(
     layout: Layout, path: Path, patience: float, waiting: str = "", *, quiet: bool = False
 ) -> Iterator[None]:
     """Hold a lock if it can be had within `patience` seconds, and go on without it otherwise."""
-    # A soft lock would outlive a killed holder, and block every later start.
-    lock: Any = filelock.FileLock(path, fallback_to_soft=False)
-    try:
-        layout.make_folder(path.parent)
-        if path.exists() and not os.access(path, os.W_OK):
-            lock = _AnotherUsersLock(path)
+    with contextlib.ExitStack() as stack:
         try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            if waiting:
-                logger.info("%s", waiting)
-            lock.acquire(timeout=patience)
-    except filelock.Timeout:
-        if not quiet:
-            logger.warning("%s has been held for %d s; going on without it", path, patience)
-    except (OSError, NotImplementedError) as error:
-        logger.debug("going on without the lock %s: %s", path, error)
-    try:
+            layout.make_folder(path.parent)
+            # NFS wants the file open for writing. Elsewhere another user's, read-only, will do.
+            is_ours = not path.exists() or os.access(path, os.W_OK)
+            flags = os.O_RDWR | os.O_CREAT if is_ours else os.O_RDONLY
+            descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o666)
+            stack.callback(_release, descriptor)
+            if not _acquire(descriptor, 0):
+                if waiting:
+                    logger.info("%s", waiting)
+                if not (_acquire(descriptor, patience) or quiet):
+                    logger.warning("%s has been held for %d s; going on without it", path, patience)
+        except OSError as error:
+            logger.debug("going on without the lock %s: %s", path, error)
         yield
-    finally:
-        with contextlib.suppress(OSError):
-            lock.release()
 
 
-class _AnotherUsersLock:
-    """filelock opens its file for writing, which `flock` does not need."""
+def _acquire(descriptor: int, patience: float) -> bool:
+    """Not with filelock, which may fall back on a lock that outlives a killed holder."""
+    deadline = time.monotonic() + patience
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.05)
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
 
-    def acquire(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if time.monotonic() >= deadline:
-                raise filelock.Timeout(self._file.name)
-            time.sleep(0.05)
-
-    def release(self) -> None:
-        self._file.close()
+def _release(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child has the file open too
+    os.close(descriptor)
 
 
 def mark_in_use(path: Path, user: object) -> None:

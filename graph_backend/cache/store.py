@@ -4,7 +4,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from graph_backend._counters import count
 from graph_backend._errors import CacheError, DamagedError, NewerFormatError

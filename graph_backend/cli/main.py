@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import graph_backend
+from graph_backend import _requirements
 from graph_backend._errors import GraphError, SettingError, is_out_of_resources, summary
 from graph_backend.cli import doctor, generating, inspecting, output, pruning, serving, shipping
 
@@ -49,7 +50,8 @@ def _root(
 def main() -> None:
     output.show_logs()
     try:
-        app(prog_name="graph-cache")
+        with _requirements.naming_the_tested_version():
+            app(prog_name="graph-cache")
     except (GraphError, OSError) as error:
         output.tell(f"error: {error}")
         sys.exit(2 if isinstance(error, SettingError) else 1)

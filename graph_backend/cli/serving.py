@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich import progress
 
-from graph_backend import _versions
-from graph_backend._errors import GraphError, ModelError, SettingError, summary
+from graph_backend import _requirements
+from graph_backend._errors import ModelError, SettingError
 from graph_backend._gc import without_garbage_collection
 from graph_backend.cache.explain import batch_sizes_text, candidates
 from graph_backend.cache.layout import Layout
@@ -104,7 +104,7 @@ def _start(
         from graph_backend.vllm_plugin import warming
 
         values = parse_options(given)
-        import_torch()
+        _requirements.import_torch()
         return warming.start(values, vllm_arguments or (), look_only=look_only)
     if vllm_arguments:
         raise SettingError(f"{vllm_arguments[0]!r} is no option of ours; it needs --engine vllm")
@@ -122,20 +122,11 @@ def _start(
     return report_of(engine) | {"misses": []}
 
 
-def import_torch() -> None:
-    try:
-        import torch  # noqa: F401
-    except Exception as error:
-        fix = _versions.NO_CANN_FIX if _versions.installed("torch-npu") else "reinstall it"
-        cause = summary(error.__cause__ or error)
-        raise GraphError(f"torch cannot be imported ({cause}); {fix}") from error
-
-
 def open_engine(settings: Settings, *, direct: bool = True, writable: bool = True) -> "Engine":
     try:
         memory = HostMemory.expected_for(settings) if direct else None
         with without_garbage_collection():  # it would take a tenth of torch's import
-            import_torch()
+            _requirements.require_torch()
             from graph_backend.runner.engine import Engine
         return Engine(
             settings, direct=direct, memory=memory, writable=writable, before_import=_hide_progress

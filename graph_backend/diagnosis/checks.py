@@ -13,7 +13,7 @@ from graph_backend import _versions
 from graph_backend.cache import inventory
 from graph_backend.cache.layout import Layout
 from graph_backend.diagnosis.finding import Finding, ask
-from graph_backend.vllm_plugin import allowlist
+from graph_backend.vllm_plugin import allowlist, switch
 
 _LOW_DISK = 2**30
 _GE_PACKAGES = ("protobuf", "attrs", "decorator", "scipy")
@@ -56,8 +56,7 @@ def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
         yield from _ascend(facts, str(torch), torch_npu)
     else:
         yield Finding("torch-npu", "ok", "not installed, so graphs are built for the CPU")
-    if vllm := _versions.installed("vllm"):
-        yield _version("vllm", vllm)
+    yield from _parts(facts, str(torch))
     if problem := allowlist.problem():
         yield Finding("VLLM_PLUGINS", "broken", *problem)
     if "cxx_error" in facts:
@@ -96,9 +95,35 @@ def cache(layout: Layout) -> Iterator[Finding]:
         yield Finding("cache space", "warning", detail, "run `graph-cache prune --max-size`")
 
 
+def _parts(facts: Mapping[str, Any], torch: str) -> Iterator[Finding]:
+    """Which parts of the product work. An older image is sound as it is, and gets a warning."""
+    yield Finding("cache commands", "ok", "work with any torch, or none")
+    error = facts.get("graphs_error")
+    if "error" in facts:
+        error = "torch cannot be imported; fix that first"
+    is_old = "error" not in facts and bool(_versions.too_old("torch", torch))
+    yield _part("torch.compile and capture", error, f"work with torch {torch}", is_old)
+    transformers = str(_versions.installed("transformers"))
+    if not error:
+        error = facts.get("runner_error")
+        is_old = transformers != "None" and bool(_versions.too_old("transformers", transformers))
+    yield _part("runner", error, f"works with transformers {transformers}", is_old)
+    if vllm := _versions.installed("vllm"):
+        reason = switch.why_not_served(vllm)
+        yield _part("vllm", reason, f"graph mode works with {vllm}", is_old=True)
+
+
+def _part(name: str, error: str | None, working: str, is_old: bool) -> Finding:
+    if error is None:
+        return Finding(name, "ok", working)
+    detail, _, fix = error.rpartition("; ")
+    return Finding(name, "warning" if is_old else "broken", detail, fix)
+
+
 def _version(distribution: str, version: str) -> Finding:
-    if message := _versions.untested(distribution, version):
-        newest = _versions.TESTED[distribution][-1]
+    message = _versions.untested(distribution, version)
+    if message and not _versions.too_old(distribution, version):  # the parts say what is too old
+        newest = _versions.NEWEST[distribution]
         return Finding(distribution, "warning", message, f"install {distribution} {newest}")
     return Finding(distribution, "ok", version)
 

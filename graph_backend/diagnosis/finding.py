@@ -9,6 +9,11 @@ from typing import Any, Literal
 
 PATIENCE = 1800
 _LOG_LINES = 200
+# As `-P -m`, which Python 3.10 lacks: a file in the working folder must not pass for a module.
+_RUN = (
+    "import sys; sys.path = [folder for folder in sys.path if folder]; import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ def answer(value: dict[str, Any]) -> None:
 
 def ask(program: str, *arguments: str) -> dict[str, Any]:
     """The JSON that one of this package's programs prints last, or else its `error` and `log`."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.{program}", *arguments]
+    command = [sys.executable, "-c", _RUN, f"{__package__}.{program}", *arguments]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=PATIENCE, check=False

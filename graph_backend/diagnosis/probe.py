@@ -1,21 +1,44 @@
 """A program that prints what only torch can tell."""
 
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from graph_backend import _versions
-from graph_backend._errors import GraphError
-from graph_backend.compilers.cpu import toolchain
-from graph_backend.devices import npu
+from graph_backend import _requirements, _versions
+from graph_backend._errors import GraphError, summary
 from graph_backend.diagnosis.finding import answer
-from graph_backend.kernels.library import KERNELS, absence
 from graph_backend.settings import from_variable
 
 
 def facts() -> dict[str, Any]:
+    found: dict[str, Any] = {"torch": str(torch.__version__)}
+    if error := _import_error("graphs.build", _requirements.require_torch):
+        return found | {"graphs_error": error}
+    if error := _import_error("runner.full_start", _requirements.require_transformers):
+        found["runner_error"] = error
+    return found | _compilers_and_devices()
+
+
+def _import_error(module: str, require: Callable[[], None]) -> str | None:
+    try:
+        require()
+        with _requirements.naming_the_tested_version():
+            importlib.import_module(f"graph_backend.{module}")
+    except GraphError as error:
+        return str(error)
+    except Exception as error:
+        return f"a library cannot be imported ({summary(error)}); see what `pip check` says"
+    return None
+
+
+def _compilers_and_devices() -> dict[str, Any]:
+    from graph_backend.compilers.cpu import toolchain
+    from graph_backend.devices import npu
+    from graph_backend.kernels.library import KERNELS, absence
+
     found: dict[str, Any] = {
-        "torch": str(torch.__version__),
         "cxx": toolchain.find_compiler(),
         "cxx_missing": toolchain.why_unavailable(),
         "device": "cpu",

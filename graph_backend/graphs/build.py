@@ -6,9 +6,10 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from torch import fx
+from typing_extensions import Self
 
 from graph_backend._errors import CompileError, GraphError, TraceError, is_out_of_resources, summary
 from graph_backend.cache.key import digest, digest_json

@@ -1,6 +1,6 @@
 """A graph's life: key, find, trace, partition, compile, verify, publish, load."""
 
-from graph_backend import devices
+from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.loading import LoadedGraphs, Loader, Progress
@@ -9,6 +9,7 @@ from graph_backend.graphs.spec import GraphSpec
 from graph_backend.settings import Settings
 
 
+@_requirements.naming_the_tested_version()
 def load_or_build(
     spec: GraphSpec, settings: Settings, store: GraphStore, progress: Progress | None = None
 ) -> LoadedGraphs:

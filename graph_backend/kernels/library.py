@@ -160,7 +160,7 @@ def absence(kernel: Kernel) -> str | None:
         fault: str | None = f"torch-npu {version} has no {name}"
     else:
         fault = eager_fault(Case(kernel, torch.float16, kernel.npu.sizes[-1]))
-    having = " and ".join(_versions.TESTED["torch-npu"])
+    having = f"{_versions.OLDEST['torch-npu']} and {_versions.NEWEST['torch-npu']}"
     return fault and f"{fault}; torch-npu {having} have it, so install one of them with its CANN"
 
 

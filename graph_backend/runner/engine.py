@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from graph_backend import devices, kv_sizing
+from graph_backend import _requirements, devices, kv_sizing
 from graph_backend._errors import InputError
 from graph_backend._log import logger
 from graph_backend.cache.key import digest_json
@@ -150,6 +150,7 @@ class Engine:
         self._memory.release()
         if vars(self).pop("_start", None):
             gc.collect()  # or its weights would stay beside the new ones
+        _requirements.require_transformers()
         self._before_import()
         from graph_backend.runner.full_start import FullStart
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from graph_backend import _requirements
 from graph_backend._errors import InputError
 from graph_backend._gc import without_garbage_collection
 from graph_backend.runner.direct.host_memory import HostMemory
@@ -31,11 +32,13 @@ class ModelRunner:
         given = {"model": model, "additional_config": additional_config, **options}
         settings = load(parse_options(given) | {"graph_mode_by_default": False})
         memory = HostMemory.expected_for(settings)
-        with without_garbage_collection():  # it would take a tenth of torch's import
-            from graph_backend.runner.engine import Engine
-        self._engine = Engine(settings, memory=memory)
-        self._engine.load()
-        self._engine.prepare()
+        with _requirements.naming_the_tested_version():
+            with without_garbage_collection():  # it would take a tenth of torch's import
+                _requirements.require_torch()
+                from graph_backend.runner.engine import Engine
+            self._engine = Engine(settings, memory=memory)
+            self._engine.load()
+            self._engine.prepare()
 
     def generate(
         self,

@@ -1,19 +1,29 @@
 """Translation to and from vLLM. These entry points run in every vLLM process: keep them light."""
 
 from importlib import metadata
+from pathlib import Path
 
 NAME = "ascend_graph"  # of both entry points, so that VLLM_PLUGINS admits both or neither
 
 
 def register() -> None:
     """The general plugin."""
-    from graph_backend.vllm_plugin import configuring
+    from graph_backend.vllm_plugin import hooks
 
-    configuring.install()
+    hooks.install()
 
 
 def host_platform() -> str | None:
     """The platform plugin, which steps in only where vLLM has no other."""
+    import vllm
+
+    from graph_backend.vllm_plugin import switch
+
+    if switch.why_not_served(getattr(vllm, "__version__", "")):
+        return None
+    # A build for a device may run where it sees none, as a cluster's driver does.
+    if any(Path(vllm.__file__).parent.glob("_C*.so")):
+        return None
     from vllm.platforms import builtin_platform_plugins
 
     for detect in builtin_platform_plugins.values():

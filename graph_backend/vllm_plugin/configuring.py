@@ -1,13 +1,12 @@
 """Takes our keys out of vLLM's configuration before its platform sees them, and acts on them."""
 
 import contextlib
-import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
 
-from graph_backend import _versions
 from graph_backend._errors import SettingError
 from graph_backend._log import logger, warn_once
 from graph_backend.settings import Settings, additional_config, load
@@ -66,45 +65,20 @@ def batch_sizes(vllm_config: Any) -> tuple[int, ...]:
     return tuple(carried(vllm_config)["sizes"])
 
 
-def install() -> None:
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.platforms import current_platform
+def has_taken_keys(vllm_config: Any) -> bool:
+    return "keys" in carried(vllm_config)
 
-    platform = type(current_platform)
-    if vars(platform).get("_ascend_graph_wrapped"):
-        return
-    platform._ascend_graph_wrapped = True
 
-    def wrap(hook: str, after: Any = lambda vllm_config, device: None) -> None:
-        original = getattr(platform, hook)
-
-        @functools.wraps(original)
-        def wrapped(cls: type, vllm_config: Any) -> None:
-            # vLLM asks again of copies, such as a draft model's, for which all is decided.
-            is_new = _take_keys(vllm_config) and "sizes" not in carried(vllm_config)
-            if is_new:
-                _before_platform(vllm_config, platform.device_type)
-            original(vllm_config)
-            if is_new:
-                after(vllm_config, platform.device_type)
-
-        setattr(platform, hook, classmethod(wrapped))
-
-    # vLLM calls the first before it fills in its own defaults, and the second afterwards.
-    if hasattr(platform, "apply_config_platform_defaults"):
-        wrap("apply_config_platform_defaults")
-    wrap("check_and_update_config", _after_platform)
-    create = EngineArgs.create_engine_config
-
-    @functools.wraps(create)
-    def create_engine_config(engine_args: Any, *given: Any, **more: Any) -> Any:
-        with _inspecting(engine_args, platform.device_type):
-            vllm_config = create(engine_args, *given, **more)
-        if carried(vllm_config):
-            carry(vllm_config, **carried(engine_args))
-        return vllm_config
-
-    EngineArgs.create_engine_config = create_engine_config
+@contextlib.contextmanager
+def around_platform(vllm_config: Any, device: str, *, is_last: bool) -> Iterator[None]:
+    """Around each of the platform's changes to the configuration."""
+    # vLLM asks again of copies, such as a draft model's, for which all is decided.
+    is_new = _take_keys(vllm_config) and "sizes" not in carried(vllm_config)
+    if is_new:
+        _before_platform(vllm_config, device)
+    yield
+    if is_new and is_last:
+        _after_platform(vllm_config, device)
 
 
 def log_as_vllm_does() -> None:
@@ -114,7 +88,7 @@ def log_as_vllm_does() -> None:
         logger.parent = init_logger("vllm.ascend_graph")
 
 
-def _inspecting(engine_args: Any, device: str) -> contextlib.AbstractContextManager[None]:
+def inspecting(engine_args: Any, device: str) -> contextlib.AbstractContextManager[None]:
     given = engine_args.additional_config
     if device != "npu" or not isinstance(given, dict):
         return contextlib.nullcontext()
@@ -141,7 +115,7 @@ def _take_keys(vllm_config: Any) -> bool:
             vllm_config.additional_config = others
         if additional_config.values(ours).get("enable_graph_mode"):
             carry(vllm_config, keys=ours, user_sizes=_users_sizes(vllm_config))
-    return "keys" in carried(vllm_config) and vllm_config.model_config is not None
+    return has_taken_keys(vllm_config) and vllm_config.model_config is not None
 
 
 def _users_sizes(vllm_config: Any) -> list[int]:
@@ -151,10 +125,8 @@ def _users_sizes(vllm_config: Any) -> list[int]:
 
 
 def _before_platform(vllm_config: Any, device: str) -> None:
-    import vllm
     from vllm.config import CompilationMode, CUDAGraphMode
 
-    _versions.warn_if_untested("vllm", vllm.__version__)
     settings = settings_of(vllm_config, device)  # a bad value fails here, and not in a worker
     if not captures(vllm_config, device):
         return

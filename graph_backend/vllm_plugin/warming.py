@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graph_backend import _versions
-from graph_backend._errors import GraphError, SettingError, summary
+from graph_backend._errors import GraphError, SettingError, VersionError, summary
 from graph_backend.settings import additional_config
-from graph_backend.vllm_plugin import allowlist, compat, configuring, first_requests
+from graph_backend.vllm_plugin import allowlist, compat, configuring, first_requests, switch
 
 _AS_IN_VLLM = (
     *("model", "max_num_seqs", "max_model_len", "dtype", "block_size"),
@@ -26,10 +26,14 @@ def start(
     values: Mapping[str, Any], arguments: Sequence[str], *, look_only: bool
 ) -> dict[str, Any]:
     """`values` are our parsed options, and `arguments` are further ones of vLLM's own."""
-    if _versions.installed("vllm") is None:
+    if (version := _versions.installed("vllm")) is None:
         raise SettingError("--engine vllm needs vLLM; install it as docs/vllm.md says")
+    if reason := switch.why_not_served(version):
+        raise VersionError(reason)
     if problem := allowlist.problem():
         raise SettingError("; ".join(problem))
+    # As `vllm serve` does: a forked worker cannot use an NPU that its parent has looked at.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     started = time.perf_counter()
     with _output_to_stderr():
         engine_args = _engine_args(values, arguments)

@@ -73,7 +73,6 @@ def in_new_pod(run, *arguments, env=None, **how):
         "MOCK_NPU_COMPILES": pod / "compiles",
         "VLLM_P2P_SIDE_CHANNEL_HOST": pod.name,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": 1024 + os.getpid() % 1000 + hash(pod) % 1000,
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
     }
     try:

@@ -70,10 +70,26 @@ def test_the_key_holds_the_variables_that_vllm_names_but_not_a_pods_own(llama, m
     assert ingredients(config, rank=0) != before
 
 
-def test_another_vllm_gets_a_message(llama, monkeypatch, caplog):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
-    configured(llama, ON)
-    assert "not been run with vllm 0.36.0; it has with 0.35" in caplog.text
+@pytest.mark.parametrize("version", ["0.23.0", "0.35.0", "0.36.0"])
+def test_with_the_switch_off_no_setting_is_read(llama, monkeypatch, caplog, version):
+    monkeypatch.setattr(vllm, "__version__", version)
+    monkeypatch.setenv("GRAPH_CACHE_NO_COMPILE", "perhaps")
+    given = {
+        "torchair_graph_config": {"enabled": False, "enable_multistream_shared_expert": False},
+        "graph_compiler": "tvm",
+    }
+    assert configured(llama, given).additional_config == given
+    assert not [record for record in caplog.records if record.name == "graph_backend"]
+
+
+@pytest.mark.parametrize("version", ["0.23.0", "0.36.0"])
+def test_another_vllm_starts_as_it_would_without_us(llama, monkeypatch, caplog, version):
+    monkeypatch.setattr(vllm, "__version__", version)
+    config = configured(llama, ON | {"other": 1})
+    assert (config.parallel_config.worker_cls, config.additional_config) == (HOST, {"other": 1})
+    assert caplog.text.count(f"needs vLLM 0.35, and {version} is installed") == 1
+    with pytest.raises((GraphError, ValueError), match=r"graph_no_compile .* needs vLLM 0\.35"):
+        configured(llama, ON | {"graph_no_compile": True})
 
 
 @pytest.fixture

@@ -54,8 +54,7 @@ class InductorCompiler(Compiler):
             if not piece.operator
         }
         kernels = {name: code for each in generated.values() for name, code in each.kernels.items()}
-        home = Path(torch.__file__).parent
-        flags = [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
+        flags = _torch_flags()
         flags += private.inductor_vector_flags() if kernels else []
 
         def build() -> list[Files]:
@@ -85,3 +84,11 @@ class InductorCompiler(Compiler):
 
     def load(self, files: Files) -> Function:
         return tape.Linked(files) if tape.TAPE in files else load_piece(files)
+
+
+def _torch_flags() -> list[str]:
+    """A wheel has torch's headers and libraries in its package, and conda in its prefix."""
+    package = Path(torch.__file__).resolve().parent
+    homes = (each for each in (package, *package.parents) if (each / "include/c10").is_dir())
+    home = next(homes, package)
+    return [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]

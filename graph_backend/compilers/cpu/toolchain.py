@@ -17,6 +17,7 @@ from graph_backend.settings import from_variable
 
 # No fast-math and no contraction: rounding must stay that of the eager operators.
 _FLAGS = "-shared -fPIC -s -O2 -DNDEBUG -std=c++20 -fopenmp -fno-math-errno -ffp-contract=off"
+_MFD_CLOEXEC = 1
 
 
 def _candidates() -> tuple[str, ...]:
@@ -68,7 +69,10 @@ def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
 def load_library(content: bytes) -> ctypes.CDLL:
     """Maps the bytes that were verified, so no later change to the cache can crash a server."""
     # Never closed: the loader knows a library by its path, so the number must not be reused.
-    descriptor = os.memfd_create("ascend_graph")
+    # From libc, since conda's Python is built without `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ascend_graph", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb", closefd=False) as file:
         file.write(content)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

@@ -5,13 +5,10 @@ from typing import Any
 
 import psutil
 import torch
-import vllm
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from graph_backend import _versions
 from graph_backend._errors import SettingError
-from graph_backend.settings import additional_config
-from graph_backend.vllm_plugin import NAME
+from graph_backend.vllm_plugin import NAME, switch
 
 
 class CpuPlatform(Platform):  # type: ignore[misc]
@@ -29,13 +26,8 @@ class CpuPlatform(Platform):  # type: ignore[misc]
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode  # it imports this module
 
-        _versions.warn_if_untested("vllm", vllm.__version__)
-        if isinstance(vllm_config.additional_config, dict):
-            ours, _ = additional_config.split(vllm_config.additional_config)
-            if additional_config.values(ours).get("enable_graph_mode"):
-                raise SettingError(
-                    f"graph mode needs our general plugin; add {NAME} to VLLM_PLUGINS"
-                )
+        if switch.is_on(vllm_config.additional_config):
+            raise SettingError(f"graph mode needs our general plugin; add {NAME} to VLLM_PLUGINS")
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if parallel.pipeline_parallel_size > 1 or vllm_config.speculative_config:
             raise SettingError("the CPU platform has no pipelines or speculation; turn that off")
