@@ -60,9 +60,12 @@ test-vllm-ascend: .venv-vllm/.ready
 test-vllm-ascend-all: .venv-vllm/.ready
 	tests/ascend/run .venv-vllm/bin/pytest -q -n 2 tests/with_vllm_ascend -m 'long or not long'
 
-# Every family of transformers, on the CPU and on the mock NPU. Writes docs/families.md.
-families: setup
-	tests/ascend/run $(BIN)/python tools/families.py
+# Every family of the newest transformers, on the CPU and on the mock NPU. Writes docs/families.md.
+families:
+	$(PYTHON) -m venv .venv-families
+	.venv-families/bin/pip install --quiet --upgrade --editable . torch==2.13.0 transformers \
+		attrs decorator protobuf scipy
+	tests/ascend/run .venv-families/bin/python tools/families.py
 
 # On a machine with an NPU, in the environment that has torch-npu and pytest.
 test-npu:

@@ -10,7 +10,7 @@ from graph_backend import _log
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 # The server that forks starts has to find `support`.
-_PATHS = [*map(str, Path(__file__).parents[:2]), os.environ.get("PYTHONPATH")]
+_PATHS = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 # Tests run side by side, where threads that spin would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "passive"

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
+from graph_backend import _requirements, devices
 from graph_backend import _torch_private as private
-from graph_backend import devices
 from graph_backend._counters import count
 from graph_backend._errors import GraphError, TraceError, is_out_of_resources, summary
 from graph_backend._log import warn_once
@@ -117,6 +117,7 @@ class Traces:
         }
 
 
+@_requirements.naming_the_tested_version()
 def _trace(
     spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int, *, symbolic: bool
 ) -> Trace:

@@ -26,7 +26,7 @@ class Remote:
         except (ImportError, ValueError) as error:
             fix = "install ascend-graph[s3]" if url.startswith("s3") else "check the URL"
             raise RemoteError(f"cannot use {self.url} ({summary(error)}); {fix}") from error
-        self._files, root = self._bounded(lambda: fsspec.url_to_fs(url))
+        self._files, root = self._bounded(lambda: fsspec.core.url_to_fs(url))
         self._root = f"{root.rstrip('/')}/{_FOLDER}"
 
     def sizes(self, folder: str) -> Mapping[str, int]:

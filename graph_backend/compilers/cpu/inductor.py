@@ -91,4 +91,6 @@ def _torch_flags() -> list[str]:
     package = Path(torch.__file__).resolve().parent
     homes = (each for each in (package, *package.parents) if (each / "include/c10").is_dir())
     home = next(homes, package)
-    return [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
+    # conda's torch_cpu does not hold Sleef's functions, but leads the loader to them.
+    libraries = "-Wl,--no-as-needed", "-lc10", "-ltorch_cpu"
+    return [f"-I{home / 'include'}", f"-L{home / 'lib'}", *libraries]
