@@ -78,8 +78,10 @@ test-environment-%:
 	PYTHON=$(PYTHON) tests/environments/create $*
 	.venv-$*/bin/pytest -q --confcutdir tests/environments tests/environments
 
-# Also the core suite in both, and the newest torch of all, which brings gigabytes of CUDA on x86.
+# Also the core suite in both, the mock NPU on the oldest, and the newest torch of all, which brings
+# gigabytes of CUDA on x86.
 test-environments-all: test-core-oldest test-core-newest test-environment-newest-torch
+	tests/ascend/run .venv-oldest/bin/pytest -q -n 2 tests/ascend
 
 test-core-oldest test-core-newest: test-core-%: test-environment-%
 	.venv-$*/bin/python -m pip install --quiet "$$(echo .venv-$*/dist/*.whl)[test]"
