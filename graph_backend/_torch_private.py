@@ -216,6 +216,14 @@ def compute_size(expression: Any, values: Mapping[Any, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, dict(values), expression)
 
 
+def _as_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Makes `torch.compiler.is_compiling()` true. torch 2.10 has only a flag for that."""
+    from unittest.mock import patch
+
+    session = getattr(torch.compiler, "_compile_session_context", None)
+    return session() if session else patch.object(torch.compiler, "_is_compiling_flag", True)
+
+
 class FakeTracer:
     """Records the ATen operators that a function runs on tensors without data."""
 
@@ -231,21 +239,17 @@ class FakeTracer:
         from torch._dispatch.python import enable_python_dispatcher
         from torch.fx.experimental import _config
 
-        was_compiling = torch.compiler._is_compiling_flag
-        torch.compiler._is_compiling_flag = True
-        try:
-            # Size-oblivious tracing makes a model's own `if batch == 1` a recorded condition.
-            with (
-                _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-                torch.inference_mode(False),
-                torch.no_grad(),
-                enable_python_dispatcher(),
-                fx.traceback.preserve_node_meta(),
-                self.mode,
-            ):
-                yield
-        finally:
-            torch.compiler._is_compiling_flag = was_compiling
+        # Size-oblivious tracing makes a model's own `if batch == 1` a recorded condition.
+        with (
+            _as_compiling(),
+            _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            torch.inference_mode(False),
+            torch.no_grad(),
+            enable_python_dispatcher(),
+            fx.traceback.preserve_node_meta(),
+            self.mode,
+        ):
+            yield
 
     def correct_results(self, correct: Callable[[Any, Any, Any], Any]) -> None:
         """Pass each operator's fake result through `correct`, after the operator and arguments."""
@@ -311,7 +315,12 @@ class _Generated(BaseException):
 
 
 def inductor_source(
-    module: fx.GraphModule, inputs: Sequence[Any], mode: Any, settings: Mapping[str, Any]
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: Any,
+    settings: Mapping[str, Any],
+    *,
+    size_oblivious: bool,
 ) -> tuple[str, dict[str, torch.Tensor]]:
     """Inductor's Python wrapper with its C++ kernels inline, and the constants that it names."""
     from unittest.mock import patch
@@ -333,7 +342,7 @@ def inductor_source(
             compile_lock,
             config.patch(dict(settings)),
             autograd_config.patch(enable_autograd_cache=False),
-            shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            shapes_config.patch(backed_size_oblivious=size_oblivious),  # type: ignore[attr-defined]
             tracing(TracingContext(mode)),
             patch.object(GraphLowering, "save_output_code", stop),
             torch.inference_mode(False),

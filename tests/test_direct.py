@@ -143,7 +143,12 @@ def test_weights_in_another_format(model, expected):
     start(model)
     runner = start(model)
     assert "not in model.safetensors" in why_full(runner)
-    assert replies(runner) == expected
+
+    def logprobs(given):
+        return [each.logprob for reply in given for top in reply.logprobs for each in top.values()]
+
+    # MKL's rounding depends on how a weight is aligned, which differs between the formats.
+    assert logprobs(replies(runner)) == pytest.approx(logprobs(expected), abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -170,13 +170,11 @@ def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
 def progress_bar(engine: "Engine") -> Iterator["Progress"]:
     columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
     hidden = not output.errors.is_terminal or not engine.settings.graph_mode
-    with progress.Progress(
-        *columns,
-        progress.TimeElapsedColumn(),
-        console=output.errors,
-        transient=True,
-        disable=hidden,
-    ) as bar:
+    bar = progress.Progress(
+        *columns, progress.TimeElapsedColumn(), console=output.errors, transient=True
+    )
+    # Not by its `disable`, with which an older rich still prints an empty line.
+    with contextlib.nullcontext() if hidden else bar:
         task = bar.add_task("", total=len(engine.batch_sizes) + 1)
 
         def advance(report: Any) -> None:

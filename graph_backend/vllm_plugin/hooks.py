@@ -36,21 +36,18 @@ def install() -> None:
 
 
 def _wrap_platform(platform: Any, hook: str, *, is_last: bool) -> None:
-    original = inspect.getattr_static(platform, hook, None)
-    if not isinstance(original, classmethod):
-        return
+    original = getattr(platform, hook, None)
+    if original is None or inspect.isfunction(inspect.getattr_static(platform, hook)):
+        return  # this release lacks it, or calls it on an instance
 
-    @functools.wraps(original.__func__)
+    @functools.wraps(original)
     def wrapped(cls: type, vllm_config: Any, *given: Any, **more: Any) -> Any:
-        def ask_platform() -> Any:
-            return original.__func__(cls, vllm_config, *given, **more)
-
         if not _is_served(vllm_config, platform.device_type):
-            return ask_platform()
+            return original(vllm_config, *given, **more)
         from graph_backend.vllm_plugin import configuring
 
         with configuring.around_platform(vllm_config, platform.device_type, is_last=is_last):
-            return ask_platform()
+            return original(vllm_config, *given, **more)
 
     setattr(platform, hook, classmethod(wrapped))
 

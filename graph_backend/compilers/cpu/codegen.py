@@ -68,12 +68,13 @@ class Generated:
 
 def generate(piece: Piece) -> Generated:
     threading = _ANY_SIZE if piece.sizes else _THREADED if _is_large(piece) else _SERIAL
-    tracer = private.FakeTracer()
-    with tracer.active():
-        symbols = Symbols(tracer, piece.sizes)
-        inputs = [*(spec.empty(symbols.values) for spec in piece.inputs), *symbols.values.values()]
-    settings = _SETTINGS | threading
-    source, constants = private.inductor_source(piece.module(), inputs, tracer.mode, settings)
+    try:
+        source, constants, symbols = _run_inductor(piece, threading, size_oblivious=True)
+    except Exception as error:
+        # torch 2.10 takes a slice that it may not ask about for one that depends on data.
+        if "unbacked_bindings" not in str(error):
+            raise
+        source, constants, symbols = _run_inductor(piece, threading, size_oblivious=False)
     if not source:
         return Generated(piece.source, {}, {})
     kernels: dict[str, str] = {}
@@ -99,6 +100,18 @@ def generate(piece: Piece) -> Generated:
 
 def library_source(kernels: Mapping[str, str]) -> str:
     return _LIBRARY + "".join(kernels.values())
+
+
+def _run_inductor(
+    piece: Piece, threading: Mapping[str, Any], *, size_oblivious: bool
+) -> tuple[str, dict[str, torch.Tensor], Symbols]:
+    tracer = private.FakeTracer()
+    with tracer.active():
+        symbols = Symbols(tracer, piece.sizes)
+        inputs = [*(spec.empty(symbols.values) for spec in piece.inputs), *symbols.values.values()]
+    settings = {**_SETTINGS, **threading}
+    given = piece.module(), inputs, tracer.mode, settings
+    return *private.inductor_source(*given, size_oblivious=size_oblivious), symbols
 
 
 def _is_large(piece: Piece) -> bool:

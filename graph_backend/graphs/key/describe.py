@@ -165,7 +165,9 @@ class Description:
         if isinstance(value, ModuleType):
             return self._module(path, value)
         if isinstance(value, BuiltinFunctionType):
-            if not isinstance(value.__self__, ModuleType | None):
+            # pybind11 binds each of torch's functions to a record of itself.
+            is_torchs = str(value.__module__).startswith("torch._C")
+            if not (is_torchs or isinstance(value.__self__, ModuleType | None)):
                 self.add(f"{path}.__self__", value.__self__)
             return f"{value.__module__}.{value.__name__}"
         return str(value)  # an operator, whose kernel runs in the graph as it is then
