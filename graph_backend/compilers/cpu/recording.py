@@ -65,6 +65,7 @@ class Recorder:
         names: dict[str, Any] = {"empty_strided_cpu": _empty}
         if self._sizes:  # torch's own take only numbers
             names |= {"reinterpret_tensor": _reinterpret, "assert_size_stride": _require_layout}
+            names["assert_size_stride_grouped"] = _require_layouts
         return pieces.load_piece(files, self._bind, **names)
 
     def record(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Recording:
@@ -108,6 +109,13 @@ def _require_layout(tensor: Tensor, shape: Sequence[Any], strides: Sequence[Any]
     for size, stride, wanted_size, wanted_stride in pairs:
         if size != wanted_size or (stride != wanted_stride and size != 1):
             raise NotNativeError
+
+
+def _require_layouts(
+    tensors: Sequence[Tensor], shapes: Sequence[Any], strides: Sequence[Any], *_: str
+) -> None:
+    for layout in zip(tensors, shapes, strides, strict=True):
+        _require_layout(*layout)
 
 
 def _source(size: Any) -> tape.Size:
