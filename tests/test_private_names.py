@@ -93,7 +93,8 @@ def test_exemptions_still_find_their_classes(kind, attribute):
 
 def test_transformers_names():
     assert all(map(importlib.import_module, STABLE_CACHES))
-    assert transformers.MambaForCausalLM._is_stateful
+    is_marked = getattr(transformers.MambaForCausalLM, "_is_stateful", False)
+    assert is_marked or transformers.MambaConfig().layer_types
     config = transformers.LlamaConfig()
     assert hasattr(config, "_attn_implementation")
     assert hasattr(config, "_experts_implementation")

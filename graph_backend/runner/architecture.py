@@ -39,17 +39,17 @@ def max_model_len(config: Any, wanted: int | None) -> int:
 
 def require_attention_only(config: Any, name: str) -> None:
     """What can be told before any weight is read."""
-    require_servable_class(type(config), name)
     layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     with refusing(name):
         if others := ", ".join(sorted(set(layers) - _ATTENTION_LAYERS)):
             raise ModelError(f"{_OTHER_STATE} ({others})")
+    require_servable_class(type(config), name)
 
 
 def require_servable_class(config_class: type, name: str) -> None:
     with refusing(name):
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-        if getattr(kind, "_is_stateful", False):
+        if getattr(kind, "_is_stateful", False):  # a later transformers has only layer_types
             raise ModelError(_OTHER_STATE)
         if not kind.is_backend_compatible():
             raise ModelError("it does not use transformers' attention interface")
