@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from graph_backend import _versions
+from graph_backend import _versions, _workspace
 from graph_backend._errors import GraphError, SettingError, VersionError, summary
 from graph_backend.settings import additional_config
 from graph_backend.vllm_plugin import allowlist, compat, configuring, first_requests, switch
@@ -20,6 +21,7 @@ _AS_IN_VLLM = (
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "revision"),
 )
 _AS_KEYS = {"cache_dir": "graph_cache_dir", "compiler": "graph_compiler"}
+_SECONDS_TO_END = 5
 
 
 def start(
@@ -49,6 +51,8 @@ def start(
             raise
         except Exception as error:
             raise GraphError(f"vLLM did not start ({summary(error)}); see its log above") from error
+        finally:
+            _clean_up_after_workers()
     graphs = max(report["seconds"]["graphs"] for report in reports)
     return {
         "model": reports[0]["model"],
@@ -58,6 +62,13 @@ def start(
         "kv_cache": reports[0]["kv_cache"],
         "seconds": {"weights": round(time.perf_counter() - started - graphs, 3), "graphs": graphs},
     }
+
+
+def _clean_up_after_workers() -> None:
+    """vLLM kills one that is slow to stop, and its private folder would stay in the image."""
+    for process in multiprocessing.active_children():
+        process.join(_SECONDS_TO_END)
+    _workspace.remove_abandoned()
 
 
 def _run(vllm_config: Any, rounds: first_requests.Rounds) -> list[dict[str, Any]]:

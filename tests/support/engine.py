@@ -29,6 +29,9 @@ SMALL = {
     "max_num_batched_tokens": 32,
     "gpu_memory_utilization": 0.1,
 }
+# A program that uses `vllm.LLM` on Ascend has to spawn, with or without us. Its engine is in its own
+# process, where a prelude reaches it. Our commands and `vllm serve` get neither variable.
+_FOR_A_PROGRAM = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 
 
@@ -73,7 +76,6 @@ def in_new_pod(run, *arguments, env=None, **how):
         "MOCK_NPU_COMPILES": pod / "compiles",
         "VLLM_P2P_SIDE_CHANNEL_HOST": pod.name,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": 1024 + os.getpid() % 1000 + hash(pod) % 1000,
-        "VLLM_ENABLE_V1_MULTIPROCESSING": 0,
     }
     try:
         (pod / "compiles").touch()
@@ -90,7 +92,9 @@ def generate(model, ours=None, env=None, prelude="", **options):
         options["additional_config"] = options.get("additional_config", {}) | ours
     given = json.dumps(options), json.dumps(PROMPTS), NEW_TOKENS
     program = Path(__file__).with_name("engine_program.py")
-    return in_new_pod(processes.script, program, *given, env=env, prelude=prelude)
+    return in_new_pod(
+        processes.script, program, *given, env=_FOR_A_PROGRAM | (env or {}), prelude=prelude
+    )
 
 
 def command(name, model, *more, env=None, is_fresh=False):

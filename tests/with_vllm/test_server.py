@@ -14,10 +14,9 @@ from support.processes import cli
 def test_a_warmed_server(tmp_path, cache):
     model = save_tiny(tmp_path / "model", "qwen3", head_dim=16)
     flags = ["--max-num-seqs", "8", "--dtype", "float32"]
-    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
     warm = ["warm", "--engine", "vllm", "--model", model, *flags, "--json"]
-    assert cli(*warm, "--check", env=env).statuses == ["miss"] * 4
-    assert cli(*warm, env=env).ok().statuses == ["compiled"] * 4
+    assert cli(*warm, "--check").statuses == ["miss"] * 4
+    assert cli(*warm).ok().statuses == ["compiled"] * 4
     stored = caches.files(cache, "entries", "objects")
 
     ours = '{"enable_graph_mode": true, "graph_no_compile": true}'

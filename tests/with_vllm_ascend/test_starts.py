@@ -91,7 +91,6 @@ def test_a_server_after_warm_with_data_parallel_ranks(tmp_path):
 
     def serve(**pod):
         ours = json.dumps(ON | {"graph_batch_sizes": [3], "graph_no_compile": True})
-        pod["env"]["VLLM_ENABLE_V1_MULTIPROCESSING"] = 1
         with server.serving(
             model, *FLAGS, *parallel, "--additional-config", ours, **pod
         ) as address:
