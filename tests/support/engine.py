@@ -29,8 +29,8 @@ SMALL = {
     "max_num_batched_tokens": 32,
     "gpu_memory_utilization": 0.1,
 }
-# A program that uses `vllm.LLM` on Ascend has to spawn, with or without us. Its engine is in its own
-# process, where a prelude reaches it. Our commands and `vllm serve` get neither variable.
+# A program that uses `vllm.LLM` on Ascend has to spawn, with or without us. A prelude reaches only
+# an engine in the same process. Our commands and `vllm serve` get neither variable.
 _FOR_A_PROGRAM = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 
