@@ -37,7 +37,8 @@ def package(name: str) -> Any:
     try:
         with vendor_output.diverted():
             module = importlib.import_module(name)
-            module.get_compiler  # noqa: B018 - torch-npu's proxy imports it at first use
+            # torch-npu's proxy imports it when asked for its spec, which Python 3.10 has not done.
+            module.__spec__, module.get_compiler  # noqa: B018
     except Exception as error:
         raise CompileError(
             f"cannot import {name} from torch-npu {version} ({summary(error)}); "
