@@ -4,15 +4,18 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import _versions
 from graph_backend._errors import SettingError, summary
+from graph_backend._identity import THIS_START, content_digest
 from graph_backend._log import warn_once
 from graph_backend.devices import vendor_output
 from graph_backend.devices.base import Device, DummyRun
@@ -23,6 +26,12 @@ NZ = 29
 _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW
 # An estimate of what the vendor's graph engine takes for itself, beside the graphs' tensors.
 _GRAPH_ENGINE_BYTES = 512 * 2**20
+# CANN is gigabytes of libraries and compilers, too much to identify by its content at each start.
+_HOW_TO_NAME = {
+    "cann": "CANN's version is unknown, so set ASCEND_HOME_PATH to its folder",
+    "driver": "the driver's version is unknown, so mount /usr/local/Ascend/driver/version.info",
+    "chip": "the chip is unknown, so set SOC_VERSION",
+}
 
 
 class Npu(Device):
@@ -143,12 +152,27 @@ def identity() -> dict[str, str]:
     found = {
         "torch_npu": str(torch_npu().__version__),
         "cann": of("CANN") or _versions.cann_on_disk() or UNKNOWN,
-        "driver": of("DRIVER") or _versions.driver_on_disk() or UNKNOWN,
+        "driver": of("DRIVER") or _versions.driver_on_disk() or _driver_library() or UNKNOWN,
         "chip": chip(),
     }
-    if found["cann"] == UNKNOWN:
-        warn_once("CANN's version is unknown, so an upgrade would go unseen; set ASCEND_HOME_PATH")
-    return found
+    unknown = [part for part in _HOW_TO_NAME if found[part] == UNKNOWN]
+    if not unknown:
+        return found
+    warn_once(
+        "each start compiles again, since an upgrade would go unseen: "
+        + "; ".join(_HOW_TO_NAME[part] for part in unknown)
+    )
+    return found | THIS_START
+
+
+@functools.cache
+def _driver_library() -> str | None:
+    """A container often has the driver's libraries, but not the file with its version."""
+    with contextlib.suppress(OSError):
+        for mapped in psutil.Process().memory_maps():
+            if os.path.basename(mapped.path) == "libascend_hal.so":
+                return f"build {content_digest(mapped.path)[:16]}"
+    return None
 
 
 def _asked(question: Callable[[], object]) -> str | None:

@@ -8,6 +8,8 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
+from graph_backend._identity import THIS_START
+from graph_backend._log import warn_once
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.cpu import tape, toolchain
 from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
@@ -26,7 +28,14 @@ class InductorCompiler(Compiler):
 
     def identity(self) -> dict[str, str]:
         # The C++ compiler's version stays out: a serving machine may have none.
-        return cpu.identity()
+        found = cpu.identity()
+        if found["cpu.features"]:
+            return found
+        warn_once(
+            "each start compiles again, since /proc/cpuinfo does not name this processor's "
+            "features, and native code for another might not run; use the compiler 'fx'"
+        )
+        return found | THIS_START
 
     def why_unavailable(self) -> str | None:
         return toolchain.why_unavailable()

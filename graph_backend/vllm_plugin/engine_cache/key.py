@@ -6,7 +6,6 @@ that depends on it has a key of its own inside its folder; and this package's ve
 
 import functools
 import importlib.util
-import os
 import platform
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,8 @@ from typing import Any
 import torch
 
 from graph_backend import _versions
-from graph_backend.cache.key import digest_json, hasher
+from graph_backend._identity import content_digest
+from graph_backend.cache.key import digest_json
 from graph_backend.devices import npu
 from graph_backend.vllm_plugin import NAME, factors
 
@@ -26,7 +26,7 @@ _REMOTE_CODE = "transformers_modules"
 
 def of_software() -> dict[str, str]:
     """Touches no device."""
-    versions = (*_BY_VERSION, "vllm", "vllm-ascend", "torch-npu")
+    versions = (*_BY_VERSION, "vllm", "vllm-ascend", "torch-npu", "ascendnpu-ir")
     plugins = (
         entry.module.partition(".")[0]
         for group in ("vllm.platform_plugins", "vllm.general_plugins")
@@ -36,8 +36,16 @@ def of_software() -> dict[str, str]:
     return {
         "python": f"{sys.implementation.cache_tag} {platform.machine()}",
         **{name: _versions.installed(name) or "absent" for name in versions},
-        **sources({"vllm", *plugins}),
+        **sources({"vllm", *plugins, *_without_version()}),
     }
+
+
+def _without_version() -> Iterator[str]:
+    """Packages that can be imported though pip has not installed them, as from a checkout."""
+    for package in ("torch", "transformers", "triton"):
+        has_version = any(map(_versions.installed, (package, f"{package}-ascend")))
+        if not has_version and importlib.util.find_spec(package):
+            yield package
 
 
 def of_worker(vllm_config: Any, rank: int) -> dict[str, str]:
@@ -93,20 +101,7 @@ def _source(package: str) -> str:
         places = list((spec and spec.submodule_search_locations) or [own])
     if None in places:
         raise LookupError(f"the module {package} has no source file")
-    hashed = hasher()
-    for place in places:
-        for path in _files(place):
-            hashed.update(os.fsencode(path.removeprefix(place)))
-            with open(path, "rb") as file:
-                hashed.update(file.read() if path.endswith(".py") else b"%d" % file.seek(0, 2))
-    return hashed.hexdigest()
-
-
-def _files(place: str) -> list[str]:
-    """Python counts by its text, and a library by its size."""
-    below = (f"{parent}/{name}" for parent, _, names in os.walk(place) for name in names)
-    found = [place] if os.path.isfile(place) else sorted(below)
-    return [path for path in found if path.endswith((".py", ".so")) and os.path.isfile(path)]
+    return digest_json([content_digest(place) for place in places])
 
 
 def _with_quant_methods(module: object) -> Iterator[object]:

@@ -1,0 +1,39 @@
+"""Key ingredients for software that has no version to be known by."""
+
+import os
+import uuid
+from collections.abc import Iterator
+
+import xxhash
+
+# For what cannot be identified at all. No other start has this value, so each one misses.
+THIS_START = {"unidentified toolchain": uuid.uuid4().hex}
+# A package may lie beside a checkpoint, or write a log. Neither is part of its code.
+_NO_CODE = (".safetensors", ".gguf", ".pt", ".pth", ".ckpt", ".bin", ".log", ".lock")
+_CHUNK_BYTES = 2**20
+
+
+def content_digest(place: str) -> str:
+    """Of a file, or of the names and the content of all files in a folder, wherever it lies."""
+    hashed = xxhash.xxh3_128()
+    for path in [place] if os.path.isfile(place) else sorted(_files(place)):
+        with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            hashed.update(b"%s\0%d\0" % (os.fsencode(path.removeprefix(place)), size))
+            while chunk := file.read(min(size, _CHUNK_BYTES)):
+                hashed.update(chunk)
+    return hashed.hexdigest()
+
+
+def _files(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Links are followed, as an import follows them, unless they lead in a circle."""
+    real = os.path.realpath(folder)
+    if real in above or not os.path.isdir(real):
+        return
+    for entry in list(os.scandir(folder)):
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_dir():
+            yield from _files(entry.path, (*above, real))
+        elif entry.is_file() and not entry.name.endswith(_NO_CODE):
+            yield entry.path
