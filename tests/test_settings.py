@@ -105,7 +105,7 @@ def test_the_reason_of_a_miss_is_logged_on_request(asked, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_ASCEND_TRACE_RECOMPILES", asked)
     for version in ("1", "2"):
         graph_backend.capture(torch.sin, torch.ones, [2], compiler="fx", extra_key=version)
-    assert ("extra_key '1' -> '2'" in caplog.text) == (asked == "1")
+    assert ("extra_key changed" in caplog.text) == (asked == "1")
 
 
 def test_batch_sizes_as_a_key_are_as_the_flag(caplog):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graph_backend._errors import CacheError
+from graph_backend.cache import harmless
 from graph_backend.cache.key import DIGEST_PATTERN
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import AnyManifest, Manifest
@@ -16,6 +17,8 @@ _SHOWN = 6
 _LONGEST_VALUE = 32
 # A digest of all of a model's facts, which is news only where no named fact differs.
 _SUMMARY = "structure"
+_OLD_DIGEST = re.compile(f"{DIGEST_PATTERN}$")
+_DIGEST = re.compile(f"(?:hash:)?{DIGEST_PATTERN}")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Difference:
     old: str
     new: str
     follows: bool = False  # from another difference, and so is shown only on request
+
+    def __post_init__(self) -> None:
+        for side in ("old", "new"):
+            object.__setattr__(self, side, shown(self.field, getattr(self, side)))
 
     def __str__(self) -> str:
         kind, _, name = self.field.partition(":")
@@ -39,10 +46,9 @@ class Difference:
         elif kind in ("global", "value"):
             what = re.sub(r"global:|[<>]", "", name).replace(":", ".")
         values = self.old, self.new
-        is_digest = any(re.fullmatch(DIGEST_PATTERN, value) for value in values)
-        if is_digest or max(map(len, values)) > _LONGEST_VALUE:
+        if any(map(_DIGEST.fullmatch, values)) or max(map(len, values)) > _LONGEST_VALUE:
             return f"{what} changed"
-        return f"{what} {self.old} -> {self.new}"
+        return f"{what} {' -> '.join(value.removeprefix('choice ') for value in values)}"
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,16 @@ class Explanation:
     def __str__(self) -> str:
         if self.nearest is None:
             return self.reason
-        return f"against entry {self.nearest.id[:12]} ({self.nearest.model}): {self.reason}"
+        model = harmless.label(self.nearest.model)
+        return f"against entry {self.nearest.id[:12]} ({model}): {self.reason}"
+
+
+def shown(field: str, value: str) -> str:
+    """A stored value for people. Earlier releases stored some secrets in the clear."""
+    if _DIGEST.fullmatch(value):
+        return value
+    is_pin = field == "extra_key" and value not in ("None", ABSENT)
+    return harmless.hashed(value) if is_pin else harmless.value(value, field)
 
 
 def reason_of(found: Iterable[Difference]) -> str:
@@ -124,8 +139,11 @@ def explain(
         if changed:
             found = changed + [replace(d, follows=_follows_from_settings(d.field)) for d in found]
     reads = nearest.reads if isinstance(nearest, Manifest) else {}
+    if _may_hold_secrets(nearest.ingredients):  # then so may the paths that its trace read
+        reads = {name: value for name, value in reads.items() if not name.startswith("value:")}
     for name, now in sorted(changed_reads(reads).items(), key=_sources_first):
-        found.append(Difference(name, reads[name], now))
+        if shown(name, reads[name]) != shown(name, now):
+            found.append(Difference(name, reads[name], now))
     if any(each.field == "ascend_graph" for each in found):
         # Another release describes the same model in other words.
         found = [replace(d, follows=d.follows or _is_our_wording(d.field)) for d in found]
@@ -136,12 +154,35 @@ def explain(
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
     names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
+    if _may_hold_secrets({name: old[name] for name in names if name in old}):
+        old = _as_stored_now(old, new)
+        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
     if _SUMMARY in names and any(name.startswith("model") for name in names):
         names.remove(_SUMMARY)
     return [
         Difference(name, old.get(name, ABSENT), new.get(name, ABSENT))
         for name in sorted(names, key=lambda name: (name.count("."), name))
     ]
+
+
+def _may_hold_secrets(stored: Mapping[str, str]) -> bool:
+    """Whether an earlier release has written these. A digest that is not hashed again tells."""
+    return harmless.values(stored) != stored
+
+
+def _as_stored_now(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
+    """So that only what has changed differs, and no dict's key is named."""
+    parts = {part for name in new for part in name.split(".")}
+    found = {}
+    for name, value in old.items():
+        if name not in new and name.startswith(("model.", "vllm.")):
+            name = ".".join(p if p in parts else harmless.key(p) for p in name.split("."))
+        now = new.get(name, ABSENT)
+        # The digest of a long setting of vLLM's cannot be compared with its hash.
+        is_unsure = name in new and name.startswith(("vllm.", "env.")) and _OLD_DIGEST.match(value)
+        is_same = now == value or is_unsure or now == harmless.value(value, name)
+        found[name] = now if is_same else value
+    return found
 
 
 def _follows_from_settings(field: str) -> bool:

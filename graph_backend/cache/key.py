@@ -7,6 +7,8 @@ from functools import cached_property
 
 import xxhash
 
+from graph_backend.cache import harmless
+
 DIGEST_PATTERN = "[0-9a-f]{32}"
 
 
@@ -27,9 +29,15 @@ def digest_json(value: object) -> str:
 
 @dataclass(frozen=True)
 class GraphKey:
-    """All that is known to shape a graph before tracing. Named, so that a miss can be explained."""
+    """All that is known to shape a graph before tracing. Named, so that a miss can be explained.
+
+    Ingredients are stored and logged, so each that is not known to be harmless becomes its hash.
+    """
 
     ingredients: Mapping[str, str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ingredients", harmless.values(self.ingredients))
 
     @cached_property
     def digest(self) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints
+from pydantic import AfterValidator, Field, NonNegativeInt, StringConstraints, ValidationInfo
 
+from graph_backend.cache import harmless
 from graph_backend.cache.document import Digest, Document, Record
 from graph_backend.cache.key import digest
 
@@ -14,6 +15,14 @@ FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+
 Files = Mapping[str, bytes]
 GRAPH_KINDS = ("graph", "dynamic_graph", "prefill_graph")
 _KIND = re.compile(rb'[^,]*,[^,]*,"kind":"(\w+)"')
+
+
+def _label(model: str, info: ValidationInfo) -> str:
+    """A document that is read stays as it was written."""
+    return model if info.mode == "json" else harmless.label(model)
+
+
+Label = Annotated[str, AfterValidator(_label)]
 
 
 class Blob(Record):
@@ -61,7 +70,7 @@ class _Manifest(Document):
     kind: Annotated[str, StringConstraints(pattern=r"^[a-z_]+$")] = "graph"
     id: Digest
     key: Digest
-    model: str
+    model: Label
     batch_size: int
     compiler: str
     created: Annotated[float, Field(ge=0, lt=2**37)]

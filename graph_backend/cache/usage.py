@@ -5,7 +5,7 @@ import contextlib
 from pydantic import NonNegativeFloat, NonNegativeInt
 
 from graph_backend._errors import CacheError, DamagedError
-from graph_backend.cache import locks
+from graph_backend.cache import harmless, locks
 from graph_backend.cache.document import Document
 from graph_backend.cache.key import digest
 from graph_backend.cache.layout import Layout
@@ -26,6 +26,7 @@ def read(layout: Layout, model: str) -> Usage:
 
 def add(layout: Layout, model: str, more: Usage) -> None:
     """Gives up without a word where the cache is read-only, full or busy."""
+    model = harmless.label(model)  # as the entries have it
     lock = layout.build_lock(digest("usage"))
     with contextlib.suppress(OSError, CacheError), locks.exclusive(layout, lock, 1, quiet=True):
         so_far = Usage()

@@ -7,6 +7,7 @@ import typer
 from graph_backend._errors import DamagedError
 from graph_backend._log import logger
 from graph_backend.cache import inventory, usage
+from graph_backend.cache.explain import shown
 from graph_backend.cache.manifest import AnyManifest, FolderManifest
 from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json, Model
@@ -49,9 +50,9 @@ def show(
         if "graph.py" in piece.files
     ]
     details = {
-        "settings": manifest.settings,
-        "ingredients": manifest.ingredients,
-        "reads": manifest.reads,
+        "settings": _shown(manifest.settings),
+        "ingredients": _shown(manifest.ingredients),
+        "reads": _shown(manifest.reads),
     }
     if json:
         output.as_json(
@@ -74,16 +75,21 @@ def show(
 
 def _show_folder(entry: inventory.Listed, manifest: FolderManifest, json: bool) -> None:
     sizes = {name: file.size for name, file in manifest.files.items()}
+    ingredients = _shown(manifest.ingredients)
     if json:
-        details = {"settings": {}, "ingredients": manifest.ingredients, "reads": {}}
+        details = {"settings": {}, "ingredients": ingredients, "reads": {}}
         of_graphs: dict[str, Any] = {"traced_graph": None, "program": "", "pieces": []}
         output.as_json(summary(entry) | details | of_graphs | {"files": sizes})
         return
     entry_table([entry])
     output.say()
-    output.table((_HEADINGS["ingredients"], "Value"), sorted(manifest.ingredients.items()))
+    output.table((_HEADINGS["ingredients"], "Value"), sorted(ingredients.items()))
     output.say()
     output.table(("Size", "File"), [(output.size(size), name) for name, size in sizes.items()])
+
+
+def _shown(fields: dict[str, str]) -> dict[str, str]:
+    return {field: shown(field, value) for field, value in fields.items()}
 
 
 def verify(cache_dir: CacheDir = None, json: Json = False) -> None:

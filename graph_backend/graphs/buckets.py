@@ -7,6 +7,7 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import devices
+from graph_backend.cache import harmless
 from graph_backend.graphs.shapes import Shapes, TensorShape
 from graph_backend.graphs.spec import Call
 
@@ -86,7 +87,8 @@ def signature_text(call: Call, leaves: Sequence[str]) -> str:
         __repr__ = str.__str__
 
     args, kwargs = Call([*map(Text, leaves[: len(call.leaves)])], call.tree).arguments()
-    return ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
+    given = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+    return harmless.message(", ".join(given))
 
 
 def _structure(call: Call) -> list[str]:

@@ -12,6 +12,7 @@ from torch import fx
 from typing_extensions import Self
 
 from graph_backend._errors import CompileError, GraphError, TraceError, is_out_of_resources, summary
+from graph_backend.cache import harmless
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.cache.manifest import (
     Blob,
@@ -24,7 +25,7 @@ from graph_backend.cache.manifest import (
 from graph_backend.compilers.base import NewRefusalsError, Piece
 from graph_backend.compilers.sizes import CONDITIONS
 from graph_backend.compilers.source import render
-from graph_backend.graphs import buckets
+from graph_backend.graphs import buckets, strings
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.padding.sizes import Padding
@@ -141,7 +142,8 @@ class Builder:
             conditions = self._size_conditions(program, [files for _, files in pieces])
             program.calling = program.calling.model_copy(update={"conditions": conditions})
             unchecked = self._entry(program, pieces, {}, None)
-            graph = Graph(unchecked, self._compiler, self._lookup.device)
+            found_strings = strings.of_trace(program.trace.module.graph)
+            graph = Graph(unchecked, self._compiler, self._lookup.device, found_strings)
             output_tree = self._verifier.compare(graph)
             lengths = [symbol.name for symbol in program.trace.sizes if symbol.is_positive]
             conditions = conditions + self._verifier.compare_at_other_sizes(graph, lengths)
@@ -207,7 +209,7 @@ class Builder:
             reads=reads,
             traced_graph=traced_graph,
             inputs=buckets.data_shapes(example, dynamic.shapes if dynamic else None),
-            settings=dict(self._spec.settings),
+            settings=harmless.values(self._spec.settings),
             calling=program.calling,
             program=Blob.of(source),
             pieces=[PieceRecord.of(name, files) for name, files in pieces],

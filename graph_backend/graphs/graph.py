@@ -1,6 +1,6 @@
 """An entry made callable."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,17 @@ from graph_backend.graphs.shapes import Sizes, predicate
 
 
 class Graph:
-    """Checks nothing: its callers make sure that the tensors are those that it was built for."""
+    """Checks nothing: its callers make sure that the tensors are those that it was built for.
+
+    `strings` are those that its program knows only by their hashes.
+    """
 
     def __init__(
-        self, entry: Entry, compiler: Compiler, device: torch.device = devices.CPU
+        self,
+        entry: Entry,
+        compiler: Compiler,
+        device: torch.device = devices.CPU,
+        strings: Mapping[str, str] | None = None,
     ) -> None:
         self.manifest = entry.manifest
         self.calling: CallingConvention = entry.manifest.calling
@@ -31,7 +38,8 @@ class Graph:
             if f"piece_{index}(" in program or Piece.is_operator(files):
                 self.pieces[index] = compiler.load(files)
         self.kernels = {p.operator: p for p in self.pieces.values() if hasattr(p, "operator")}
-        names = {f"piece_{index}": piece for index, piece in self.pieces.items()}
+        names: dict[str, Any] = {f"piece_{index}": piece for index, piece in self.pieces.items()}
+        names["strings"] = strings or {}
         self._forward = devices.running_on(device, execute(program, "program", names)["forward"])
         first = len(self.calling.weights)
         self.written_arguments = [i - first for i in self.calling.written_inputs if i >= first]

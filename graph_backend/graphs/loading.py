@@ -14,6 +14,8 @@ from graph_backend._log import warn_once
 from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
 from graph_backend.cache.usage import Usage
+from graph_backend.compilers.base import Compiler
+from graph_backend.graphs import strings
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.lookup import GraphReport, Lookup, Status
@@ -90,7 +92,7 @@ class Loader:
     def load_built(self, entry: Entry, output_tree: Any) -> None:
         """From what was read back, so that the first start is like every later one."""
         count("compiles")
-        graph = Graph(entry, self._lookup.compilers[-1], self._lookup.device)
+        graph = self._graph(entry, self._lookup.compilers[-1])
         self._verifier.warm_up(graph)
         self._loaded.output_trees[graph.calling.output_form] = output_tree
         self._serve(graph, "compiled")
@@ -109,6 +111,9 @@ class Loader:
             warn_once(f"serving graphs without native code (fx): {best.why_unavailable()}")
         return self._loaded
 
+    def _graph(self, entry: Entry, compiler: Compiler) -> Graph:
+        return Graph(entry, compiler, self._lookup.device, strings.of_entry(entry, self._lookup))
+
     def _missing(self) -> list[int]:
         return [size for size in self._lookup.spec.buckets if size not in self._loaded.graphs]
 
@@ -123,7 +128,7 @@ class Loader:
             if found := self._lookup.find(size):
                 entry, compiler = found
                 with self._noting_failure(entry.manifest, failed):
-                    graph = Graph(entry, compiler, self._lookup.device)
+                    graph = self._graph(entry, compiler)
                     if size > to_compare[0]:
                         self._verifier.warm_up(graph)
                     graphs[size] = graph

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from graph_backend import _versions, devices
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
+from graph_backend.cache import harmless
 from graph_backend.cache.explain import (
     COMPARED_AT_A_MISS,
     Difference,
@@ -51,6 +52,7 @@ class Lookup:
 
     def __init__(self, spec: GraphSpec, settings: Settings, store: GraphStore) -> None:
         _versions.warn_if_untested("torch", torch.__version__)
+        spec = replace(spec, label=harmless.label(spec.label))
         self.spec, self.store, self._settings = spec, store, settings
         self.snapshot = ModelSnapshot(spec.model, spec.exemptions)
         tensors = [*spec.example_of(spec.buckets[0]).tensors, *self.snapshot.tensors.values()]

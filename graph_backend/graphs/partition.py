@@ -16,6 +16,7 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.compilers.base import Compiler, Piece
+from graph_backend.graphs import strings
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.kernels.library import KERNELS
 
@@ -63,6 +64,7 @@ def partition(
     for node, value in values.items():
         value.meta = node.meta
     program.node_copy(graph.output_node(), values.__getitem__)
+    strings.conceal(program)
     return program, [piece for _, piece in pieces.values()]
 
 
@@ -70,7 +72,7 @@ def refused_calls(graph: fx.Graph, compiler: Compiler) -> list[str]:
     """For people: each kind of call that the compiler leaves out, with its first line of code."""
     calls: dict[tuple[Any, str], str] = {}
     for node in graph.nodes:
-        if node.op == "call_function" and (reason := compiler.refusal(node)):
+        if node.op == "call_function" and (reason := _refusal(node, compiler)):
             line = node.meta.get("stack_trace") or "the model"
             calls.setdefault((node.target, reason), f"{node.target} at {line} ({reason})")
     return list(calls.values())
@@ -129,7 +131,7 @@ def _eager_nodes(
         return is_view and is_observable(storage)
 
     eager = {node for node in operations if not _is_compilable(node, whole)}
-    eager |= {node for node in operations if compiler.refusal(node) is not None}
+    eager |= {node for node in operations if _refusal(node, compiler) is not None}
     eager |= {
         node for node in operations if opaque and getattr(node.target, "namespace", "") == opaque
     }
@@ -139,6 +141,13 @@ def _eager_nodes(
         if not (more := {node for node in run_of if must_be_eager(node)}):
             return eager
         eager |= more
+
+
+def _refusal(node: fx.Node, compiler: Compiler) -> str | None:
+    if not strings.may_be_secret(node):
+        return compiler.refusal(node)
+    is_split = compiler.whole_graph and _is_compilable(node, whole=True)
+    return "its string argument may be a secret, which is not stored" if is_split else ""
 
 
 def _is_compilable(node: fx.Node, whole: bool) -> bool:

@@ -4,6 +4,7 @@ Each node gets `meta["spec"]` (see Piece), `meta["storages"]`, the memory that i
 in, and `meta["static"]`, which is false where a size or a number is known only once it has run.
 """
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +71,9 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
             copies[node] = list(map(sizes.number, value))
         else:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta = {name: node.meta.get(name) for name in ("stack_trace", "fixed", "format")}
+            copy.meta = {name: node.meta.get(name) for name in ("fixed", "format")}
+            # Entries and generated code quote it, so it must not tell where the sources lie.
+            copy.meta["stack_trace"] = os.path.basename(node.meta.get("stack_trace") or "") or None
             if node.op == "get_attr":
                 value = copy.meta["constant"] = _constant(trace.module, node)
             _annotate(copy, value, sizes)

@@ -1,12 +1,14 @@
 """vLLM's own list of what shapes a graph, less what differs from pod to pod."""
 
+import dataclasses
+import functools
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
-from graph_backend.cache.key import digest
+from graph_backend.cache import harmless
 from graph_backend.settings.schema import ProcessSettings
 
 # Where a pod, its peers and its files are. A data-parallel rank has folders of its own.
@@ -15,9 +17,19 @@ _PLACE_VARIABLE = re.compile(
 )
 _PLACE_KEYS = ("ascend_log_path", "runtime_config_path", "refresh")
 # vllm-ascend reads these and all that start with VLLM_ASCEND_, and tells vLLM of none.
-_ASCEND_VARIABLES = ("COMPILE_CUSTOM_KERNELS", "VLLM_VERSION", "TRITON_ALL_BLOCKS_PARALLEL")
+_ASCEND_VARIABLES = ("COMPILE_CUSTOM_KERNELS", "VLLM_VERSION")
+# Triton's compiler for Ascend reads these, and its own key lacks some.
+_TRITON_VARIABLES = (
+    *("TRITON_ALL_BLOCKS_PARALLEL", "TRITON_ASCEND_ARCH", "TRITON_DISABLE_FFTS"),
+    *("TRITON_ENABLE_SANITIZER", "TRITON_ENABLE_TASKQUEUE", "ENABLE_UNPUBLISHED_FEATURE"),
+)
 _MODEL = "<the model's location>"
-_SHOWN_LENGTH = 24  # a longer text may be a secret
+# Groups of settings, whose keys are the settings' names. Any other dict is a user's own.
+_GROUP = re.compile(
+    r"env|vllm(\.\w+)?|vllm\.(?!additional)(\w+\.)+(hf|hf_text|text|vision|\w+_model)_config"
+    r"|vllm\.additional(_config)?\.(ascend_\w+|eplb|rejection_sampler|rl|quantized_all_reduce"
+    r"|xlite_graph|finegrained_tp|scheduler|sparse_kv_offload|kvpp|expert_offload)_config"
+)
 
 
 def of_environment() -> dict[str, Any]:
@@ -27,7 +39,8 @@ def of_environment() -> dict[str, Any]:
     of_ascend = {
         name: value
         for name, value in os.environ.items()
-        if name in _ASCEND_VARIABLES or (name.startswith("VLLM_ASCEND_") and name not in ours)
+        if name in (*_ASCEND_VARIABLES, *_TRITON_VARIABLES)
+        or (name.startswith("VLLM_ASCEND_") and name not in ours)
     }
     found = envs.compile_factors() | of_ascend
     return {name: value for name, value in found.items() if not _PLACE_VARIABLE.fullmatch(name)}
@@ -50,7 +63,7 @@ def additional(vllm_config: Any) -> dict[str, Any]:
 
 def named(prefix: str, factors: Mapping[str, Any]) -> dict[str, str]:
     """As ingredients of a key, so that `explain` can name the one that has changed."""
-    return {name: _shown(name, value) for name, value in _leaves(prefix, factors)}
+    return {name: _text(value) for name, value in _leaves(prefix, factors)}
 
 
 def _anywhere(value: Any, locations: set[str]) -> Any:
@@ -64,14 +77,34 @@ def _anywhere(value: Any, locations: set[str]) -> Any:
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
+    # Where a user gives the keys, one that is None or empty does not mean what its absence does.
+    is_given = name.startswith("vllm.additional") or ".hf_" in name
+    if isinstance(value, Mapping) and (value or name.count(".") < 2 or not is_given):
         for key, each in value.items():
-            yield from _leaves(f"{name}.{key}", each)
-    elif value is not None:
+            is_name = _GROUP.fullmatch(name) and isinstance(key, str) and key.isidentifier()
+            part = key if is_name else harmless.key(key if isinstance(key, str) else f"({key!r})")
+            yield from _leaves(f"{name}.{part}", each)
+    elif value is not None or is_given:
         yield name, value
 
 
-def _shown(name: str, value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, default=repr)
-    is_secret = isinstance(value, str) and re.search("KEY|TOKEN|SECRET|PASS", name.upper())
-    return digest(text) if is_secret or len(text) > _SHOWN_LENGTH else text
+def _text(value: Any) -> str:
+    if isinstance(value, str) and not harmless.is_choice(value) and value in _choices():
+        return f"choice {value}"
+    return json.dumps(value, sort_keys=True, default=repr)
+
+
+@functools.cache
+def _choices() -> set[str]:
+    """The values of vLLM's enumerated settings."""
+    from vllm import config
+
+    def of(annotation: Any) -> Iterator[str]:
+        for part in get_args(annotation):
+            is_choice = get_origin(annotation) is Literal and isinstance(part, str)
+            yield from [part] if is_choice else of(part)
+
+    classes = filter(dataclasses.is_dataclass, vars(config).values())
+    return {
+        each for kind in classes for field in dataclasses.fields(kind) for each in of(field.type)
+    }

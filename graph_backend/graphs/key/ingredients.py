@@ -13,6 +13,7 @@ from collections.abc import Mapping
 import torch
 
 import graph_backend
+from graph_backend.cache import harmless
 from graph_backend.cache.document import FORMAT_VERSION
 from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.compilers.base import Compiler
@@ -26,7 +27,7 @@ from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.spec import GraphSpec
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
-_SHOWN_LENGTH = 80
+_LONGEST_FACT = 200
 _MOST_NAMED = 2000
 
 
@@ -97,7 +98,7 @@ def _named(facts: Mapping[str, str]) -> dict[str, str]:
         if path.startswith("model"):
             groups.setdefault(_INDEX.sub(".*", path), []).append(fact)
     outermost = sorted(groups, key=lambda name: name.count("."))[:_MOST_NAMED]
-    return {name: _shown(groups[name]) for name in outermost}
+    return {name: _merged(groups[name]) for name in outermost}
 
 
 def extra(value: object) -> tuple[dict[str, str], list[str]]:
@@ -111,25 +112,23 @@ def extra(value: object) -> tuple[dict[str, str], list[str]]:
     for deferred in description.deferred.values():
         if deferred.kind == "function" and deferred.owner.__closure__:
             unknown.append(f"{deferred.path} is a closure")
-    return {"extra_key": facts["extra_key"] if len(facts) == 1 else digest_json(facts)}, unknown
+    # Always hashed, since a number here may be a PIN.
+    return {"extra_key": "None" if value is None else digest_json(facts)}, unknown
 
 
 def _inputs(spec: GraphSpec, batch_size: int) -> str:
     call = spec.example_of(batch_size)
     if dynamic := spec.dynamic_of(batch_size):
-        return "; ".join(buckets.describe_dynamic(call, dynamic.shapes))
-    described = "; ".join(buckets.describe_call(call, spec.axes))
+        return "; ".join(map(harmless.value, buckets.describe_dynamic(call, dynamic.shapes)))
+    described = "; ".join(map(harmless.value, buckets.describe_call(call, spec.axes)))
     if spec.axes:
         return described  # always contiguous
     return f"{described}; strides {[tensor.stride() for tensor in call.tensors]}"
 
 
-def _shown(values: list[str]) -> str:
-    first = values[0]
-    limit = 24 if first[:1] in "'\"" else _SHOWN_LENGTH  # a long string may be a secret
-    if len(first) <= limit and values.count(first) == len(values):
-        return first
-    return digest(" ".join(values))
+def _merged(facts: list[str]) -> str:
+    is_one = len(facts[0]) <= _LONGEST_FACT and facts.count(facts[0]) == len(facts)
+    return facts[0] if is_one else digest(" ".join(facts))
 
 
 @functools.cache

@@ -1,0 +1,138 @@
+"""Strings that a model returns or hands to an operator.
+
+One that may be a secret is stored as its hash, and each start finds it again in its own model.
+"""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from graph_backend import _torch_private as private
+from graph_backend._errors import DamagedError
+from graph_backend._log import warn_once
+from graph_backend.cache import harmless
+from graph_backend.cache.manifest import Entry
+from graph_backend.compilers.source import CONSTANT_WRITERS
+from graph_backend.graphs.key import bytecode
+from graph_backend.graphs.lookup import Lookup
+from graph_backend.kernels.library import NAMESPACE
+
+# Arguments that an operator takes from a fixed set, or that name a layer or a process group.
+_NAMESPACES = ("aten", "prims", "npu", "vllm", "_c10d_functional", NAMESPACE)
+_ENUMERATED = re.compile(
+    r"(\w+_)?(mode|layout|side|type)|layout_\w+|reduc(e|e_op|tion)|activation|algorithm|approximate"
+    r"|norm|ord|p|interpolation|driver|UPLO|padding|equation|indexing|api_name|post_sample|comm_alg"
+    r"|hcom|group(_tp|_ep|_name)?|layer_name"
+)
+_FAILED_ASSERTION = "an assertion in the model has failed; run it eagerly to see its message"
+_USE = re.compile(r"\bstrings(\[|\.get\()'(hash:[0-9a-f]{32})'")
+
+
+@dataclass(frozen=True)
+class _Hashed:
+    """A string in a stored program."""
+
+    hash: str
+    is_message: bool  # of an assertion, which is not worth a trace
+
+    def source(self) -> str:
+        if self.is_message:
+            return f"strings.get({self.hash!r}, {_FAILED_ASSERTION!r})"
+        return f"strings[{self.hash!r}]"
+
+
+CONSTANT_WRITERS[_Hashed] = _Hashed.source
+
+
+def may_be_secret(node: fx.Node) -> set[str]:
+    """Among a node's arguments."""
+    found = {each for each in _strings_in((node.args, node.kwargs)) if not harmless.is_choice(each)}
+    if found and getattr(node.target, "namespace", None) in _NAMESPACES:
+        for name, value in private.named_arguments(node).items():
+            if _ENUMERATED.fullmatch(name):
+                found.difference_update(_strings_in(value))
+    return found
+
+
+def conceal(program: fx.Graph) -> None:
+    """Put hashes in place of those strings. No piece has any, since their calls stay outside."""
+    for node in program.nodes:
+        if secrets := may_be_secret(node):
+            _conceal(node, secrets)
+
+
+def of_entry(entry: Entry, lookup: Lookup) -> dict[str, str]:
+    """The strings that an entry's program needs, by their hashes."""
+    uses = _USE.findall(entry.program)
+    if not uses:
+        return {}
+    wanted = {hashed for _, hashed in uses}
+    needed = {hashed for how, hashed in uses if how == "["}
+    size = entry.manifest.batch_size
+    found = _by_hash(_held(lookup, size), wanted)
+    if needed - found.keys():
+        warn_once(
+            f"{lookup.spec.label} is traced at each start, since its graph holds a string that it "
+            "computes, and such a string is not stored; keep it in an attribute to spare that"
+        )
+        found |= of_trace(lookup.traces.for_size(size).module.graph)
+    if needed - found.keys() and size == 1:  # one row's entry may come from a trace of its own
+        found |= of_trace(lookup.traces.at(1).module.graph)
+    if needed - found.keys():
+        raise DamagedError("the model no longer makes a string that its graph holds")
+    return found
+
+
+def of_trace(graph: fx.Graph) -> dict[str, str]:
+    return {harmless.hashed(each): each for node in graph.nodes for each in may_be_secret(node)}
+
+
+def _conceal(node: fx.Node, secrets: set[str]) -> None:
+    is_message = str(node.target).startswith("aten._assert")
+
+    def replace(value: Any) -> Any:
+        is_secret = type(value) is str and value in secrets
+        return _Hashed(harmless.hashed(value), is_message) if is_secret else value
+
+    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), replace)
+
+
+def _by_hash(strings: Iterable[str], wanted: set[str]) -> dict[str, str]:
+    found = {}
+    for string in strings:
+        if (hashed := harmless.hashed(string)) in wanted:
+            found[hashed] = string
+            if len(found) == len(wanted):
+                break
+    return found
+
+
+def _held(lookup: Lookup, size: int) -> Iterator[str]:
+    """Those that need no trace: in the model's attributes, globals, code and arguments."""
+    for description in lookup.snapshot.descriptions():
+        for fact in description.facts.values():
+            if fact.startswith(("'", '"')):
+                with contextlib.suppress(ValueError, SyntaxError):
+                    yield ast.literal_eval(fact)
+        for deferred in description.deferred.values():
+            if deferred.kind == "function":
+                for code in bytecode.with_nested(deferred.owner.__code__):
+                    yield from _strings_in(code.co_consts)
+    yield from _strings_in(lookup.spec.example_of(size).leaves)
+
+
+def _strings_in(value: object) -> list[str]:
+    return [leaf for leaf in _leaves(value) if type(leaf) is str]
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
