@@ -1,16 +1,26 @@
 """Key ingredients for software that has no version to be known by."""
 
+import functools
 import os
 import uuid
 from collections.abc import Iterator
 
 import xxhash
 
-# For what cannot be identified at all. No other start has this value, so each one misses.
-THIS_START = {"unidentified toolchain": uuid.uuid4().hex}
 # A package may lie beside a checkpoint, or write a log. Neither is part of its code.
 _NO_CODE = (".safetensors", ".gguf", ".pt", ".pth", ".ckpt", ".bin", ".log", ".lock")
 _CHUNK_BYTES = 2**20
+
+
+def this_start() -> dict[str, str]:
+    """For what cannot be identified at all. No other start has this value, so each one misses."""
+    return {"unidentified toolchain": _token(os.getpid())}
+
+
+@functools.cache
+def _token(process: int) -> str:
+    """A forked process may load other libraries than its parent, so it gets its own."""
+    return uuid.uuid4().hex
 
 
 def content_digest(place: str) -> str:

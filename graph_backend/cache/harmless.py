@@ -16,7 +16,7 @@ _CHOICES = re.compile(
     r"|relu[26]?|gelu(_new|_fast|_pytorch_tanh)?|quick_gelu|silu|swish|mish|tanh|sigmoid|softmax"
     r"|linear|dynamic|yarn|longrope|llama3|absolute|greedy|group_limited_greedy|noaux_tc"
     r"|sum|mean|max|min|zeros|constant|reflect|replicate|circular|same|valid|left|right"
-    r"|nearest|bilinear|bicubic",
+    r"|nearest|bilinear|bicubic|highest|high|medium|inductor",
     re.IGNORECASE,
 )
 # The words that a dict's key may be made of. Any other key may itself be a secret.
@@ -42,7 +42,7 @@ _BY_FIELD = (
     # Versions, and the names that we, vLLM and the device give to things.
     (
         r"python|torch|torch.npu|ascend_graph|transformers|triton(-ascend)?|ascendnpu-ir|package:.+"
-        r"|vllm(.ascend|\.version)?|cann|driver|chip|platform|cpu\.\w+|device|vendor_kernels"
+        r"|vllm(.ascend)?|cann|driver|chip|platform|cpu\.\w+|device|vendor_kernels"
         r"|compiler|kind|model_class|kv_role|vllm\.(quantization|kv_cache_dtype)",
         r"[\w .+:-]*",
     ),
@@ -53,6 +53,8 @@ _BY_FIELD = (
         rf"|\w+\[[\d, ]*\] strides \[[\d, ]*\] on \w+ as {_CLASS}",
     ),
     (r"(vllm|env)\..+", r"choice [\w.-]+"),  # one that vLLM enumerates
+    (r"vllm\.custom_ops", r"(([+-]\w+|all|none)( |$))+"),
+    (r"vllm\.(version|.+\.transformers_version)", r'"\d[\w.+-]*"'),
     (r"file:.+", r"[0-9a-f]{32}"),
 )
 # A class or a function, a name on the hub, a path, or a URL with neither a login nor a query.

@@ -15,7 +15,7 @@ import torch
 from graph_backend import _torch_private as private
 from graph_backend import _versions
 from graph_backend._errors import SettingError, summary
-from graph_backend._identity import THIS_START, content_digest
+from graph_backend._identity import content_digest, this_start
 from graph_backend._log import warn_once
 from graph_backend.devices import vendor_output
 from graph_backend.devices.base import Device, DummyRun
@@ -162,7 +162,7 @@ def identity() -> dict[str, str]:
         "each start compiles again, since an upgrade would go unseen: "
         + "; ".join(_HOW_TO_NAME[part] for part in unknown)
     )
-    return found | THIS_START
+    return found | this_start()
 
 
 @functools.cache

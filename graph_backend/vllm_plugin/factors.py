@@ -1,6 +1,7 @@
 """vLLM's own list of what shapes a graph, less what differs from pod to pod."""
 
 import dataclasses
+import enum
 import functools
 import json
 import os
@@ -26,9 +27,9 @@ _TRITON_VARIABLES = (
 _MODEL = "<the model's location>"
 # Groups of settings, whose keys are the settings' names. Any other dict is a user's own.
 _GROUP = re.compile(
-    r"env|vllm(\.\w+)?|vllm\.(?!additional)(\w+\.)+(hf|hf_text|text|vision|\w+_model)_config"
-    r"|vllm\.additional(_config)?\.(ascend_\w+|eplb|rejection_sampler|rl|quantized_all_reduce"
-    r"|xlite_graph|finegrained_tp|scheduler|sparse_kv_offload|kvpp|expert_offload)_config"
+    r"env|vllm(\.(?!additional|hf_)\w+)*(\.hf_\w*config(\.(text|vision)_config)?)?"
+    r"|vllm\.additional(_config)?(\.(ascend_\w+|eplb|rejection_sampler|rl|quantized_all_reduce"
+    r"|xlite_graph|finegrained_tp|scheduler|sparse_kv_offload|kvpp|expert_offload)_config)?"
 )
 
 
@@ -89,22 +90,28 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str) and not harmless.is_choice(value) and value in _choices():
-        return f"choice {value}"
-    return json.dumps(value, sort_keys=True, default=repr)
+    text = json.dumps(value, sort_keys=True, default=repr)
+    return f"choice {_choices()[text]}" if text in _choices() else text
 
 
 @functools.cache
-def _choices() -> set[str]:
-    """The values of vLLM's enumerated settings."""
+def _choices() -> dict[str, str]:
+    """The names of the values of vLLM's enumerated settings, by their JSON."""
     from vllm import config
+    from vllm.config.utils import normalize_value
 
-    def of(annotation: Any) -> Iterator[str]:
+    def of(annotation: Any) -> Iterator[tuple[Any, str]]:
+        if isinstance(annotation, enum.EnumMeta):
+            members: Mapping[str, Any] = annotation.__members__
+            named = ((normalize_value(member), name) for name, member in members.items())
+            # A member that is a number would lend its name to every setting of that value.
+            yield from (each for each in named if isinstance(each[0], tuple))
         for part in get_args(annotation):
-            is_choice = get_origin(annotation) is Literal and isinstance(part, str)
-            yield from [part] if is_choice else of(part)
+            if get_origin(annotation) is not Literal:
+                yield from of(part)
+            elif isinstance(part, str) and not harmless.is_choice(part):
+                yield part, part
 
     classes = filter(dataclasses.is_dataclass, vars(config).values())
-    return {
-        each for kind in classes for field in dataclasses.fields(kind) for each in of(field.type)
-    }
+    fields = (field for kind in classes for field in dataclasses.fields(kind))
+    return {json.dumps(value): name for field in fields for value, name in of(field.type)}

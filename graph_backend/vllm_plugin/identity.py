@@ -37,7 +37,7 @@ def ingredients(vllm_config: Any, rank: int) -> dict[str, str]:
         "vllm.dtype": str(model.dtype),
         "vllm.quantization": str(model.quantization),
         "vllm.kv_cache_dtype": str(vllm_config.cache_config.cache_dtype),
-        "vllm.custom_ops": repr(sorted(set(compilation.custom_ops))),
+        "vllm.custom_ops": " ".join(sorted(set(compilation.custom_ops))),
         "vllm.ir_ops": str(vllm_config.kernel_config.ir_op_priority),
         "vllm.ir_torch_wrap": str(compilation.ir_enable_torch_wrap),
         **factors.named("vllm.additional_config", factors.additional(vllm_config)),

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend._identity import THIS_START
+from graph_backend._identity import this_start
 from graph_backend._log import warn_once
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.cpu import tape, toolchain
@@ -35,7 +35,7 @@ class InductorCompiler(Compiler):
             "each start compiles again, since /proc/cpuinfo does not name this processor's "
             "features, and native code for another might not run; use the compiler 'fx'"
         )
-        return found | THIS_START
+        return found | this_start()
 
     def why_unavailable(self) -> str | None:
         return toolchain.why_unavailable()
