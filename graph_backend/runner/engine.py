@@ -76,23 +76,25 @@ class Engine:
             self._open_in_full()
 
     def encode(self, prompts: Sequence[Prompt], *, chat: bool = False) -> list[list[int]]:
-        encoded = []
-        for number, given in enumerate(prompts, 1):
-            templated = self.text.templated(given, chat=chat)
-            prompt = given if templated is None else templated
-            if self.text.is_far_over(prompt, self.max_model_len):
-                raise self._too_long(number, f"over {2 * self.max_model_len}")
-            tokens = self.text.encode(prompt, add_special_tokens=templated is None)
-            if not tokens:
-                raise InputError(f"prompt {number} is empty; give it at least one token")
-            if len(tokens) >= self.max_model_len:
-                raise self._too_long(number, len(tokens))
-            encoded.append(tokens)
-        return encoded
+        numbered = enumerate(prompts, 1)
+        return [self.encode_one(each, f"prompt {number}", chat=chat) for number, each in numbered]
 
-    def _too_long(self, number: int, tokens: object) -> InputError:
+    def encode_one(self, given: Prompt, name: str, *, chat: bool) -> list[int]:
+        """`name` is what an error calls the prompt."""
+        templated = self.text.templated(given, chat=chat)
+        prompt = given if templated is None else templated
+        if self.text.is_far_over(prompt, self.max_model_len):
+            raise self._too_long(name, f"over {2 * self.max_model_len}")
+        tokens = self.text.encode(prompt, add_special_tokens=templated is None)
+        if not tokens:
+            raise InputError(f"{name} is empty; give it at least one token")
+        if len(tokens) >= self.max_model_len:
+            raise self._too_long(name, len(tokens))
+        return tokens
+
+    def _too_long(self, name: str, tokens: object) -> InputError:
         return InputError(
-            f"prompt {number} has {tokens} tokens, and max_model_len is {self.max_model_len} "
+            f"{name} has {tokens} tokens, and max_model_len is {self.max_model_len} "
             "with the reply; shorten it or raise max_model_len"
         )
 
@@ -194,7 +196,8 @@ class Engine:
 
     def _reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
         sampler = Sampler(sampling, prompt, self.device.torch_device)
-        return Reply(prompt, sampler, self.text, self._facts.end_tokens, self.max_model_len)
+        end_tokens = *self._facts.end_tokens, *self.text.end_tokens
+        return Reply(prompt, sampler, self.text, end_tokens, self.max_model_len)
 
     def _extreme_prefills(self) -> list[tuple[int, int]]:
         """As tokens and sequences. A model or an operator's limit may need another graph there."""

@@ -1,7 +1,7 @@
 """From logits to a token, on a CPU. `device_sampling.py` has the same for an NPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,13 +23,25 @@ class Sampler:
     def __init__(
         self, sampling: Sampling, prompt: Sequence[int], device: torch.device = CPU
     ) -> None:
-        self.sampling = sampling
+        self.sampling, self._prompt = sampling, prompt
         self.seen = set(prompt) if sampling.repetition_penalty != 1 else set()
         self.generator = torch.Generator(device)
         if sampling.seed is None:
             self.generator.seed()
         else:
             self.generator.manual_seed(sampling.seed % 2**64)
+        self._saved: tuple[int, torch.Tensor | None] = -1, None  # a count, and the random state
+
+    def resume(self, count: int, tokens: Iterable[int]) -> None:
+        """Go on from the reply's `count` tokens. A draw that did not join them is taken back."""
+        saved_count, state = self._saved
+        if count != saved_count:
+            self._saved = count, self.generator.get_state() if self.sampling.temperature else None
+            return
+        if state is not None:
+            self.generator.set_state(state)
+        if self.seen:
+            self.seen = {*self._prompt, *tokens}
 
     def __call__(self, logits: torch.Tensor) -> Choice | None:
         """None if the logits have overflowed."""

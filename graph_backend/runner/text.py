@@ -1,16 +1,28 @@
 """From prompts to token ids, and from token ids to text."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from graph_backend._errors import InputError, summary
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_INNER_BYTE_TOKEN = re.compile(r"<0x[89AB][0-9A-F]>")  # in UTF-8, it starts no character
+_SPACE_MARK = "\u2581"  # SentencePiece's
+_UNFINISHED = "\ufffd"  # what the bytes of part of a character decode to
+_CONTEXT_TOKENS = 16  # a prompt with no whole character in so many is its own context
 _CLEANED_UP = 5  # characters: transformers may remove the space before "n't" or "' "
 _CHARACTERS_A_TOKEN = 16  # more than most text has
+
+
+class Context(NamedTuple):
+    """The end of a prompt. Decoded without it, a reply may lose the space before its first word."""
+
+    token_ids: Sequence[int]
+    text: str
 
 
 @dataclass
@@ -19,13 +31,18 @@ class Text:
     tokenizer: Any  # None if it has none
     vocab_size: int
 
+    @property
+    def end_tokens(self) -> list[int]:
+        token = None if self.tokenizer is None else self.tokenizer.eos_token_id
+        return [] if token is None else [token]
+
     def templated(self, prompt: Any, *, chat: bool) -> str | None:
         """The text of a conversation, or None if the prompt is not to be taken as one."""
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
             return None
-        messages = list(map(_message, prompt))
+        messages = list(map(checked_message, prompt))
         if not self._require_tokenizer().chat_template:
             raise InputError(f"{self.name} has no chat template; send raw text instead")
         try:
@@ -61,28 +78,60 @@ class Text:
             length *= 2
         return False
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        if self.tokenizer is None:
-            return ""
-        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
+    def context(self, prompt: Sequence[int]) -> Context:
+        for count in range(1, min(len(prompt), _CONTEXT_TOKENS)):
+            text = self._decode(prompt[-count:])
+            if text and not text.endswith(_UNFINISHED):
+                return Context(prompt[-count:], text)
+        return Context(prompt, self._decode(prompt))
 
-    def decode_settled(self, token_ids: Sequence[int]) -> str:
+    def decode(self, token_ids: Sequence[int], context: Context) -> str:
+        """The text that these tokens add to a prompt's."""
+        text = self._decode([*context.token_ids, *token_ids])
+        if text.startswith(context.text):
+            return text[len(context.text) :]
+        if context.text.endswith(_UNFINISHED):  # they complete its last character
+            return text.removeprefix(context.text.rstrip(_UNFINISHED))
+        return self._decode(token_ids)  # a bad byte, or a clean-up, has changed the prompt's text
+
+    def decode_settled(self, token_ids: Sequence[int], context: Context) -> str:
         """The start of the text that no further token can change."""
         if self.tokenizer is None:
             return ""
         end = len(token_ids)
         # A run of byte tokens is decoded as one, and a single bad byte spoils it all.
-        while end and self._continues_bytes(token_ids[end - 1]):
+        while end and self._is_skipped_or(_BYTE_TOKEN, token_ids[end - 1]):
             end -= 1
-        text = self.decode(token_ids[:end]).rstrip("\ufffd")
+        text = self.decode(token_ids[:end], context).rstrip(_UNFINISHED)
         return text[:-_CLEANED_UP] if self.tokenizer.clean_up_tokenization_spaces else text
 
-    def token_text(self, token_id: int) -> str:
-        return "" if self.tokenizer is None else str(self.tokenizer.decode([token_id]))
+    def from_whole_character(self, token_ids: Sequence[int]) -> list[int]:
+        """Without the leading bytes of a character that was cut, which would spoil their run."""
+        return list(
+            itertools.dropwhile(lambda id_: self._is_skipped_or(_INNER_BYTE_TOKEN, id_), token_ids)
+        )
 
-    def _continues_bytes(self, token_id: int) -> bool:
-        [token] = self.tokenizer.convert_ids_to_tokens([token_id], skip_special_tokens=True) or [""]
-        return not token or bool(_BYTE_TOKEN.fullmatch(token))
+    def token_text(self, token_id: int) -> str:
+        """With the space before a word, which a decoder drops at the start of a text."""
+        if self.tokenizer is None:
+            return ""
+        text, piece = str(self.tokenizer.decode([token_id])), self._piece(token_id)
+        marks = len(piece) - len(piece.lstrip(_SPACE_MARK))
+        return " " * marks + text.lstrip(" ") if marks and _SPACE_MARK not in text else text
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
+
+    def _piece(self, token_id: int) -> str:
+        """Empty for a special token, and for one that the tokenizer lacks."""
+        [piece] = self.tokenizer.convert_ids_to_tokens([token_id], skip_special_tokens=True) or [""]
+        return str(piece or "")
+
+    def _is_skipped_or(self, pattern: re.Pattern[str], token_id: int) -> bool:
+        piece = self._piece(token_id)
+        return not piece or bool(pattern.fullmatch(piece))
 
     def _require_tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -101,7 +150,7 @@ class Text:
         return list(ids)
 
 
-def _message(given: Any) -> dict[str, Any]:
+def checked_message(given: Any) -> dict[str, Any]:
     """With its content as one text, which is all that a language model's template knows."""
     message = dict(given) if isinstance(given, Mapping) else {}
     content = message.get("content")

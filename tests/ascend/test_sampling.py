@@ -5,7 +5,8 @@ import ctypes
 
 import pytest
 import torch
-from support.models import FULL_LATENT, save_family, token_prompts
+from support import interrupts
+from support.models import FULL_LATENT, save_family, save_tiny, token_prompts
 from support.npu_runner import both_compilers, runner
 
 from graph_backend.runner.device_sampling import sample
@@ -37,6 +38,13 @@ def test_only_tokens_and_logprobs_come_back_once_a_step(tmp_path, compiler):
         before = to_host()
         served.generate(prompts, 5, **given)
         assert (to_host() - before).tolist() == [5, 5 * 3 * row_bytes]
+
+
+def test_an_interrupt_at_each_line_of_sampling_changes_no_other_reply(tmp_path):
+    model = save_tiny(tmp_path, num_hidden_layers=1)
+    served = runner(model, compiler="fx", **interrupts.LIMITS)
+    files = ["runner/device_sampling.py"]
+    interrupts.assert_no_line_harms_others(served, interrupts.generating, KeyboardInterrupt, files)
 
 
 def test_a_mixed_batch_gets_the_hosts_tokens_and_logprobs():

@@ -38,6 +38,8 @@ class PlainTokenizer:
         self._backend.no_padding()
         self._backend.encode_special_tokens = facts.split_special_tokens
         self._special_ids = frozenset(facts.special_ids)
+        end = facts.special_tokens.get("eos_token")
+        self.eos_token_id = self._backend.token_to_id(end) if isinstance(end, str) else None
         self.chat_template = facts.chat_template
         self.clean_up_tokenization_spaces = facts.clean_up_tokenization_spaces
 
@@ -88,7 +90,7 @@ def as_plain(tokenizer: Any) -> tuple[bytes, TokenizerFacts] | None:
 
 
 def _behaviour(tokenizer: Any, specials: str) -> list[Any]:
-    seen: list[Any] = []
+    seen: list[Any] = [tokenizer.eos_token_id]
     for text in (*_SAMPLES, specials):
         for flag in (False, True):
             ids = tokenizer(text, add_special_tokens=flag, verbose=False)["input_ids"]
