@@ -2,17 +2,20 @@
 
 import dataclasses
 import sys
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graph_backend._errors import SettingError
+from graph_backend._errors import InputError, SettingError
 from graph_backend.cli import output, serving
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
+from graph_backend.cli.prompts import GivenPrompt, read_prompts
 from graph_backend.runner.request import Completion, Sampling
-from graph_backend.settings import load, parse_options, text_file
+from graph_backend.settings import load, parse_options
 
-MAX_PROMPTS_BYTES = 64 * 2**20
+if TYPE_CHECKING:
+    from graph_backend.runner.engine import Engine
 
 
 @with_model_options
@@ -20,7 +23,8 @@ def generate(
     given: dict[str, Any],
     prompt: Annotated[list[str] | None, text("--prompt", "TEXT", "A prompt. Repeats.")] = None,
     prompts_file: Annotated[
-        str | None, text("--prompts-file", "FILE", "One prompt a line.")
+        str | None,
+        text("--prompts-file", "FILE", "One prompt a line; in a .jsonl file, one JSON object."),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template.")] = False,
     system: Annotated[
@@ -50,11 +54,11 @@ def generate(
     """Serve prompts in graph mode, building what is missing."""
     switches = {"enforce_eager": enforce_eager or None, "no_compile": no_compile or None}
     settings = load(parse_options(given | switches | {"cache_dir": cache_dir}))
-    texts = [*(prompt or ()), *(_read_prompts(prompts_file) if prompts_file else ())]
-    if not texts:
+    asked = [*map(GivenPrompt, prompt or ()), *(read_prompts(prompts_file) if prompts_file else ())]
+    if not asked:
         raise SettingError("no prompt was given; pass --prompt, or a --prompts-file with some")
     samplings = Sampling.for_prompts(
-        len(texts),
+        len(asked),
         _one_or_many(max_tokens),
         temperature=temperature,
         top_p=top_p,
@@ -65,30 +69,56 @@ def generate(
         logprobs=logprobs,
     )
     engine = serving.open_engine(settings)
-    prompts = engine.encode([_with_system(system, each) for each in texts], chat=chat)
+    prompts = [_encode(engine, each, at, system, chat) for at, each in enumerate(asked, 1)]
     engine.load()
     with serving.progress_bar(engine) as advance:
         engine.prepare(advance)
     report = serving.report_of(engine) | serving.start_report(engine)
     output.tell(serving.summary_of(report))
+    is_labelled = len(asked) > 1 or asked[0].id is not None
     if json:
-        outputs = list(map(dataclasses.asdict, engine.generate(prompts, samplings)))
+        completions = engine.generate(prompts, samplings)
+        pairs = zip(asked, completions, strict=True)
+        outputs = [{"id": each.id} | dataclasses.asdict(completion) for each, completion in pairs]
         counts = {"steps": engine.serving.step_counts, "prefills": engine.serving.prefill_counts}
         output.as_json(report | {"outputs": outputs} | counts)
-    elif len(prompts) == 1 and logprobs is None and sys.stdout.isatty():
+    elif not is_labelled and logprobs is None and sys.stdout.isatty():
+        tokens = []
         for part in engine.stream(prompts[0], samplings[0]):
             output.say(part.text, end="")
+            tokens += part.token_ids
         output.say()
+        completions = [dataclasses.replace(part, token_ids=tokens)]
     else:
-        for number, completion in enumerate(engine.generate(prompts, samplings), 1):
-            output.say(f"[{number}] {completion.text}" if len(prompts) > 1 else completion.text)
+        completions = engine.generate(prompts, samplings)
+        for number, (each, completion) in enumerate(zip(asked, completions, strict=True), 1):
+            label = str(number if each.id is None else each.id).replace("\n", "\\n")
+            output.say(f"[{label}] {completion.text}" if is_labelled else completion.text)
             _show_logprobs(completion)
+    _tell_cut_short(completions, samplings)
 
 
-def _with_system(system: str | None, prompt: str) -> str | list[dict[str, str]]:
-    if system is None:
-        return prompt
-    return [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+def _encode(
+    engine: "Engine", given: GivenPrompt, number: int, system: str | None, chat: bool
+) -> list[int]:
+    name = "the prompt" if given.place else f"prompt {number}"
+    try:
+        return engine.encode_one(given.with_system(system), name, chat=chat)
+    except InputError as error:
+        if given.place:
+            raise InputError(f"{given.place}: {error}") from error
+        raise
+
+
+def _tell_cut_short(completions: Sequence[Completion], samplings: Sequence[Sampling]) -> None:
+    limits = [
+        "--max-tokens" if len(completion.token_ids) == sampling.max_tokens else "--max-model-len"
+        for completion, sampling in zip(completions, samplings, strict=True)
+        if completion.finish_reason == "length"
+    ]
+    replies = output.counted(len(completions), "reply", "replies")
+    for limit in dict.fromkeys(limits):
+        output.tell(f"{limit} cut {limits.count(limit)} of {replies} short.")
 
 
 def _one_or_many(value: str | None) -> str | list[str] | None:
@@ -100,8 +130,3 @@ def _show_logprobs(completion: Completion) -> None:
     for place in completion.logprobs or ():
         shown = (f"{each.decoded_token!r} {each.logprob:.3f}" for each in place.values())
         output.say("  " + "  ".join(shown))
-
-
-def _read_prompts(path: str) -> list[str]:
-    lines = text_file.read("the prompts file", path, MAX_PROMPTS_BYTES).split("\n")
-    return [line.lstrip("\ufeff") for line in lines if line.strip("\ufeff").strip()]
