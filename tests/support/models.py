@@ -37,7 +37,8 @@ def save_tiny(folder, model_type="llama", seed=0, **changes):
     tokenizer = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
     tokenizer.decoder = decoders.Fuse()
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    # Or the class for Qwen2 adds an end token, at which the runner stops and `generate` does not.
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=None)
     wrapped.chat_template = template
     wrapped.save_pretrained(folder)
     return folder
