@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, define, first_broken, needs_a2
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
 
 Choice = tuple[Tensor, Tensor]
 _SOFTMAX_AND_BEST: dict[str, Any] = {"norm_type": 0, "group_select_mode": 0}
@@ -93,6 +93,11 @@ def _grouped_limits(
     return first_broken("npu_moe_gating_top_k", limits)
 
 
+def _sigmoid_limits(logits: Tensor, bias: Tensor | None, *rest: Any) -> str | None:
+    other = logits if bias is None else bias
+    return _grouped_limits(logits, *rest) or alike("npu_moe_gating_top_k", logits, other)
+
+
 def _logits(random: Callable[..., Tensor], experts: int) -> Tensor:
     """With no ties, whatever the dtype of `random`."""
     return random(4, experts).argsort(stable=True).float() * 4 / experts - 2
@@ -132,7 +137,7 @@ sigmoid_gating = define(
     NpuKernel(
         "npu_moe_gating_top_k",
         run=_sigmoid_on_npu,
-        limits=lambda logits, bias, *rest: _grouped_limits(logits, *rest),
+        limits=_sigmoid_limits,
         sample=lambda random, size: (
             *(_logits(random, size), random(size).float() / 8),
             *(*_choice(size), 1e-20, 2.5),

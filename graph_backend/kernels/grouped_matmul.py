@@ -24,7 +24,12 @@ def _static(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
 
 def _on_npu(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     output: Tensor = torch.ops.npu.npu_grouped_matmul(
-        [x], [weights], group_list=counts, group_list_type=1, split_item=2, group_type=0
+        [x.contiguous()],
+        [weights],
+        group_list=counts,
+        group_list_type=1,
+        split_item=2,
+        group_type=0,
     )[0]
     return output
 

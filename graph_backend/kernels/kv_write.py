@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.devices import npu
-from graph_backend.kernels.library import NpuKernel, alike, define
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
 
 
 def reference(
@@ -52,9 +51,8 @@ def on_npu(
 
 
 def _limits(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> str | None:
-    if key.dtype == torch.bfloat16 and not npu.has_bfloat16():
-        return f"npu_scatter_nd_update_ takes no bfloat16 on {npu.chip()}; use float16"
-    return alike("npu_scatter_nd_update_", key, value, keys, values)
+    name = "npu_scatter_nd_update_"
+    return first_broken(name, needs_a2("310P", "910")) or alike(name, key, value, keys, values)
 
 
 paged_kv_write = define(

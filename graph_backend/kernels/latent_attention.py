@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken, needs_a2
-from graph_backend.kernels.paged_attention import all_rows, live_rows
+from graph_backend.kernels import attention_limits
+from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.paged_attention import all_rows, in_parts, live_rows
 
 
 def reference(
@@ -49,21 +50,26 @@ def on_npu(
     batch, heads, rank = query.shape
     blocks, block_size = latent_cache.shape[:2]
     latents = latent_cache.view(blocks, 1, block_size, rank)
-    output: Tensor = (attend or torch.ops.npu.npu_fused_infer_attention_score)(
-        query.contiguous().view(batch, heads, 1, rank),
-        latents,
-        latents,
-        query_rope=query_rope.contiguous().view(batch, heads, 1, -1),
-        key_rope=rope_cache.view(blocks, 1, block_size, -1),
-        actual_seq_lengths_kv=seq_lens.tolist() if lengths is None else lengths,
-        block_table=block_tables.int(),
-        num_heads=heads,
-        num_key_value_heads=1,
-        scale=scale,
-        input_layout="BNSD",
-        block_size=block_size,
-    )[0]
-    return output.view(batch, heads, rank)
+
+    def call(query: Tensor, query_rope: Tensor, tables: Tensor, lengths: Any) -> Any:
+        return (attend or torch.ops.npu.npu_fused_infer_attention_score)(
+            query,
+            latents,
+            latents,
+            query_rope=query_rope,
+            key_rope=rope_cache.view(blocks, 1, block_size, -1),
+            actual_seq_lengths_kv=lengths,
+            block_table=tables,
+            num_heads=heads,
+            num_key_value_heads=1,
+            scale=scale,
+            input_layout="BNSD",
+            block_size=block_size,
+        )[0]
+
+    queries = (each.contiguous().view(batch, heads, 1, -1) for each in (query, query_rope))
+    by_row = *queries, block_tables.int()
+    return in_parts(call, by_row, seq_lens, lengths, latent_cache).view(batch, heads, rank)
 
 
 def _limits(
@@ -77,9 +83,10 @@ def _limits(
     window: int = 0,
 ) -> str | None:
     (_, heads, rank), block_size = query.shape, latent_cache.shape[1]
+    context = block_tables.shape[1] * block_size
     limits = {
-        **needs_a2(),
-        "float16 or bfloat16": query.dtype in HALVES,
+        **attention_limits.shared(context, query, query_rope, rope_cache, latent_cache),
+        "a contiguous cache": rope_cache.is_contiguous() and latent_cache.is_contiguous(),
         "a kv_lora_rank of 512 and a qk_rope_head_dim of 64": (
             (rank, query_rope.shape[2]) == (512, 64)
         ),
@@ -88,7 +95,7 @@ def _limits(
         "fewer than 2^31 values in a layer's cache": latent_cache.numel() < 2**31,
         "latents with no sliding window": not window,
     }
-    return first_broken("npu_fused_infer_attention_score", limits)
+    return first_broken(attention_limits.OPERATOR, limits)
 
 
 latent_attention = define(
@@ -96,7 +103,7 @@ latent_attention = define(
     "Tensor block_tables, Tensor seq_lens, float scale, int window=0) -> Tensor",
     reference,
     NpuKernel(
-        "npu_fused_infer_attention_score",
+        attention_limits.OPERATOR,
         run=on_npu,
         limits=_limits,
         sample=lambda random, size: (

@@ -73,7 +73,9 @@ def limits(
 ) -> str | None:
     holds = {
         **needs_a2(),
-        "float16 or bfloat16": kv.dtype == rope_cache.dtype == latent_cache.dtype in HALVES,
+        "float16 or bfloat16": (
+            kv.dtype == weight.dtype == rope_cache.dtype == latent_cache.dtype in HALVES
+        ),
         "a latent of 512 and a rotary key of 64": (
             (latent_cache.shape[2:], rope_cache.shape[2:]) == ((1, 512), (1, 64))
         ),

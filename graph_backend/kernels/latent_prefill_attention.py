@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken, needs_a2
+from graph_backend.kernels import attention_limits
+from graph_backend.kernels.attention_limits import MOST_PACKED_TOKENS, MOST_SEQUENCES
+from graph_backend.kernels.library import NpuKernel, define, first_broken
 from graph_backend.kernels.prefill_attention import CAUSAL_MODE, attend, causal_mask
 
 # Heads take turns, so that a long context needs no more memory than a short one: about 200 MB.
@@ -126,17 +128,18 @@ def _limits(
     window: int = 0,
 ) -> str | None:
     sizes = query.shape[2], value_up.shape[1], query_rope.shape[2]
+    lengths = seq_lens.tolist()
     limits = {
-        **needs_a2(),
-        "float16 or bfloat16": query.dtype in HALVES,
+        **attention_limits.shared(max(lengths), query, query_rope, rope_cache, latent_cache),
         "a qk_nope_head_dim and v_head_dim of 128, and a qk_rope_head_dim of 64": (
             sizes == (128, 128, 64)
         ),
         "at most 256 heads": query.shape[1] <= 256,
-        "at most 4096 prompts at once": len(seq_lens) <= 4096,
+        f"at most {MOST_SEQUENCES} prompts at once": len(lengths) <= MOST_SEQUENCES,
+        f"at most {MOST_PACKED_TOKENS} tokens at once": sum(lengths) <= MOST_PACKED_TOKENS,
         "latents with no sliding window": not window,
     }
-    return first_broken("npu_fused_infer_attention_score", limits)
+    return first_broken(attention_limits.OPERATOR, limits)
 
 
 latent_prefill_attention = define(
@@ -145,7 +148,7 @@ latent_prefill_attention = define(
     "Tensor query_ends, float scale, int window=0) -> Tensor",
     reference,
     NpuKernel(
-        "npu_fused_infer_attention_score",
+        attention_limits.OPERATOR,
         run=lambda *arguments: reference(*arguments, attention=_attend_on_npu),
         limits=_limits,
         sample=lambda random, size: (

@@ -36,7 +36,7 @@ class NpuKernel:
     sample: Callable[[Callable[..., torch.Tensor], int], Sequence[Any]]
     ge_limits: Callable[..., str | None] = lambda *arguments: None
     sizes: Sequence[int] = (64, 128)
-    in_graphs: bool = True  # otherwise it runs between them
+    in_graphs: bool = True  # otherwise it runs between them, and its limits may read values
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Kernel:
         in_ge: bool = False,
     ) -> NpuKernel | None:
         if not (self.npu and from_variable("use_vendor_kernels")):
+            return None
+        if arguments[0].numel() == 0:  # several operators refuse this, and there is no work to save
             return None
         reason = (
             absence(self)
@@ -140,11 +142,20 @@ def first_broken(operator: str, limits: Mapping[str, bool]) -> str | None:
     return next((f"{operator} takes {limit}" for limit, holds in limits.items() if not holds), None)
 
 
-def needs_a2() -> dict[str, bool]:
-    return {"an A2 or later chip": ascend.has_bfloat16()}
+def is_a2() -> bool:
+    """Whether the chip is an A2 or a later one. A 310B is not, though it reports bfloat16."""
+    return ascend.has_bfloat16() and "310" not in ascend.chip()
+
+
+def needs_a2(*older: str) -> dict[str, bool]:
+    """`older` are the chips before A2 that have the operator too: "310P", or the first "910"."""
+    chips = ", or ".join(["an A2 or later chip", *(f"a {name}" for name in older)])
+    return {chips: is_a2() or any(name in ascend.chip() for name in older)}
 
 
 def alike(operator: str, *tensors: torch.Tensor) -> str | None:
+    if tensors[0].dtype == torch.bfloat16 and not is_a2():
+        return f"{operator} takes no bfloat16 on {ascend.chip()}; use float16"
     if tensors[0].dtype in FLOATS and len({tensor.dtype for tensor in tensors}) == 1:
         return None
     return f"{operator} takes arguments that are all float16, all bfloat16 or all float32"
@@ -156,10 +167,15 @@ def absence(kernel: Kernel) -> str | None:
     if kernel.npu is None:
         return "it has no NPU version"
     name, version = kernel.npu.vendor_operator, ascend.torch_npu().__version__
+    case = Case(kernel, torch.float16, kernel.npu.sizes[-1])
+    if not is_a2():
+        with private.outside_tracing():
+            if broken := kernel.npu.limits(*case.sample("cpu")):
+                return broken
     if not hasattr(torch.ops.npu, name):
         fault: str | None = f"torch-npu {version} has no {name}"
     else:
-        fault = eager_fault(Case(kernel, torch.float16, kernel.npu.sizes[-1]))
+        fault = eager_fault(case)
     having = f"{_versions.OLDEST['torch-npu']} and {_versions.NEWEST['torch-npu']}"
     return fault and f"{fault}; torch-npu {having} have it, so install one of them with its CANN"
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken
+from graph_backend.kernels import attention_limits
+from graph_backend.kernels.library import NpuKernel, define, first_broken
 
 
 def reference(
@@ -106,35 +107,68 @@ def on_npu(
     block_size, mask = key_cache.shape[1], None
     if 0 < window < (width := block_tables.shape[1] * block_size):
         mask = _hidden(torch.arange(width, device=query.device), seq_lens, window)[:, None, None]
-    output: Tensor = (attend or torch.ops.npu.npu_fused_infer_attention_score)(
-        query.reshape(batch, 1, heads * size),
-        key_cache,
-        value_cache,
-        atten_mask=mask,
-        actual_seq_lengths_kv=seq_lens.tolist() if lengths is None else lengths,
-        block_table=block_tables.int(),
-        num_heads=heads,
-        num_key_value_heads=key_cache.shape[2] // size,
-        scale=scale,
-        input_layout="BSH",
-        block_size=block_size,
-    )[0]
-    return output.view(batch, heads, size)
+
+    def call(query: Tensor, tables: Tensor, mask: Tensor | None, lengths: Any) -> Any:
+        return (attend or torch.ops.npu.npu_fused_infer_attention_score)(
+            query,
+            key_cache,
+            value_cache,
+            atten_mask=mask,
+            actual_seq_lengths_kv=lengths,
+            block_table=tables,
+            num_heads=heads,
+            num_key_value_heads=key_cache.shape[2] // size,
+            scale=scale,
+            input_layout="BSH",
+            block_size=block_size,
+        )[0]
+
+    by_row = query.reshape(batch, 1, heads * size).contiguous(), block_tables.int(), mask
+    return in_parts(call, by_row, seq_lens, lengths, key_cache).view(batch, heads, size)
 
 
-def npu_limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> str | None:
+def in_parts(
+    call: Callable[..., Tensor],
+    by_row: Sequence[Tensor | None],
+    seq_lens: Tensor,
+    lengths: Any,
+    cache: Tensor,
+) -> Tensor:
+    """Passes `by_row` and the lengths to `call`, in parts if one call cannot take all rows."""
+    if lengths is None:
+        lengths = known = seq_lens.tolist()
+    else:
+        # A graph cannot know the lengths. Its caller must not name more blocks than the cache has.
+        known = [1] * len(seq_lens)
+    if len(parts := attention_limits.calls(known, cache)) == 1:
+        return call(*by_row, lengths)
+    given = *by_row, lengths
+    return torch.cat([call(*(None if g is None else g[rows] for g in given)) for rows in parts])
+
+
+def paged_limits(
+    context: int, query: Tensor, key_cache: Tensor, value_cache: Tensor
+) -> dict[str, bool]:
     _, heads, size = query.shape
     _, block_size, width = key_cache.shape
-    limits = {
-        "float16 or bfloat16": query.dtype in HALVES,
+    return {
+        **attention_limits.shared(context, query, key_cache, value_cache),
         "keys and values of one size": key_cache.shape == value_cache.shape,
+        "a contiguous cache": key_cache.is_contiguous() and value_cache.is_contiguous(),
         "a head size of at most 512": size <= 512,
         "at most 256 heads, and 64 for each KV head": heads <= min(256, 64 * width // size),
         "at most 65535 values in a token's keys": width <= 65535,
         "a block size that is a multiple of 16, up to 512": block_size in range(16, 513, 16),
         "fewer than 2^31 values in a layer's cache": key_cache.numel() < 2**31,
     }
-    return first_broken("npu_fused_infer_attention_score", limits)
+
+
+def _limits(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, *rest: object
+) -> str | None:
+    context = block_tables.shape[1] * key_cache.shape[1]
+    limits = paged_limits(context, query, key_cache, value_cache)
+    return first_broken(attention_limits.OPERATOR, limits)
 
 
 paged_attention = define(
@@ -142,9 +176,9 @@ paged_attention = define(
     "Tensor seq_lens, float scale, int window=0) -> Tensor",
     reference,
     NpuKernel(
-        "npu_fused_infer_attention_score",
+        attention_limits.OPERATOR,
         run=on_npu,
-        limits=npu_limits,
+        limits=_limits,
         sample=lambda random, size: (
             *(random(2, 4, size), random(2, 128, 2 * size), random(2, 128, 2 * size)),
             *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20]), 0.1),

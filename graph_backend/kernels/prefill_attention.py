@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from graph_backend._log import warn_once
+from graph_backend.kernels import attention_limits
+from graph_backend.kernels.attention_limits import LONGEST_CONTEXT, MOST_PACKED_TOKENS
 from graph_backend.kernels.library import NpuKernel, define, first_broken
-from graph_backend.kernels.paged_attention import empty_output
-from graph_backend.kernels.paged_attention import npu_limits as decode_limits
+from graph_backend.kernels.paged_attention import empty_output, paged_limits
 
 CAUSAL_MODE = 3  # the mask's corner is at the last query and the last key
 
@@ -72,34 +72,50 @@ def _on_npu(
     scale: float,
     window: int = 0,
 ) -> Tensor:
-    _, heads, size = query.shape
-    lengths = seq_lens.tolist()
-    if 0 < window < max(lengths):
-        warn_once("using the slower reference kernel for prompts longer than the sliding window")
-        given = query, key_cache, value_cache, block_tables, seq_lens, query_ends
-        return reference(*given, scale, window)
-    output: Tensor = torch.ops.npu.npu_fused_infer_attention_score(
-        query.contiguous(),
-        key_cache,
-        value_cache,
-        atten_mask=causal_mask(query.device),
-        actual_seq_lengths=query_ends.tolist(),
-        actual_seq_lengths_kv=lengths,
-        block_table=block_tables.int(),
-        num_heads=heads,
-        num_key_value_heads=key_cache.shape[2] // size,
-        scale=scale,
-        input_layout="TND",
-        block_size=key_cache.shape[1],
-        sparse_mode=CAUSAL_MODE,
-    )[0]
-    return output
+    (_, heads, size), block_size = query.shape, key_cache.shape[1]
+    lengths, ends = seq_lens.tolist(), [0, *query_ends.tolist()]
+    tables = block_tables[:, : LONGEST_CONTEXT // block_size].int().contiguous()
+    outputs: list[Tensor] = []
+    for rows in attention_limits.calls(lengths, key_cache):
+        start, *own_ends = ends[rows.start : rows.stop + 1]
+        output, _ = torch.ops.npu.npu_fused_infer_attention_score(
+            query[start : own_ends[-1]].contiguous(),
+            key_cache,
+            value_cache,
+            atten_mask=causal_mask(query.device),
+            actual_seq_lengths=[end - start for end in own_ends],
+            actual_seq_lengths_kv=lengths[rows],
+            block_table=tables[rows],
+            num_heads=heads,
+            num_key_value_heads=key_cache.shape[2] // size,
+            scale=scale,
+            input_layout="TND",
+            block_size=block_size,
+            sparse_mode=CAUSAL_MODE,
+        )
+        outputs.append(output)
+    return torch.cat(outputs) if outputs[1:] else outputs[0]
 
 
-def _limits(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: object) -> str | None:
-    limits = {"blocks of a multiple of 128 tokens in a prefill": key_cache.shape[1] % 128 == 0}
-    name = "npu_fused_infer_attention_score"
-    return decode_limits(query, key_cache, value_cache) or first_broken(name, limits)
+def _limits(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    query_ends: Tensor,
+    scale: float,
+    window: int = 0,
+) -> str | None:
+    longest, block_size = max(seq_lens.tolist()), key_cache.shape[1]
+    limits = {
+        **paged_limits(longest + -longest % block_size, query, key_cache, value_cache),
+        "blocks of a multiple of 128 tokens in a prefill": block_size % 128 == 0,
+        "a head size of 64, 128 or 192 in a prefill": query.shape[2] in (64, 128, 192),
+        f"at most {MOST_PACKED_TOKENS} tokens at once": len(query) <= MOST_PACKED_TOKENS,
+        "prompts within the sliding window": not 0 < window < longest,
+    }
+    return first_broken(attention_limits.OPERATOR, limits)
 
 
 prefill_attention = define(
@@ -107,7 +123,7 @@ prefill_attention = define(
     "Tensor seq_lens, Tensor query_ends, float scale, int window=0) -> Tensor",
     reference,
     NpuKernel(
-        "npu_fused_infer_attention_score",
+        attention_limits.OPERATOR,
         run=_on_npu,
         limits=_limits,
         sample=lambda random, size: (

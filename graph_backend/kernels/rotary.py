@@ -1,11 +1,12 @@
 """Rotary embedding, pairing each head's first half with its second."""
 
-import itertools
-
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken
+from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, is_a2, needs_a2
+
+# By the axis of the sequence: which of the first three dimensions cos and sin may have in full.
+_LAYOUTS = {2: ("001", "101", "111"), 1: ("010", "110", "111"), 0: ("100", "110", "111")}
 
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -16,20 +17,26 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _limits(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
     if not x.ndim == cos.ndim == sin.ndim == 4 or x.shape[3] % 2 or x.shape[3] >= 896:
         return "npu_rotary_mul takes 4-D input with an even head size below 896"
-    # Which of the first three dimensions cos and sin have in full.
-    layouts = ("001", "010", "100", "101", "110", "111")
-    shapes = [
-        [n if has == "1" else 1 for n, has in zip(x.shape[:3], each, strict=True)]
-        for each in layouts
-    ]
-    # Fixed sizes first: to ask about an open one would tie a dynamic graph to the answer.
-    sizes = sorted(x.shape[:3], key=lambda size: isinstance(size, torch.SymInt))
-    has_two_small = any(a < 1000 and b < 1000 for a, b in itertools.combinations(sizes, 2))
+    # An open size is tried as the sequence first: to ask about it would tie a dynamic graph to it.
+    axes = sorted(_LAYOUTS, key=lambda axis: not isinstance(x.shape[axis], torch.SymInt))
     limits = {
-        "a batch and heads of under 1000": has_two_small,
-        "cos and sin in one of its six layouts": list(cos.shape[:3]) in shapes,
+        **needs_a2("310P", "910"),
+        "a batch and heads of under 1000, with cos and sin in one of its layouts": any(
+            _fits(x, cos, axis) for axis in axes
+        ),
+        "a head size of 128, and under 1024 heads and rows for each cos, before A2": (
+            is_a2() or (x.shape[3] == 128 and x.numel() < 1024 * cos.numel())
+        ),
     }
     return first_broken("npu_rotary_mul", limits) or alike("npu_rotary_mul", x, cos, sin)
+
+
+def _fits(x: Tensor, cos: Tensor, sequence_axis: int) -> bool:
+    sizes = x.shape[:3]
+    layouts = _LAYOUTS[sequence_axis] if is_a2() else _LAYOUTS[sequence_axis][:1]
+    shapes = [[n if has == "1" else 1 for n, has in zip(sizes, e, strict=True)] for e in layouts]
+    others = (size for axis, size in enumerate(sizes) if axis != sequence_axis)
+    return list(cos.shape[:3]) in shapes and all(size < 1000 for size in others)
 
 
 def _ge_limits(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:

@@ -58,9 +58,11 @@ def _finalize_on_npu(
     return output
 
 
-def _finalize_limits(rows: Tensor, *rest: object) -> str | None:
+def _finalize_limits(
+    rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None
+) -> str | None:
     name = "npu_moe_finalize_routing"
-    return alike(name, rows) or first_broken(name, needs_a2())
+    return first_broken(name, needs_a2()) or alike(name, rows, rows if shared is None else shared)
 
 
 init_routing = define(

@@ -12,7 +12,8 @@ def reference(gate_up: Tensor) -> Tensor:
 
 
 def _limits(gate_up: Tensor) -> str | None:
-    return alike("npu_swiglu", gate_up) or first_broken("npu_swiglu", needs_a2())
+    limits = {**needs_a2(), "at most 8 dimensions": gate_up.ndim <= 8}
+    return first_broken("npu_swiglu", limits) or alike("npu_swiglu", gate_up)
 
 
 swiglu = define(
@@ -20,7 +21,7 @@ swiglu = define(
     reference,
     NpuKernel(
         "npu_swiglu",
-        run=lambda gate_up: torch.ops.npu.npu_swiglu(gate_up, -1),
+        run=lambda gate_up: torch.ops.npu.npu_swiglu(gate_up.contiguous(), -1),
         limits=_limits,
         sample=lambda random, size: (random(2, size),),
     ),

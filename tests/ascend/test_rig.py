@@ -37,6 +37,29 @@ def test_an_operators_limits_hold():
         torch_npu.npu_rotary_mul(x, x, x)
 
 
+@pytest.mark.parametrize(
+    ("limit", "layout", "rows", "size", "width"),
+    [
+        ("no more blocks in a call", "BSH", 3, 64, 1),
+        ("no more blocks in a call", "TND", 3, 64, 1),
+        ("at most 262144", "BSH", 1, 64, 2049),
+        ("at most 262144", "TND", 1, 64, 2049),
+        ("64, 128 or 192", "TND", 1, 96, 1),
+    ],
+)
+def test_attentions_limits_hold(limit, layout, rows, size, width):
+    query, cache = (torch.ones(*shape, size).half().npu() for shape in ((rows, 1), (2, 128)))
+    with pytest.raises(RuntimeError, match=limit):
+        torch_npu.npu_fused_infer_attention_score(
+            *(query, cache, cache),
+            actual_seq_lengths=list(range(1, rows + 1)),
+            actual_seq_lengths_kv=[1] * rows,
+            block_table=torch.zeros(rows, width, dtype=torch.int32).npu(),
+            block_size=128,
+            input_layout=layout,
+        )
+
+
 def test_a_capture_computes_nothing_and_a_replay_reads_the_same_memory():
     x = torch.zeros(2, device="npu")
     with torch.npu.graph(graph := torch.npu.NPUGraph(), stream=torch.npu.Stream()):

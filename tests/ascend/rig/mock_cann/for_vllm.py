@@ -5,7 +5,7 @@ from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm_ascend.compilation import compiler_interface
 from vllm_ascend.worker import worker
 
-from mock_cann import hccl, record
+from mock_cann import hccl, record, serving_operators
 
 
 def _matmul_add(x, weight, total):
@@ -14,6 +14,7 @@ def _matmul_add(x, weight, total):
 
 
 hccl.install()
+serving_operators.holds_packed_limits = False
 torch_npu._npu_matmul_add_fp32 = _matmul_add
 worker._register_atb_extensions = lambda: None
 record.calls(TorchCompileWithNoGuardsWrapper, "aot_compile", "trace")

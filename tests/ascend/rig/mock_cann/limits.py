@@ -1,5 +1,7 @@
 """A kernel of the mock refuses what the vendor's documents rule out."""
 
+import os
+
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -20,7 +22,7 @@ def require(condition, limit):
 
 def alike(*tensors):
     require(tensors[0].dtype in FLOATS and len({t.dtype for t in tensors}) == 1, "one float dtype")
-    require(tensors[0].dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
+    require(tensors[0].dtype != torch.bfloat16 or is_a2(), "bfloat16 from A2")
 
 
 def halves(*tensors):
@@ -32,8 +34,32 @@ def contiguous(*tensors):
     require(all(each.is_contiguous() for each in tensors), "contiguous tensors")
 
 
-def from_a2():
-    require(torch.npu.is_bf16_supported(), "an A2 or later chip")
+def _chip():
+    return os.environ.get("MOCK_NPU_CHIP", "Ascend910B3")
+
+
+def is_a2():
+    return torch.npu.is_bf16_supported() and not _chip().startswith("Ascend310")
+
+
+def from_a2(*older):
+    """`older` are the chips before A2 that have the operator too."""
+    has_it = is_a2() or _chip().startswith(tuple(f"Ascend{name}" for name in older))
+    require(has_it, "an A2 or later chip")
+
+
+def not_empty(tensor):
+    require(tensor.numel(), "no empty tensor")
+
+
+def paged(cache, table, lengths, block):
+    """Of every attention over a paged cache."""
+    blocks = [-(-int(length) // block) for length in lengths]
+    require(table.dtype == torch.int32 and table.ndim == 2, "a 2-D table of int32")
+    require(len(table) == len(blocks) and max(blocks) <= table.shape[1], "a row for each sequence")
+    require(table.shape[1] * block <= 262144, "a context of at most 262144")
+    require(sum(blocks) <= len(cache), "no more blocks in a call than the cache has")
+    require(cache.numel() < 2**31, "a cache that int32 can index")
 
 
 def dtype_of(given):

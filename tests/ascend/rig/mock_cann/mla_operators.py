@@ -2,7 +2,7 @@
 
 import torch
 
-from mock_cann.limits import alike, contiguous, from_a2, halves, require
+from mock_cann.limits import alike, contiguous, from_a2, halves, paged, require
 
 
 def interleave_rope(x, cos, sin):
@@ -16,7 +16,7 @@ def interleave_rope(x, cos, sin):
 
 
 def kv_rmsnorm_rope_cache(kv, gamma, cos, sin, index, ropes, latents, *, cache_mode, epsilon=1e-5):
-    halves(kv, gamma, ropes, latents)
+    halves(kv, gamma, ropes, latents), from_a2()
     batch, _, tokens, _ = kv.shape
     blocks, block = ropes.shape[:2]
     require((kv.shape[1::2], gamma.shape) == ((1, 576), (512,)), "one head of 512 and 64")
@@ -61,7 +61,8 @@ def decode_attention(query, key, value, *, query_rope, key_rope, block_table, **
     require(key.shape == value.shape and key.shape[1:] == (1, block, 512), "cache shape")
     ropes = (batch, heads, 1, 64), (*key.shape[:3], 64)
     require((query_rope.shape, key_rope.shape) == ropes, "rotary parts of 64")
-    require(block % 16 == 0 and block <= 1024 and block_table.dtype == torch.int32, "blocks")
+    require(block % 16 == 0 and block <= 1024 and batch <= 65536, "blocks, and at most 65536 rows")
+    paged(key, block_table, given["actual_seq_lengths_kv"], block)
     rows = []
     for row, length in enumerate(map(int, given["actual_seq_lengths_kv"])):
         blocks = block_table[row, : -(-length // block)].long()

@@ -38,6 +38,7 @@ def gating_top_k(x, k, *, bias=None, k_group=1, group_count=1, norm_type=0, **gi
 
 
 def init_routing(x, experts, *, active_expert_range, expert_tokens_num_type, expert_num, **given):
+    from_a2()  # a 310P has it too, but gives running totals where counts are asked for
     require(experts.dtype == torch.int32 and len(experts) == len(x), "int32 experts for each row")
     require(
         x.ndim == experts.ndim == 2 and given["expert_tokens_num_flag"], "2-D input, and counts"
@@ -78,7 +79,8 @@ def grouped_matmul(xs, weights, *, group_list, split_item, group_type, group_lis
     [x], [stack] = xs, weights
     alike(x, stack), from_a2()
     require((split_item, group_type, group_list.dtype) == (2, 0, torch.int64), "groups of rows")
-    require(x.ndim == 2 and x.shape[1] == stack.shape[1] < 65536, "an inner axis under 65536")
+    require(x.ndim == 2 and x.shape[1] == stack.shape[1], "rows of the weights' depth")
+    require(max(stack.shape[1:]) < 65536 and x.stride(1) == 1, "plain rows, of under 65536")
     require(group_list_type < len(stack) <= 1024, "at most 1024 groups, and counts for several")
     ends = (group_list.cumsum(0) if group_list_type else group_list).tolist()
     require(len(ends) == len(stack) and ends[-1] <= len(x), "an end for each group")

@@ -11,7 +11,17 @@ import os
 import torch
 
 from mock_cann import mla_operators, moe_operators, record, serving_operators
-from mock_cann.limits import alike, dtype_of, from_a2, require
+from mock_cann.limits import (
+    alike,
+    contiguous,
+    dtype_of,
+    from_a2,
+    halves,
+    is_a2,
+    not_empty,
+    paged,
+    require,
+)
 
 # Memory, layout and the choice of a kernel: these are torch-npu's own work, and not CANN's.
 _KEPT = """
@@ -27,7 +37,8 @@ _overrides = torch.library.Library("npu", "IMPL")
 
 
 def rms_norm(x, gamma, epsilon=1e-6):
-    alike(x, gamma)
+    alike(x, gamma), from_a2("310P", "910")
+    require(is_a2() or x.shape[-1] * x.itemsize >= 32, "before A2, rows of 32 bytes")
     require(2 <= x.ndim <= 8, "2 to 8 dimensions")
     return _normalised(x, gamma, epsilon)
 
@@ -38,25 +49,31 @@ def _normalised(x, gamma, epsilon):
 
 
 def add_rms_norm(x1, x2, gamma, epsilon=1e-6):
-    alike(x1, x2, gamma)
-    require(x1.shape == x2.shape, "equal shapes")
+    alike(x1, x2, gamma), from_a2("310P"), not_empty(x1)
+    require(x1.shape == x2.shape and x1.ndim <= 8, "equal shapes of at most 8 dimensions")
     return *_normalised(x1 + x2, gamma, epsilon), x1 + x2
 
 
 def swiglu(x, dim=-1):
-    alike(x)
-    from_a2()
+    alike(x), from_a2(), not_empty(x), contiguous(x)
+    require(x.ndim <= 8 and x.shape[dim] % 2 == 0, "at most 8 dimensions, and two halves")
     gate, up = x.float().chunk(2, dim)
     return (gate * gate.sigmoid() * up).to(x.dtype)
 
 
 def rotary_mul(x, cos, sin, *mode):
     require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "an even head size below 896")
-    layouts = ("001", "101", "111", "010", "110", "100")  # the axes that cos and sin have
-    shapes = [
-        [n if has == "1" else 1 for n, has in zip(x.shape, each, strict=False)] for each in layouts
-    ]
-    require(list(cos.shape[:3]) in shapes, "cos and sin in one of the documented layouts")
+    by_name = {
+        "BNSD": ("11SD", "B1SD", "BNSD"),
+        "BSND": ("1S1D", "BS1D", "BSND"),
+        "SBND": ("S11D", "SB1D", "SBND"),
+    }
+    shapes = []
+    for layout, of_cos in by_name.items():
+        sizes = dict(zip(layout, x.shape, strict=False)) | {"1": 1}
+        if max(sizes["B"], sizes["N"]) < 1000:
+            shapes += [tuple(map(sizes.get, each)) for each in of_cos[: 3 if is_a2() else 1]]
+    require(cos.shape in shapes, "batch and heads under 1000, and cos in a documented layout")
     return _rotated(x, cos, sin)
 
 
@@ -67,7 +84,9 @@ def rotary_mul_in_ge(x, cos, sin):
 
 
 def _rotated(x, cos, sin):
-    alike(x, cos, sin)
+    alike(x, cos, sin), from_a2("310P", "910")
+    is_plain = x.shape[-1] == 128 and x.numel() <= 1024 * cos.numel()
+    require(is_a2() or is_plain, "before A2, a head size of 128 and a broadcast of at most 1024")
     require(x.ndim == cos.ndim == sin.ndim == 4, "4-D input")
     # The sequence may lie along any of the three axes. Batch and heads are the other two.
     require(sorted(x.shape[:3])[1] < 1000, "batch and heads under 1000")
@@ -77,7 +96,8 @@ def _rotated(x, cos, sin):
 
 def scatter_nd_update_(x, indices, updates):
     require(indices.ndim >= 2 and x.dtype == updates.dtype, "2-D indices, one dtype")
-    require(x.dtype != torch.bfloat16 or torch.npu.is_bf16_supported(), "bfloat16 from A2")
+    from_a2("310P", "910")
+    require(x.dtype != torch.bfloat16 or is_a2(), "bfloat16 from A2")
     require(updates.shape == indices.shape[:-1] + x.shape[indices.shape[-1] :], "matching shapes")
     columns = indices.long().unbind(-1)
     require(
@@ -87,18 +107,19 @@ def scatter_nd_update_(x, indices, updates):
 
 
 def attention(query, key, value, **given):
+    from_a2(), halves(query, key, value)
     if given.get("input_layout") == "TND":
         return serving_operators.packed_attention(query, key, value, **given)
     if given.get("query_rope") is not None:
         return mla_operators.decode_attention(query, key, value, **given)
     table, heads, block = given["block_table"], given.get("num_heads", 1), given["block_size"]
     kv_heads, size = given.get("num_key_value_heads") or heads, query.shape[2] // heads
-    require(query.dtype == key.dtype == value.dtype != torch.float32, "float16 or bfloat16")
+    contiguous(query, key, value), paged(key, table, given["actual_seq_lengths_kv"], block)
+    require(len(query) <= 65536 and key.shape[2] <= 65535, "at most 65536 rows, of 65535 keys")
     require(size <= 512 and heads <= 256 and heads // kv_heads <= 64, "heads")
-    require(block % 16 == 0 and block <= 512 and table.dtype == torch.int32, "blocks")
+    require(block % 16 == 0 and block <= 512, "blocks")
     require(given.get("input_layout", "BSH") == "BSH" and query.shape[1] == 1, "one BSH token")
     require(key.shape == value.shape and key.shape[1:] == (block, kv_heads * size), "cache shape")
-    require(key.numel() < 2**31, "a cache that int32 can index")
     if (mask := given.get("atten_mask")) is not None:
         require(mask.shape[-1] >= table.shape[1] * block, "a mask as long as the table")
     rows = []

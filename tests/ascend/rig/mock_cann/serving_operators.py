@@ -3,13 +3,32 @@
 import torch
 
 from mock_cann import mla_operators
-from mock_cann.limits import alike, dtype_of, from_a2, require
+from mock_cann.limits import alike, contiguous, dtype_of, from_a2, paged, require
+
+# Off under vllm-ascend, whose own calls have any head size and share blocks.
+holds_packed_limits = True
+
+
+def _packed_limits(query, key, value, given):
+    contiguous(query, key, value)
+    (tokens, heads, size), lengths = query.shape, given["actual_seq_lengths_kv"]
+    require(size in (64, 128, 192), "packed heads of 64, 128 or 192")
+    require(heads <= 256 and heads <= 64 * (given.get("num_key_value_heads") or heads), "heads")
+    if (table := given.get("block_table")) is None:
+        tokens = max(tokens, len(key))
+        longest = max(end - start for start, end in zip([0, *lengths], lengths, strict=False))
+        require(longest <= 262144, "a context of at most 262144")
+    else:
+        require(given["block_size"] in range(128, 513, 128), "blocks of 128, 256, 384 or 512")
+        require(key.shape == value.shape and key[0, 0].numel() <= 65535, "cache shape")
+        paged(key, table, lengths, given["block_size"])
+    require(tokens <= 2**20, "at most 1048576 packed tokens")
 
 
 def packed_attention(query, key, value, **given):
     """The layout TND: the queries of all sequences, one after another."""
-    alike(query, key, value)
-    require(query.dtype != torch.float32, "float16 or bfloat16")
+    if holds_packed_limits:
+        _packed_limits(query, key, value, given)
     ends, table = given["actual_seq_lengths"], given.get("block_table")
     require(ends[-1] == len(query), "the last query length is the number of tokens")
     require(len(ends) == len(given["actual_seq_lengths_kv"]), "two lengths for each sequence")
