@@ -1,8 +1,13 @@
 """Every error that the package raises. Each message names the cause and the fix."""
 
+import contextlib
 import errno
+import os
+import re
+from collections.abc import Iterator
 
-_EXHAUSTED = (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_EXHAUSTED = (*NO_ROOM, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class GraphError(Exception):
@@ -53,7 +58,11 @@ class RemoteError(CacheError):
     """A remote cache cannot be reached."""
 
 
-class NewerFormatError(CacheError):
+class UnknownFormatError(CacheError):
+    """A stored file is whole, but is not what belongs in its place. It is left alone."""
+
+
+class NewerFormatError(UnknownFormatError):
     """A stored file comes from a later release."""
 
 
@@ -67,6 +76,28 @@ def is_out_of_resources(error: BaseException) -> bool:
     text = str(error).lower()
     is_allocation = "can't allocate memory" in text or "out of memory" in text
     return isinstance(error, RuntimeError) and is_allocation
+
+
+@contextlib.contextmanager
+def writing_to(path: object) -> Iterator[None]:
+    """Names the file in the error of a full disk, which `write` and `close` do not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+        raise
+
+
+def without_credentials(url: str) -> str:
+    """A URL as it may be shown. People paste passwords unescaped, so those may hold any sign."""
+    found = re.match(r"(.*?:/+)(.*)", url, re.DOTALL)
+    if not found:
+        return url
+    user, _, place = found[2].rpartition("@")
+    if re.search("[?#]", user):  # the last @ may be inside a token
+        return f"{found[1]}..."
+    return found[1] + re.split("[?#]", place)[0]
 
 
 def summary(error: BaseException) -> str:

@@ -34,7 +34,10 @@ class Workspace:
 
 
 def remove_abandoned() -> None:
-    for parent in (tempfile.gettempdir(), MEMORY):
+    parents = [MEMORY]
+    with contextlib.suppress(FileNotFoundError):  # every candidate is full or read-only
+        parents.append(tempfile.gettempdir())
+    for parent in parents:
         for path in Path(parent).glob(f"{_PREFIX}*"):
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

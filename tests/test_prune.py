@@ -1,10 +1,13 @@
+import json
 import os
 
 import pytest
 from support import caches
 from support.processes import cli, start_cli
 
+from graph_backend.cache.key import GraphKey, digest
 from graph_backend.cache.store import GraphStore
+from graph_backend.cache.usage import Usage
 
 
 def remaining():
@@ -78,3 +81,74 @@ def test_two_prunes_at_once_spare_what_is_not_ours(three, cache, tmp_path):
         prune.wait().ok()
     assert remaining() == []
     assert [path.read_text() for path in foreign] == ["mine"] * 4
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content)
+    os.utime(path, (0, 0))
+    return path
+
+
+def test_a_remote_given_as_the_cache_loses_nothing(three, tmp_path, caplog):
+    cli("push", tmp_path / "remote").ok()
+    before = caches.files(remote := tmp_path / "remote/ascend-graph")
+    for command in (["prune", "--older-than", "30d"], ["verify"], ["pull", remote.parent]):
+        assert "is a remote" in cli(*command, "--cache-dir", remote).refusal()
+    store = GraphStore(remote, max_size=0)
+    assert store.find(GraphKey({"name": "a"}), bool) is None
+    store.publish(caches.entry("a"))
+    store.apply_size_limit()
+    assert (caches.files(remote), "is a remote" in caplog.text) == (before, True)
+
+
+def test_a_remotes_files_in_a_cache_stay(three, cache, tmp_path):
+    caches.publish(tmp_path / "other", "d")
+    cli("push", tmp_path / "remote", "--cache-dir", tmp_path / "other").ok()
+    shipped = caches.files(tmp_path / "remote/ascend-graph")
+    for name, content in shipped.items():
+        put(cache / name, content.decode())
+    assert GraphStore(cache).find(GraphKey({"name": "d"}), bool) is None
+    GraphStore(cache).publish(caches.entry("d"))
+    assert len(cli("prune", "--all", "--json").json["removed"]) == 4
+    assert caches.files(cache, "entries", "objects") == shipped
+
+
+def test_another_programs_files_stay_even_with_names_like_ours(three, cache, tmp_path):
+    name, theirs = "ab" * 16, tmp_path / "theirs"
+    for path in (f"objects/ab/{name}", f"entries/{name}/{name}.json", f"tmp/{name}.tmp"):
+        put(theirs / path, "mine")
+    before = caches.files(theirs)
+    assert "no graph cache" in cli("prune", "--all", "--cache-dir", theirs).ok().warnings[0]
+    assert caches.files(theirs) == before
+    put(cache / f"objects/ab/{name}", "mine")
+    cli("prune", "--all").ok()
+    assert list(caches.files(cache, "objects").values()) == [b"mine"]
+
+
+@pytest.mark.parametrize(
+    "place", ["entries/{0}", "direct/{0}", "pieces", "plans/{0}", "usage", "records/graph/{0}"]
+)
+def test_a_newer_document_stays_with_all_that_it_may_need(place, three, cache):
+    name = "ab" * 16
+    indirect = put(GraphStore(cache).layout.blob(digest("leaf")), "leaf")
+    shared = GraphStore(cache).layout.blob(three[0].program.digest)
+    text = json.dumps({"format_version": 99, "needs": shared.name})
+    newer = put(cache / place.format(name) / f"{name}.json", text)
+    GraphStore(cache, max_size=0).apply_size_limit()
+    assert remaining() == []
+    assert (newer.read_text(), indirect.exists(), shared.exists()) == (text, True, True)
+
+
+def test_a_start_writes_over_no_document_that_it_does_not_understand(cache):
+    layout, entry = GraphStore(cache).layout, caches.entry("a")
+    key = entry.manifest.key
+    kept = {
+        put(layout.piece(digest(b"piece")), '{"format_version":99}'),
+        put(layout.manifest(key, entry.manifest.id), Usage().encode().decode()),
+    }
+    before = {path: path.read_bytes() for path in kept}
+    GraphStore(cache).publish(entry)
+    assert GraphStore(cache).find(GraphKey({"name": "a"}), bool).contents == entry.contents
+    cli("prune", "--all").ok()
+    assert {path: path.read_bytes() for path in kept} == before

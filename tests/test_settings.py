@@ -1,11 +1,13 @@
 """Settings in the spellings that users already have."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support.processes import cli
 
 from graph_backend import GraphError
-from graph_backend.settings import load, parse_options
+from graph_backend.settings import cache_root, from_variable, load, parse_options
 from graph_backend.settings.additional_config import split
 
 GROUP = "torchair_graph_config"
@@ -130,3 +132,27 @@ def test_a_config_file_keeps_the_types_of_other_plugins_keys(tmp_path):
             "ratio": 0.5,
         },
     }
+
+
+@pytest.mark.parametrize("start", ["file://", "file:", "FILE://localhost"])
+def test_a_file_url_names_its_folder(start, tmp_path, monkeypatch):
+    folder, url = tmp_path / "a b", f"{start}{tmp_path}/a%20b"
+    for given in ({"cache_dir": url}, {"additional_config": {"graph_cache_dir": url}}):
+        assert load(given).cache_dir == folder
+    monkeypatch.setenv("GRAPH_CACHE_DIR", url)
+    monkeypatch.setenv("GRAPH_CACHE_READONLY_DIRS", f"/a:{url}, {url}:/b")
+    assert cache_root() == folder
+    assert from_variable("readonly_dirs") == (Path("/a"), folder, folder, Path("/b"))
+
+
+@pytest.mark.parametrize("url", ["s3://b/x", "file://host/x", "cached::s3://me:SECRET,1@b"])
+def test_another_url_is_no_folder(url, monkeypatch):
+    monkeypatch.setenv("GRAPH_CACHE_READONLY_DIRS", f"/a:{url}")
+    for read in (
+        lambda: load({"cache_dir": url}),
+        lambda: cache_root(url),
+        lambda: from_variable("readonly_dirs"),
+    ):
+        with pytest.raises(GraphError, match="is the URL") as refused:
+            read()
+        assert "SECRET" not in str(refused.value)

@@ -1,6 +1,7 @@
 """Bundles, remotes, layers and signatures."""
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -12,6 +13,13 @@ import zipfile
 import pytest
 from support import caches
 from support.processes import NO_BUILDING, cli
+
+from graph_backend.cache.key import GraphKey
+from graph_backend.cache.layout import Layout
+from graph_backend.cache.shipping import remote as remotes
+from graph_backend.cache.shipping import transfer
+from graph_backend.cache.shipping.fallback import Fallback
+from graph_backend.cache.store import GraphStore
 
 KEY = {"GRAPH_CACHE_SIGNING_KEY": "one secret"}
 NOTHING_RUNS = """
@@ -250,3 +258,103 @@ def test_managing_a_cache_runs_nothing_that_it_stores(bundle, tmp_path):
     entry = json.loads(cli("list", "--json", prelude=NOTHING_RUNS).out)[0]["id"]
     for command in (["show", entry], ["verify"], ["stats"], ["push", tmp_path / "r"], ["prune"]):
         cli(*command, prelude=NOTHING_RUNS).ok()
+
+
+@pytest.mark.parametrize("kind", ["folder", "s3"])
+def test_a_push_repairs_wrong_bytes_of_the_right_size(kind, request, cache, tmp_path, monkeypatch):
+    url = request.getfixturevalue("s3") if kind == "s3" else str(tmp_path / "remote")
+    caches.publish(cache, "a")
+    remote, layout = remotes.Remote(url, 60), Layout(cache)
+    transfer.send(layout, remote, b"key", None)
+    names = [*remote.sizes("objects"), *remote.sizes("entries")]
+    for number, name in enumerate(names):
+        content = b"".join(remote.read(name))
+        remote.write(name, content[:-1] + b"?")
+        # With no key, a repair of an object must leave the entry signed.
+        pushed = transfer.send(layout, remote, b"key" if "entries" in name else None, None)
+        assert (pushed.entries, pushed.bytes) == (1, len(content))
+        pulled = transfer.receive(Layout(tmp_path / str(number)), remote, b"key", None)
+        assert (pulled.entries, pulled.refused) == (1, [])
+    if kind == "s3":
+        monkeypatch.setattr(remotes, "_S3_PART", part := 5 * 2**20)  # the least that S3 takes
+        large = caches.publish(cache, "large", pieces=[os.urandom(2 * part + 1)])
+        [blob] = large.pieces[0].files.values()
+        path = layout.blob(blob.digest)
+        remote._files.put_file(str(path), f"{url}/ascend-graph/{layout.name(path)}", chunksize=part)
+        read, real = [], remote.read
+        monkeypatch.setattr(remote, "read", lambda name: read.append(name) or real(name))
+        assert transfer.send(layout, remote, b"key", None).present == 1
+        assert {name.partition("/")[0] for name in read} == {"entries"}
+
+
+def test_a_cache_given_as_a_remote_loses_nothing(cache, tmp_path, caplog):
+    caches.publish(cache, "a")
+    caches.publish(root := tmp_path / "home/ascend-graph", "a")
+    before = caches.files(root)
+    assert "is a cache folder" in cli("push", root.parent).refusal()
+    assert "is a cache folder" in cli("pull", root).refusal()
+    assert cli("pull", root.parent).code == 1
+    store = GraphStore(tmp_path / "empty", remote=Fallback(str(root), None, None))
+    assert store.fetch(GraphKey({"name": "a"}), bool) is None
+    assert (caches.files(root), "is a cache folder" in caplog.text) == (before, True)
+
+
+SMALL_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
+
+
+def test_a_full_disk_is_named_and_nothing_is_left_half_written(cache, tmp_path):
+    caches.publish(cache, "a", pieces=[bytes(6000)])
+    cli("export", bundle := tmp_path / "bundle").ok()
+    cli("push", remote := tmp_path / "remote").ok()
+    (full := tmp_path / "full").mkdir()
+    into = ["--cache-dir", full]
+    for command in (
+        ["export", full / "b"],
+        ["push", full],
+        ["import", bundle, *into],
+        ["pull", remote, *into],
+    ):
+        line = cli(*command, prelude=SMALL_FILES).refusal()
+        assert re.search(rf"cannot write to {full}\S* \(File too large\); make room", line)
+        assert set(caches.files(full).values()) <= {b"", b"# a"}
+    no_output = "import os; os.dup2(os.open('/dev/full', os.O_WRONLY), 1)"
+    assert "standard output (No space left" in cli("list", prelude=no_output).refusal()
+
+
+@pytest.mark.parametrize(("command", "signal"), [("export", 15), ("export", 9), ("import", 9)])
+def test_a_killed_command_leaves_no_temporary_file_for_good(command, signal, bundle, tmp_path):
+    root = tmp_path / ("small" if command == "export" else "new")
+    dying = f"import os; os.replace = lambda *paths: os.kill(os.getpid(), {signal})"
+    assert cli(command, bundle, "--cache-dir", root, prelude=dying).code in (-9, 128 + 15)
+    assert len(list(tmp_path.rglob("*.tmp"))) == (signal == 9)
+    cli(command, bundle, "--cache-dir", root).ok()
+    assert not list(tmp_path.rglob("*.tmp"))
+
+
+def test_export_replaces_no_link_and_no_pipe(bundle, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (alias := tmp_path / "alias").symlink_to(bundle)
+    assert "name a file" in cli("export", pipe, "--cache-dir", tmp_path / "small").refusal()
+    cli("export", alias, "--cache-dir", tmp_path / "small").ok()
+    assert (pipe.is_fifo(), alias.is_symlink()) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://me:SECRET@127.0.0.1:{}/x",
+        "http://127.0.0.1:{}/x?token=SECRET",
+        "http://127.0.0.1:{}/x?token=a@SECRET",
+        "s3://me:SECRET/SECRET@graphs/x",
+        "unknown://me:SECRET?SECRET,SECRET@127.0.0.1:{}",
+    ],
+)
+def test_credentials_in_a_url_are_never_shown(url, cache, caplog):
+    caches.publish(cache, "a")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = url.format(port := closed.getsockname()[1])
+        env = s3_settings(port) | {"GRAPH_CACHE_REMOTE_TIMEOUT": 2}
+        for command in (["push", url], ["export", url], ["list", "--cache-dir", url]):
+            done = cli(*command, env=env)
+            assert (done.code != 0, "SECRET" in done.out + done.err) == (True, False)

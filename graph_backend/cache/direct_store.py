@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from graph_backend._errors import CacheError, NewerFormatError
-from graph_backend._log import logger, warn_once
+from graph_backend._errors import CacheError, UnknownFormatError
+from graph_backend._log import warn_once
 from graph_backend.cache import locks
 from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.explain import COMPARED_AT_A_MISS
@@ -76,7 +76,10 @@ class DirectStore:
             with locks.for_writing(self._root):
                 self._root.write_record(record, lambda blob: [contents[blob.digest]])
         except OSError as error:
-            logger.info("cannot store the record for a direct start: %s", error.strerror)
+            warn_once(
+                f"cannot write to the graph cache {self._root.root} ({error.strerror}), so the "
+                "next start is not direct; make room or choose another folder"
+            )
         self._graphs.apply_size_limit()
 
     def _paths(self, *below: str) -> Iterator[tuple[Layout, Path]]:
@@ -88,7 +91,7 @@ class DirectStore:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (FileNotFoundError, NewerFormatError):
+        except (FileNotFoundError, UnknownFormatError):
             pass
         except (OSError, CacheError) as error:
             warn_once(f"ignoring the record of a direct start: {error}")

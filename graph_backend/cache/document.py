@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 from typing_extensions import Self
 
-from graph_backend._errors import DamagedError, NewerFormatError
+from graph_backend._errors import DamagedError, NewerFormatError, UnknownFormatError
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 
 FORMAT_VERSION = 6
@@ -24,6 +24,19 @@ _READABLE = "|".join(map(str, range(1, FORMAT_VERSION + 1)))
 _HEAD_PATTERN = re.compile(
     (re.escape(_HEAD) % (f"(?:{_READABLE})", f"({DIGEST_PATTERN})")).encode()
 )
+HEAD_BYTES = 128  # enough for `is_local` and `is_shipped`
+_SHIPPED = b'"document":'
+
+
+def is_shipped(data: bytes) -> bool:
+    """Whether a file starts as a document does in a remote or a bundle."""
+    head = _HEAD_PATTERN.match(data)
+    return head is not None and data.startswith(_SHIPPED, head.end())
+
+
+def is_local(data: bytes) -> bool:
+    """Whether a file starts as a document does under a cache root."""
+    return _HEAD_PATTERN.match(data) is not None and not is_shipped(data)
 
 
 class Record(BaseModel):
@@ -53,6 +66,10 @@ class Document(Record):
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
+            # The checksum holds, so a document that lacks a field was written as something else.
+            if any(each["type"] == "missing" and len(each["loc"]) == 1 for each in error.errors()):
+                what = "a remote's or a bundle's file" if is_shipped(data) else "of another kind"
+                raise UnknownFormatError(f"it is {what}, and does not belong here") from error
             raise DamagedError(f"its field {error.errors()[0]['loc']} is not valid") from error
 
 

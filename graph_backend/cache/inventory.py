@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graph_backend._errors import CacheError, DamagedError, NewerFormatError
+from graph_backend._errors import CacheError, DamagedError, UnknownFormatError
 from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.document import Document
 from graph_backend.cache.kv_plan import KVPlan
@@ -32,7 +32,10 @@ def bytes_of(entries: list[Listed]) -> int:
 
 @dataclass
 class Inventory:
-    """`damaged` and `newer` give the reason for each manifest that cannot be used."""
+    """`damaged` and `newer` give the reason for each manifest that cannot be used.
+
+    `newer` has all that are whole and that this release does not understand.
+    """
 
     entries: list[Listed] = field(default_factory=list)
     damaged: dict[Path, str] = field(default_factory=dict)
@@ -52,7 +55,7 @@ def survey(layout: Layout, *, check_files: bool = False) -> Inventory:
             inventory.entries.append(listed)
         except FileNotFoundError:
             continue  # pruned just now
-        except NewerFormatError as error:
+        except UnknownFormatError as error:
             inventory.newer[path] = str(error)
         except DamagedError as error:
             if path.exists():

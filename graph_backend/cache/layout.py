@@ -1,20 +1,30 @@
 """Where each file lives under a cache root, and how it is read and written."""
 
 import contextlib
+import errno
 import os
 import re
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TypeVar
 
-from graph_backend._errors import DamagedError, NewerFormatError
+from graph_backend._errors import DamagedError, UnknownFormatError
+from graph_backend.cache import document, temporary, trust
 from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
 from graph_backend.cache.key import DIGEST_PATTERN, digest, hasher
-from graph_backend.cache.manifest import AnyManifest, Blob, Entry, Manifest, decode_manifest
+from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.manifest import (
+    AnyManifest,
+    Blob,
+    Entry,
+    Manifest,
+    PieceRecord,
+    decode_manifest,
+)
 
 D = TypeVar("D", bound=Document)
 T = TypeVar("T")
@@ -35,11 +45,21 @@ _NAMES = {
     "starts": (rf"{DIGEST_PATTERN}\.log",),
     "tmp": (rf"{DIGEST_PATTERN}\.tmp",),
 }
+_DECODERS: dict[str, Callable[[bytes], Document]] = {
+    "entries": decode_manifest,
+    "direct": DirectRecord.decode,
+    "pieces": PieceRecord.decode,
+    "plans": KVPlan.decode,
+}
 
 
 @dataclass(frozen=True)
 class Layout:
+    """With `checks_owners`, as where entries will be run, a planted file cannot be read."""
+
     root: Path
+    checks_owners: bool = field(default=False, compare=False)
+    _owners: set[int] = field(default_factory=set, init=False, compare=False)  # who has passed
 
     def manifest(self, key: str, entry_id: str) -> Path:
         return self.root / f"entries/{key}/{entry_id}.json"
@@ -63,7 +83,7 @@ class Layout:
         return self.root / f"damaged/{entry_id}.json"
 
     def temporary(self) -> Path:
-        return self.root / f"tmp/{uuid.uuid4().hex}.tmp"
+        return self.root / "tmp" / temporary.name()
 
     def start_log(self) -> Path:
         return self.root / f"starts/{uuid.uuid4().hex}.log"
@@ -78,13 +98,55 @@ class Layout:
     def distrust(self) -> str | None:
         """Why code must not be loaded from this root, if it must not."""
         for folder in (self.root / name for name in ("", "entries", "direct", "objects", "pieces")):
-            with contextlib.suppress(OSError):
+            try:
+                trust.owner(self.root, folder)
                 if folder.stat().st_mode & stat.S_IWOTH:
                     return (
                         f"any user can write to {folder}, and cache entries are code; "
                         "remove that right (chmod o-w) or choose another folder"
                     )
-        return None
+            except trust.Planted as error:
+                return str(error)
+            except OSError:
+                continue  # it is yet to be made, and each file is checked when it is read
+        return self.mistaken_remote()
+
+    def mistaken_remote(self) -> str | None:
+        """Why this folder is no cache root, if it holds a remote's documents and no others."""
+        has_shipped = False
+        for head in self._heads("entries", "plans"):
+            if document.is_local(head):
+                return None
+            has_shipped |= document.is_shipped(head)
+        if not has_shipped:
+            return None
+        return (
+            f"{self.root} is a remote or an unpacked bundle, and no cache folder; "
+            "choose another folder, and `pull` or `import` into that"
+        )
+
+    def is_cache(self) -> bool:
+        """Whether we have written here. Another program's files may be named like ours."""
+        return os.path.exists(self.store_lock) or any(
+            map(document.is_local, self._heads(*_DECODERS, "usage"))
+        )
+
+    def is_unknown(self, path: Path) -> bool:
+        """Whether a document is of a newer format or of another kind, and so has to stay."""
+        try:
+            self._decode(path, _DECODERS.get(self.name(path).partition("/")[0], Document.decode))
+        except (OSError, DamagedError):
+            return False
+        except UnknownFormatError:
+            return True
+        return False
+
+    def files_elsewhere(self) -> Iterator[Path]:
+        """Files that are named like documents, in folders that a later release may have added."""
+        for folder in set(os.listdir(self.root)) - _NAMES.keys():
+            for depth in range(3):
+                with contextlib.suppress(OSError):
+                    yield from map(Path, _walk(f"{self.root}/{folder}", (*[".*"] * depth, _JSON)))
 
     def files(self, folder: str, *below: str) -> list[Path]:
         """Our files in one of the root's folders. Links inside it are not followed."""
@@ -150,27 +212,21 @@ class Layout:
         self.write(self.record(record.key, record.id), record.encode())
 
     def write(self, path: Path, content: bytes) -> None:
-        self.write_chunks(path, [content])
+        """Never over a document that this release does not understand."""
+        if not self.is_unknown(path):
+            self.write_chunks(path, [content])
 
     def try_writing(self) -> None:
         """Raises OSError where the root is read-only or full."""
         self.write(probe := self.temporary(), b"probe")
-        probe.unlink()
+        probe.unlink(missing_ok=True)
 
     def write_chunks(self, path: Path, chunks: Iterable[bytes]) -> None:
         """Readers see the whole file or none. No fsync: checksums catch what a crash tears."""
-        temporary = self.temporary()
-        self.make_folder(temporary.parent)
-        try:
-            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o664)
-            with open(descriptor, "wb") as file:
-                file.writelines(chunks)
+        self.make_folder((partial := self.temporary()).parent)
+        with temporary.replacing(path, partial, 0o664) as file:
+            file.writelines(chunks)
             self.make_folder(path.parent)
-            os.replace(temporary, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                temporary.unlink()
-            raise
 
     def make_folder(self, folder: Path) -> None:
         """Never writable by all, whatever the umask."""
@@ -186,20 +242,36 @@ class Layout:
             if not self.has_blob(blob):
                 self.write_chunks(self.blob(blob.digest), read(blob))
 
+    def _heads(self, *folders: str) -> Iterator[bytes]:
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                for path in _walk(f"{self.root}/{folder}", _NAMES[folder]):
+                    with contextlib.suppress(OSError, DamagedError), self._open(Path(path)) as file:
+                        yield file.read(document.HEAD_BYTES)
+
     def _decode(self, path: Path, decode: Callable[[bytes], T]) -> T:
         with self._open(path) as file:
             data = file.read(min(os.fstat(file.fileno()).st_size, MAX_DOCUMENT_BYTES) + 1)
         try:
             return decode(data)
-        except (DamagedError, NewerFormatError) as error:
+        except (DamagedError, UnknownFormatError) as error:
             raise type(error)(f"{self.name(path)}: {error}") from error
 
     def _open(self, path: Path) -> IO[bytes]:
         # Non-blocking, so that a pipe in a file's place cannot hang a start.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        try:
+            status = os.fstat(descriptor)
+            if self.checks_owners and not (trust.is_own(status) or status.st_uid in self._owners):
+                # Now, since another user may have made the root after the start looked at it.
+                self._owners.add(trust.owner(self.root, path))
+                if status.st_uid not in self._owners:
+                    raise FileNotFoundError(errno.ENOENT, "it was replaced just now", str(path))
+            if not stat.S_ISREG(status.st_mode):
+                raise DamagedError(f"{self.name(path)} is not a file")
+        except BaseException:
             os.close(descriptor)
-            raise DamagedError(f"{self.name(path)} is not a file")
+            raise
         return open(descriptor, "rb")
 
 
@@ -230,13 +302,9 @@ def is_ours(name: str, *, as_folder: bool = False) -> bool:
 
 
 def _walk(folder: str, names: tuple[str, ...]) -> Iterator[str]:
-    try:
-        with os.scandir(folder) as listing:
-            children = [child for child in listing if re.fullmatch(names[0], child.name)]
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    for child in children:
-        if len(names) == 1 and child.is_file(follow_symlinks=False):
-            yield child.path
-        elif len(names) > 1 and child.is_dir(follow_symlinks=False):
-            yield from _walk(child.path, names[1:])
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
+        for child in (child for child in listing if re.fullmatch(names[0], child.name)):
+            if len(names) == 1 and child.is_file(follow_symlinks=False):
+                yield child.path
+            elif len(names) > 1 and child.is_dir(follow_symlinks=False):
+                yield from _walk(child.path, names[1:])

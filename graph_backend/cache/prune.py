@@ -4,19 +4,18 @@ import contextlib
 import re
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from graph_backend._errors import DamagedError
+from graph_backend._errors import DamagedError, NewerFormatError
 from graph_backend._log import warn_once
-from graph_backend.cache import locks
+from graph_backend.cache import locks, temporary
+from graph_backend.cache.document import Document
 from graph_backend.cache.inventory import Inventory, Listed, direct_records, other_faults, survey
 from graph_backend.cache.key import DIGEST_PATTERN, digest
 from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Manifest
-
-# Where locks do not work, a younger temporary file may belong to a live writer.
-_TEMPORARY_SECONDS = 600
+from graph_backend.cache.manifest import Blob, Manifest
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,11 @@ class Pruned:
 
 
 def prune(layout: Layout, selection: Selection, *, dry_run: bool = False) -> Pruned:
-    if dry_run or not layout.root.is_dir():
+    if not layout.is_cache():
+        if layout.root.is_dir() and any(layout.root.iterdir()):
+            warn_once(f"{layout.root} is no graph cache, so nothing in it is removed")
+        return Pruned([], [], [], [], 0, 0)
+    if dry_run:
         return _plan(layout, selection)
     with locks.for_writing(layout):
         pruned = _plan(layout, selection)
@@ -91,15 +94,18 @@ def to_size(layout: Layout, limit: int) -> None:
 
 def _plan(layout: Layout, selection: Selection) -> Pruned:
     # Listed before the manifests, so that a file published meanwhile is not taken for an orphan.
-    shared, unsound = _shared_files(layout)
+    shared, unsound, unknown = _shared_files(layout)
     inventory = survey(layout, check_files=selection.check_files)
     records, useless, newer = _direct_records(layout, inventory, selection)
     holders = [*records, *map(_Holder.of, inventory.entries)]
     stale = _sizes([*inventory.damaged, *unsound, *useless, *_stale_files(layout)])
-    users = _count_users(holders, [*inventory.newer, *newer])
+    unknown += [*inventory.newer, *newer, *_newer_elsewhere(layout)]
+    users = Counter(name for holder in holders for name in holder.references)
+    users.update(_mentioned(unknown))
     kept = {name: files for name, files in shared.items() if users[name]}
     orphans = {path: size for name in shared.keys() - kept for path, size in shared[name].items()}
-    doomed = stale | orphans
+    # A document that we cannot read may need any of them, in a way that we cannot see.
+    doomed = stale | ({} if unknown else _written_by_us(layout, orphans, stale))
     total = sum(holder.size for holder in holders)
     total += sum(size for files in kept.values() for size in files.values())
 
@@ -150,36 +156,58 @@ def _direct_records(
     return records, useless, newer
 
 
-def _shared_files(layout: Layout) -> tuple[dict[str, dict[Path, int]], list[Path]]:
-    """The files that entries refer to, with their sizes, by name; and the damaged ones."""
+def _shared_files(layout: Layout) -> tuple[dict[str, dict[Path, int]], list[Path], list[Path]]:
+    """The files that entries refer to, with their sizes, by name; the damaged; and the unknown."""
     folders = ("objects", "pieces", "plans", "usage")
     listed = [path for folder in folders for path in _unlinked(layout, folder)]
     faults = other_faults(layout)
-    paths = [path for path in listed if path not in faults]
     unsound = [path for path in listed if isinstance(faults.get(path), DamagedError)]
+    unknown = [path for path, fault in faults.items() if not isinstance(fault, DamagedError)]
+    unknown += filter(layout.is_unknown, layout.files("usage"))
+    apart = {*faults, *unknown}
     shared: dict[str, dict[Path, int]] = {}
-    for path, size in _sizes(paths).items():
+    for path, size in _sizes([path for path in listed if path not in apart]).items():
         shared.setdefault(path.stem, {})[path] = size
-    return shared, unsound
+    return shared, unsound, unknown
 
 
-def _count_users(holders: list[_Holder], newer: list[Path]) -> Counter[str]:
-    users = Counter(name for holder in holders for name in holder.references)
-    for path in newer:
-        # Its fields are unknown to us, so anything that looks like a digest may be a reference.
+def _newer_elsewhere(layout: Layout) -> list[Path]:
+    found = []
+    for path in layout.files_elsewhere():
+        try:
+            layout.read_document(path, Document)
+        except NewerFormatError:
+            found.append(path)
+        except (OSError, DamagedError):
+            continue
+    return found
+
+
+def _mentioned(documents: Iterable[Path]) -> list[str]:
+    """Their fields cannot be read, so anything that looks like a digest may be a reference."""
+    found = []
+    for path in documents:
         with contextlib.suppress(FileNotFoundError):
-            users.update(re.findall(DIGEST_PATTERN, path.read_text(errors="replace")))
-    return users
+            found += re.findall(DIGEST_PATTERN, path.read_text(errors="replace"))
+    return found
+
+
+def _written_by_us(
+    layout: Layout, orphans: dict[Path, int], stale: Iterable[Path]
+) -> dict[Path, int]:
+    """An object is ours if it is named after its content, or a damaged entry names it."""
+    named = set(_mentioned(path for path in stale if path.suffix == ".json"))
+    return {
+        path: size
+        for path, size in orphans.items()
+        if path.suffix or path.name in named or layout.has_blob(Blob(digest=path.name, size=size))
+    }
 
 
 def _stale_files(layout: Layout) -> list[Path]:
-    found = _unlinked(layout, "damaged")
-    folders = ("tmp", "locks", "starts")
-    for path in (path for folder in folders for path in _unlinked(layout, folder)):
-        with contextlib.suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > _TEMPORARY_SECONDS and not locks.in_use(path):
-                found.append(path)
-    return found
+    found = [path for path in _unlinked(layout, "damaged") if not layout.is_unknown(path)]
+    left = (path for folder in ("tmp", "locks", "starts") for path in _unlinked(layout, folder))
+    return [*found, *filter(temporary.is_abandoned, left)]
 
 
 def _unlinked(layout: Layout, folder: str) -> list[Path]:

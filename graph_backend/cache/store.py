@@ -8,7 +8,7 @@ from pathlib import Path
 from typing_extensions import Self
 
 from graph_backend._counters import count
-from graph_backend._errors import CacheError, DamagedError, NewerFormatError
+from graph_backend._errors import CacheError, DamagedError, UnknownFormatError
 from graph_backend._log import logger, warn_once
 from graph_backend.cache import locks, prune, usage
 from graph_backend.cache.key import GraphKey, digest
@@ -37,8 +37,9 @@ class GraphStore:
         writable: bool = True,
         must_store: bool = False,
     ) -> None:
-        self.layout = Layout(root)
-        self.layouts = list(filter(_is_trusted, map(Layout, (root, *layers)))) if enabled else []
+        layouts = [Layout(folder, checks_owners=True) for folder in (root, *layers)]
+        self.layout = layouts[0]
+        self.layouts = list(filter(_is_trusted, layouts)) if enabled else []
         self.is_writable = writable and self.layout in self.layouts
         self.remote, self._max_size = remote if enabled else None, max_size
         self.must_store = must_store
@@ -128,8 +129,7 @@ class GraphStore:
     def publish(self, entry: Entry) -> Entry:
         """Store the files, then the manifest. Returns what was read back, if that worked."""
         manifest = entry.manifest
-        while self.is_writable and self._is_newer(self._path(manifest)):
-            manifest = manifest.model_copy(update={"id": digest(manifest.id)})
+        manifest = manifest.model_copy(update={"id": self._free_id(manifest.key, manifest.id)})
         self._homes.pop(manifest.id, None)
         if self.is_writable:
             with self._writing():
@@ -144,8 +144,7 @@ class GraphStore:
         path = self.layout.plan(plan.scope, plan.id)
         if self.is_writable and plan.id not in {known.id for known in self.plans(plan.scope)}:
             with self._writing():
-                if not self._is_newer(path):
-                    self.layout.write(path, plan.encode())
+                self.layout.write(path, plan.encode())
 
     def note(self, model: str, used: usage.Usage) -> None:
         if self.is_writable and os.path.isdir(self.layout.root):
@@ -182,7 +181,8 @@ class GraphStore:
         logger.warning("cache entry %s is damaged and must be rebuilt: %s", path.stem[:12], reason)
 
     def _set_aside(self, path: Path) -> None:
-        if self.is_writable and path.parents[2] == self.layout.root:
+        is_in_root = path.parents[2] == self.layout.root
+        if self.is_writable and is_in_root and not self.layout.is_unknown(path):
             with contextlib.suppress(OSError):
                 self.layout.make_folder(self.layout.damaged(path.stem).parent)
                 os.replace(path, self.layout.damaged(path.stem))
@@ -212,18 +212,17 @@ class GraphStore:
             with self._reading(layout, layout.root):
                 yield from [(layout, path) for path in layout.files(folder, *below)]
 
-    def _is_newer(self, path: Path) -> bool:
-        try:
-            self.layout.read_document(path, Manifest)
-        except (OSError, CacheError) as error:
-            return isinstance(error, NewerFormatError)
-        return False
+    def _free_id(self, key: str, entry_id: str) -> str:
+        """Another id, where a manifest that has to stay has taken this one."""
+        while self.is_writable and self.layout.is_unknown(self.layout.manifest(key, entry_id)):
+            entry_id = digest(entry_id)
+        return entry_id
 
     @contextlib.contextmanager
     def _reading(self, layout: Layout, manifest: Path) -> Iterator[None]:
         try:
             yield
-        except NewerFormatError as error:
+        except UnknownFormatError as error:
             warn_once(f"leaving a cache entry alone: {error}")
         except DamagedError as error:
             if manifest.exists():  # otherwise it was pruned just now

@@ -1,5 +1,6 @@
 """The entry point: commands, and the exit code of each kind of failure."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 
 import graph_backend
 from graph_backend import _requirements
-from graph_backend._errors import GraphError, SettingError, is_out_of_resources, summary
+from graph_backend._errors import NO_ROOM, GraphError, SettingError, is_out_of_resources, summary
 from graph_backend.cli import doctor, generating, inspecting, output, pruning, serving, shipping
 
 app = typer.Typer(
@@ -47,13 +48,21 @@ def _root(
     """Build, serve and manage cached model graphs."""
 
 
+def _described(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.errno in NO_ROOM):
+        return str(error)
+    # We name the files that we write. Compilers and other libraries write theirs under TMPDIR.
+    path = error.filename or f"a file, probably in {os.environ.get('TMPDIR') or '/tmp'} (TMPDIR)"
+    return f"cannot write to {path} ({error.strerror}); make room, or choose another place"
+
+
 def main() -> None:
     output.show_logs()
     try:
         with _requirements.naming_the_tested_version():
             app(prog_name="graph-cache")
     except (GraphError, OSError) as error:
-        output.tell(f"error: {error}")
+        output.tell(f"error: {_described(error)}")
         sys.exit(2 if isinstance(error, SettingError) else 1)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_resources(error):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from graph_backend._errors import CacheError
 from graph_backend.cache.layout import Layout
 from graph_backend.settings import Settings, cache_root
 
@@ -55,7 +56,10 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def layout(cache_dir: str | None) -> Layout:
-    return Layout(cache_root(cache_dir))
+    found = Layout(cache_root(cache_dir))
+    if reason := found.mistaken_remote():
+        raise CacheError(reason)
+    return found
 
 
 def model_label(model: str | None) -> str | None:

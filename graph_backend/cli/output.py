@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 import time
@@ -11,6 +12,7 @@ from rich import filesize
 from rich.cells import cell_len
 from rich.console import Console
 
+from graph_backend._errors import writing_to
 from graph_backend._log import logger
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -25,7 +27,18 @@ def plain(text: object) -> str:
 
 def say(text: object = "", end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=not end)
+    _print(plain(text).encode(encoding, "backslashreplace").decode(encoding), end)
+
+
+def _print(text: str, end: str = "\n") -> None:
+    """Flushed at once, since an error as Python exits would come without its cause."""
+    try:
+        with writing_to("the standard output"):
+            print(text, end=end, flush=True)
+    except OSError:
+        # Python would try the text again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 def tell(text: object) -> None:
@@ -33,7 +46,7 @@ def tell(text: object) -> None:
 
 
 def as_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    _print(json.dumps(value, indent=2))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

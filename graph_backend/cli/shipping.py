@@ -1,7 +1,8 @@
 """The commands that move entries between machines."""
 
 import dataclasses
-from pathlib import Path
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -14,16 +15,18 @@ from graph_backend.cache.shipping import bundle, transfer
 from graph_backend.cache.shipping.remote import Remote
 from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json, Model
-from graph_backend.settings import from_variable
+from graph_backend.settings import cache_root, from_variable
 from graph_backend.settings import parsing as parse
 
 _TIMEOUT_SECONDS = 300
-File = Annotated[Path, typer.Argument(metavar="FILE", hidden=True)]
+File = Annotated[str, typer.Argument(metavar="FILE", hidden=True)]
 Url = Annotated[str, typer.Argument(metavar="URL", hidden=True)]
 
 
 def export(file: File, model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
     """Write entries and their KV-cache sizes to a zip file."""
+    # As an exit, so that the unfinished file is removed: nobody may export to its folder again.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     given = from_variable("signing_key"), options.model_label(model)
     _print(
         "Exported", bundle.export(_trusted(cache_dir), parse.path("the bundle", file), *given), json
@@ -53,6 +56,7 @@ def pull(url: Url, model: Model = None, cache_dir: CacheDir = None, json: Json =
     """Fetch the entries that the cache lacks. URL is as for `push`."""
     layout, given = _trusted(cache_dir), (from_variable("signing_key"), options.model_label(model))
     remote = _remote(url)
+    remote.check_as_source(is_signed=bool(given[0]))
     _print("Pulled", _received(layout, transfer.receive(layout, remote, *given)), json)
 
 
@@ -62,7 +66,7 @@ def _remote(url: str) -> Remote:
 
 
 def _trusted(cache_dir: str | None) -> Layout:
-    layout = options.layout(cache_dir)
+    layout = Layout(cache_root(cache_dir), checks_owners=True)
     if reason := layout.distrust():
         raise CacheError(reason)
     return layout

@@ -12,8 +12,9 @@ from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from graph_backend._errors import SettingError
+from graph_backend._errors import SettingError, without_credentials
 
 MAX_BUCKETS = 512
 
@@ -22,6 +23,10 @@ _SWITCHES = {
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
 _QUANTITY = re.compile(r"([0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,24})\s*([a-zA-Z]*)")
+# One slash will do, since `Path` makes one of two.
+_URL = re.compile(r"\s*(?:file:|[a-z][a-z0-9+.-]+(?:::[a-z0-9]+)*:/)", re.IGNORECASE)
+_FILE_URL = re.compile(r"\s*file:(?://(?:localhost)?|(?!//))(/[^?#]*)", re.IGNORECASE)
+_LISTED_PATH = re.compile(r"\s*(?:file:/[^,:]*|[\w+.-]+(?:::\w+)*://.*|[^,:]+)", re.I | re.DOTALL)
 _SECONDS = {
     spelling: seconds
     for seconds, spellings in {
@@ -155,14 +160,34 @@ def mapping(name: str, value: object) -> dict[str, Any]:
 
 
 def path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not str(value) or "\0" in str(value):
+    """A path, or a `file:` URL of this machine."""
+    given = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if found := _FILE_URL.fullmatch(given):
+        given = unquote(found[1], errors="surrogateescape")
+    elif _URL.match(given):
+        raise SettingError(
+            f"{name} is the URL {without_credentials(given)}; it must be a path on this machine. "
+            "A remote is for GRAPH_CACHE_REMOTE, `push` and `pull`"
+        )
+    if not given or "\0" in given:
         raise _refuse(name, value, "a path")
-    return Path(os.path.expanduser(value))
+    return Path(os.path.expanduser(given))
 
 
 def paths(name: str, value: str) -> tuple[Path, ...]:
-    listed = (each.strip() for each in value.replace(",", os.pathsep).split(os.pathsep))
+    """They are parted by colons or commas. A URL's own colon parts nothing."""
+    listed = (each.strip() for each in _LISTED_PATH.findall(value))
     return tuple(path(name, each).absolute() for each in listed if each)
+
+
+def remote(name: str, value: str) -> str:
+    """An fsspec URL as it is, or a folder's absolute path."""
+    value = value.strip()
+    if "://" in value and not value.lower().startswith("file:"):
+        return value
+    if _URL.match(value) and not _FILE_URL.fullmatch(value):
+        raise _refuse(name, without_credentials(value), "a folder, or a URL such as s3://bucket/x")
+    return str(path(name, value).absolute())
 
 
 def dtype(name: str, value: object) -> str:

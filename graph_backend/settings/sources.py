@@ -70,7 +70,9 @@ def cache_root(given: object = None) -> Path:
     else:
         root = platformdirs.user_cache_path("ascend-graph")
     root = root.absolute()
-    if os.path.exists(root) and not os.path.isdir(root):
+    # Another user's file, as in /tmp, must not stop a start: the store warns of it.
+    is_file = os.path.exists(root) and not os.path.isdir(root)
+    if is_file and root.lstat().st_uid in (os.geteuid(), 0):
         raise SettingError(f"the cache folder {root} is a file; choose a folder")
     return root
 

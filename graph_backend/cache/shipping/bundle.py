@@ -4,13 +4,13 @@ import contextlib
 import os
 import shutil
 import stat
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from graph_backend._errors import CacheError, DamagedError
+from graph_backend.cache import temporary
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, Document
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.layout import Layout, chunks_of, is_ours
@@ -21,6 +21,7 @@ MAX_BYTES = 256 * 2**30
 MAX_FILES = 1_000_000
 MAX_EXPANSION = 100  # we store files as they are, but people zip them again
 _INDEX = "bundle.json"
+_TEMPORARY = ".ascend-graph-"
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
 
 
@@ -45,6 +46,9 @@ class _Zip:
         except KeyError as error:
             raise DamagedError(f"{name} is missing") from error
 
+    def vouches_for(self, name: str, content: Iterable[bytes]) -> bool:
+        return False
+
     def write(self, name: str, content: bytes) -> None:
         self._archive.writestr(zipfile.ZipInfo(name), content)
 
@@ -59,16 +63,14 @@ class _Zip:
 
 
 def export(layout: Layout, path: Path, key: bytes | None, model: str | None) -> transfer.Moved:
-    if path.is_dir() or not path.parent.is_dir():
+    target = Path(os.path.realpath(path))  # a link or a device is not ours to replace
+    if (path.exists() and not path.is_file()) or not target.parent.is_dir():
         raise CacheError(f"cannot write the bundle {path}; name a file in a folder that exists")
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with zipfile.ZipFile(temporary, "x") as archive:
-            moved = transfer.send(layout, storage := _Zip(archive), key, model)
-            storage.write(_INDEX, Index(parcels=storage.documents()).encode())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    temporary.remove_abandoned(target.parent.glob(f"{_TEMPORARY}{'[0-9a-f]' * 32}.tmp"))
+    partial = target.with_name(_TEMPORARY + temporary.name())
+    with temporary.replacing(target, partial, 0o666) as file, zipfile.ZipFile(file, "w") as archive:
+        moved = transfer.send(layout, storage := _Zip(archive), key, model)
+        storage.write(_INDEX, Index(parcels=storage.documents()).encode())
     return moved
 
 

@@ -56,7 +56,10 @@ class Fallback:
         names: list[str] = []
         if self._url not in _unreachable:
             with self.tolerating(folder):
-                self._remote = self._remote or Remote(self._url, self._timeout)
+                if self._remote is None:
+                    remote = Remote(self._url, self._timeout)
+                    remote.check_as_source(is_signed=bool(self._key))
+                    self._remote = remote
                 names = transfer.document_names(self._remote, folder)
         for name in names:
             if self._remote and self._url not in _unreachable:

@@ -1,18 +1,25 @@
 """Sending a cache's entries to a bundle or a remote, and back. Nothing that is moved is run."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from graph_backend._errors import CacheError, DamagedError, NewerFormatError, UntrustedError
-from graph_backend.cache import inventory, locks
+from graph_backend._errors import (
+    CacheError,
+    DamagedError,
+    NewerFormatError,
+    UnknownFormatError,
+    UntrustedError,
+)
+from graph_backend._log import warn_once
+from graph_backend.cache import inventory, locks, temporary
 from graph_backend.cache.direct import DirectRecord
-from graph_backend.cache.document import MAX_DOCUMENT_BYTES
+from graph_backend.cache.document import MAX_DOCUMENT_BYTES, is_local, is_shipped
 from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.layout import Layout, is_ours
+from graph_backend.cache.layout import Layout, checked, is_ours
 from graph_backend.cache.manifest import AnyManifest, Blob
 from graph_backend.cache.shipping.signing import (
     DECODERS,
@@ -22,7 +29,7 @@ from graph_backend.cache.shipping.signing import (
     object_name,
 )
 
-FAULTS = (DamagedError, NewerFormatError, UntrustedError)
+FAULTS = (DamagedError, UnknownFormatError, UntrustedError)
 
 
 class Storage(Protocol):
@@ -30,6 +37,7 @@ class Storage(Protocol):
 
     def sizes(self, folder: str) -> Mapping[str, int]: ...
     def read(self, name: str) -> Iterator[bytes]: ...
+    def vouches_for(self, name: str, content: Iterable[bytes]) -> bool: ...
     def write(self, name: str, content: bytes) -> None: ...
     def write_file(self, name: str, path: Path) -> None: ...
 
@@ -51,59 +59,103 @@ def send(layout: Layout, storage: Storage, key: bytes | None, model: str | None)
     if not manifests:
         whose = f" of {model}" if model else ""
         raise CacheError(f"{layout.root} has no entry{whose}; `graph-cache list` shows what it has")
-    there = {
-        n: size for folder in ("objects", *DECODERS) for n, size in storage.sizes(folder).items()
-    }
-
-    def put(name: str, content: bytes) -> None:
-        storage.write(name, content)
-        there[name] = len(content)
-        moved.bytes += len(content)
-
-    def is_there(name: str) -> bool:
-        try:
-            if name not in there:
-                return False
-            _, document = unpack(storage, name, key)
-        except NewerFormatError:
-            return True
-        except FAULTS:
-            return False
-        blobs = () if isinstance(document, KVPlan) else document.blobs.items()
-        return all(there.get(object_name(n)) == b.size for n, b in blobs)
-
-    def put_with_objects(document: AnyManifest | DirectRecord) -> None:
-        objects = {name: layout.stream_blob(blob) for name, blob in document.blobs.items()}
-        signed = SignedDocument.of(document, objects, key)  # finds damage before any is sent
-        for name, blob in document.blobs.items():
-            if there.get(object_name(name)) != blob.size:
-                storage.write_file(object_name(name), layout.blob(name))
-                there[object_name(name)] = blob.size
-                moved.bytes += blob.size
-        put(name_of(document), signed.encode())
-
+    sender = _Sender(layout, storage, key, moved)
     wanted = {plan for manifest in manifests for plan in manifest.kv_plans}
     for plan in inventory.plans(layout):
-        if plan.id in wanted and not is_there(name_of(plan)):
-            put(name_of(plan), SignedDocument.of(plan, {}, key).encode())
-            moved.plans += 1
+        if plan.id in wanted:
+            with _noting(name_of(plan), moved):
+                moved.plans += sender.send(plan)
+    sent = set()
     for manifest in manifests:
-        if is_there(name_of(manifest)):
-            moved.present += 1
-            continue
         with _noting(name_of(manifest), moved):
-            put_with_objects(manifest)
-            moved.entries += 1
-    sent = {manifest.id for manifest in manifests if name_of(manifest) in there}
+            was_needed = sender.send(manifest)
+            moved.entries += was_needed
+            moved.present += not was_needed
+            sent.add(manifest.id)
     records, _ = inventory.direct_records(layout)
     for record in records.values():
-        if sent.issuperset(record.entries) and not (record.obstacle or is_there(name_of(record))):
+        if sent.issuperset(record.entries) and not record.obstacle:
             with _noting(name_of(record), moved):
-                put_with_objects(record)
+                sender.send(record)
     return moved
 
 
+class _Sender:
+    """Sends what the other side lacks, or holds in a damaged form."""
+
+    def __init__(self, layout: Layout, storage: Storage, key: bytes | None, moved: Moved) -> None:
+        self._layout, self._storage, self._key, self._moved = layout, storage, key, moved
+        folders = ("objects", *DECODERS)
+        self._sizes = {n: size for folder in folders for n, size in storage.sizes(folder).items()}
+        self._is_sound: dict[str, bool] = {}  # of each object there, by digest
+        self._refuse_a_cache_root()
+
+    def send(self, document: Shipped) -> bool:
+        """Returns whether anything had to be sent."""
+        name, blobs = name_of(document), _blobs(document)
+        try:
+            there = self._document(name)
+        except NewerFormatError as error:
+            warn_once(f"leaving {name} alone on the remote: {error}")
+            return False
+        if there and all(map(self._holds, _blobs(there).values())):
+            return False
+        objects = {each: self._layout.stream_blob(blob) for each, blob in blobs.items()}
+        signed = SignedDocument.of(document, objects, self._key)  # finds damage before any is sent
+        for blob in blobs.values():
+            if not self._holds(blob):
+                self._storage.write_file(object_name(blob.digest), self._layout.blob(blob.digest))
+                self._is_sound[blob.digest] = True
+                self._moved.bytes += blob.size
+        if not there or _blobs(there) != blobs:  # otherwise it stays, with its signature
+            self._storage.write(name, content := signed.encode())
+            self._moved.bytes += len(content)
+        return True
+
+    def _document(self, name: str) -> Shipped | None:
+        with contextlib.suppress(DamagedError, UntrustedError):
+            if name in self._sizes:
+                return unpack(self._storage, name, self._key)[1]
+        return None
+
+    def _holds(self, blob: Blob) -> bool:
+        if blob.digest not in self._is_sound:
+            name = object_name(blob.digest)
+            fits = self._sizes.get(name) == blob.size
+            self._is_sound[blob.digest] = fits and self._matches(name, blob)
+        return self._is_sound[blob.digest]
+
+    def _matches(self, name: str, blob: Blob) -> bool:
+        """An object is read back only if the storage has no checksum that shows it sound."""
+        with contextlib.suppress(DamagedError):
+            if self._storage.vouches_for(name, self._layout.stream_blob(blob)):
+                return True
+        with contextlib.suppress(DamagedError):
+            drain(checked(self._storage.read(name), blob, name))
+            return True
+        return False
+
+    def _refuse_a_cache_root(self) -> None:
+        """The default root is named like a remote's folder, so its parent looks like a remote."""
+        has_local = False
+        for name in (name for name in self._sizes if name.endswith(".json") and is_ours(name)):
+            with contextlib.suppress(DamagedError):
+                data = read_document(self._storage, name)
+                if is_shipped(data):
+                    return
+                has_local |= is_local(data)
+        if has_local:
+            raise CacheError(
+                "the folder ascend-graph there is a cache folder, and no remote; push elsewhere"
+            )
+
+
+def _blobs(document: Shipped) -> Mapping[str, Blob]:
+    return {} if isinstance(document, KVPlan) else document.blobs
+
+
 def receive(layout: Layout, storage: Storage, key: bytes | None, model: str | None) -> Moved:
+    temporary.remove_abandoned(layout.files("tmp"))
     moved = Moved()
     plans: set[str] = set()
     entries: set[str] = set()
