@@ -8,11 +8,12 @@ import tracemalloc
 
 import pytest
 from support import caches
-from support.processes import cli, fresh
+from support.processes import cli, fresh, script, write
 
 from graph_backend._errors import DamagedError
 from graph_backend._workspace import Workspace
 from graph_backend.cache import inventory
+from graph_backend.cache.blame import Failure
 from graph_backend.cache.folder import Folder, FolderSpec
 from graph_backend.cache.folder_store import FolderStore, Provenance
 from graph_backend.cache.key import GraphKey, digest
@@ -136,18 +137,103 @@ def test_what_is_set_aside_stays_unused_in_layers_and_remotes(stored, cache, tmp
     assert restored(store(), tmp_path / "fifth")[0]
 
 
-@pytest.mark.parametrize(("signal", "is_kept"), [(9, True), (15, True), (11, False)])
-def test_a_crash_sets_aside_and_a_kill_does_not(signal, is_kept, stored, cache, tmp_path):
-    program = f"""if True:
+DIES = "import os\ndef kernel(signal):\n    os.kill(os.getpid(), signal)\n"
+
+
+def crash(cache, path, call):
+    """A start that restores the folder, and then dies in `call`."""
+    program = write(
+        path.with_suffix(".py"),
+        f"""
         import os, pathlib, resource
+        from graph_backend.cache.folder import Folder, FolderSpec
         from graph_backend.cache.folder_store import FolderStore
+        from graph_backend.cache.key import GraphKey
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with FolderStore(pathlib.Path({str(cache)!r})).noting_crashes([{KEY.digest!r}]):
-            os.kill(os.getpid(), {signal})
-        """
-    assert fresh("-c", program).code == -signal
+        store, key = FolderStore(pathlib.Path({str(cache)!r})), GraphKey({KEY.ingredients!r})
+        found = store.restore(key, Folder(FolderSpec("kernels"), pathlib.Path({str(path)!r})))
+        with store.noting_crashes([key.digest] if found else []):
+            exec({DIES!r})
+            {call}
+        """,
+    )
+    assert script(program).code < 0
+
+
+@pytest.mark.parametrize(
+    ("call", "times", "is_kept"),
+    [
+        ("kernel(9)", 2, True),
+        ("kernel(15)", 2, True),
+        ("kernel(11)", 1, False),
+        ("os.abort()", 1, True),
+        ("os.abort()", 3, True),  # the third start had no files, which clears them
+        ("os.abort()", 5, True),
+    ],
+)
+def test_a_crash_sets_aside_only_the_files_that_it_came_from(call, times, is_kept, cache, tmp_path):
+    (folder := built(tmp_path / "first")).path.joinpath("graph").write_text(DIES)
+    FolderStore(cache).save(KEY, folder, BY, None)
+    for each in range(times):
+        crash(cache, tmp_path / f"crash{each}", call)
     assert bool(restored(FolderStore(cache), tmp_path / "second")[0]) == is_kept
+    assert bool(caches.files(cache, "entries")) == is_kept
     assert not caches.files(cache, "starts")
+
+
+@pytest.mark.parametrize(
+    ("starts", "have_files", "is_kept"),
+    [
+        ("fail work fail work", "yyyy", True),
+        ("fail fail fail fail fail work", "yynyyy", True),
+        ("fail fail work", "yyn", False),
+        ("fail-later fail-later work", "yyn", False),
+    ],
+)
+def test_files_are_set_aside_once_a_start_works_without_them(
+    starts, have_files, is_kept, stored, cache, tmp_path
+):
+    seen = ""
+    for number, outcome in enumerate(starts.split()):
+        manifest, _ = restored(store := FolderStore(cache), tmp_path / str(number))
+        seen += "y" if manifest else "n"
+        if outcome != "fail":
+            store.note_success()
+        if outcome != "work":
+            keys, failure = [KEY.digest] * bool(manifest), Failure(f"error {number}")
+            store.note_failure(keys, failure, in_service=outcome == "fail-later")
+    assert (seen, bool(caches.files(cache, "entries"))) == (have_files, is_kept)
+
+
+def test_replicas_that_fail_together_count_once_and_no_compile_keeps_its_files(
+    stored, cache, tmp_path
+):
+    for turn in "ab":
+        stores = [FolderStore(cache) for _ in range(3)]
+        assert all(restored(s, tmp_path / f"{turn}{n}")[0] for n, s in enumerate(stores))
+        for store in stores:
+            store.note_failure([KEY.digest], Failure("the port is taken"))
+    assert FolderStore(cache).restore(KEY, Folder(SPEC, tmp_path / "c"), may_compile=False)
+
+
+def test_only_the_function_that_raised_is_evidence(tmp_path):
+    folder = Folder(SPEC, tmp_path / "folder")
+    (path := folder.path / "graph").write_text("def kernel(call):\n    return call() + 1\n")
+    exec(path.read_text(), graph := {})
+
+    def is_blamed(call):
+        with pytest.raises(Exception, match=r".") as raised:
+            call()
+        failure, files = Failure.of_error(raised.value), folder.files()
+        return failure.read(files, folder.path) or failure.ran(files, folder.reader(files))
+
+    def peer():
+        raise RuntimeError("a peer has gone")
+
+    assert is_blamed(lambda: graph["kernel"](str))
+    assert is_blamed(lambda: json.loads(path.read_text()))
+    assert not is_blamed(lambda: graph["kernel"](peer))
+    assert not is_blamed(lambda: exec("def kernel_2(): raise OSError('no')\nkernel_2()"))
 
 
 def test_prune_removes_the_private_folder_of_a_dead_process_alone(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 from graph_backend._errors import CacheError, DamagedError
 from graph_backend._log import logger, warn_once
 from graph_backend.cache import locks
+from graph_backend.cache.blame import Failure
 from graph_backend.cache.document import Digest, Document
 from graph_backend.cache.folder import LOCAL_THREADS, REMOTE_THREADS, Folder
 from graph_backend.cache.key import GraphKey, digest, digest_json
@@ -20,12 +22,25 @@ from graph_backend.cache.store import GraphStore
 
 MAX_FILES = 30_000  # so that a manifest, signed, stays within a document's limit
 _KV_PLANS_KEPT = 8
+_FAILURES_BEFORE_DOUBT = 2
 
 
 class StartLog(Document):
-    """The keys that a start has restored. A crash adds its traceback on the lines below."""
+    """The keys that a start has restored. A crash adds its traceback on the lines below.
+
+    For a key that the start went without, it has the name of that key's `Failures`.
+    """
 
     keys: list[Digest]
+
+
+class Failures(Document):
+    """How often an engine has failed on a key's files, with nothing to show that they caused it."""
+
+    key: Digest
+    count: int = 0
+    in_service: bool = False  # it failed after a start, so a start that works does not clear them
+    unrelated: tuple[Digest, ...] = ()  # the ids of failures that also came without the files
 
 
 @dataclass(frozen=True)
@@ -42,8 +57,29 @@ class Provenance:
 class FolderStore(GraphStore):
     """A start extends the entry that it restored, so the one with the most files is the best."""
 
-    def restore(self, key: GraphKey, folder: Folder) -> FolderManifest | None:
-        self._set_aside_crashed()
+    @functools.cached_property
+    def _failures(self) -> dict[str, Failures]:
+        """As they were when each key was restored, so that replicas which fail count as one."""
+        return {}
+
+    @functools.cached_property
+    def left_out(self) -> set[str]:
+        """The keys that this start goes without, to learn whether their files are to blame."""
+        return set()
+
+    def restore(
+        self, key: GraphKey, folder: Folder, *, may_compile: bool = True
+    ) -> FolderManifest | None:
+        self._judge_crashes()
+        failures = self._failures[key.digest] = self._read_failures(key.digest)
+        if failures.count >= _FAILURES_BEFORE_DOUBT and may_compile and self.is_writable:
+            logger.warning(
+                "the engine has failed twice on the restored %s, so this start compiles without "
+                "them; they are kept if it fails too",
+                folder.spec.kind,
+            )
+            self.left_out.add(key.digest)
+            return None
         is_suspect = os.path.exists(self.layout.damaged(key.digest))
         for layout in self.layouts:
             is_usable = layout == self.layout or not is_suspect
@@ -68,6 +104,7 @@ class FolderStore(GraphStore):
         # What `warm` stores must be found under the model's name, by `push --model`.
         model = extends.model if extends and not self.must_store else by.model
         entry_id = digest_json([key.digest, model, contents, sorted(plans), sorted(by.built_with)])
+        entry_id = self._free_id(key.digest, entry_id)
         if not self.is_writable or (extends and extends.id == entry_id):
             return extends
         manifest = FolderManifest(
@@ -102,15 +139,41 @@ class FolderStore(GraphStore):
             )
             return
         logger.warning("the engine failed on restored files (%s); they are set aside", reason)
-        with contextlib.suppress(OSError):
-            for key in keys:
-                self.layout.write(self.layout.damaged(key), StartLog(keys=[key]).encode())
+        for key in keys:
+            self._write_failures(Failures(key=key))
+            with contextlib.suppress(OSError):
                 for path in self.layout.files("entries", key):
                     self._set_aside(path)
+                self.layout.write(self.layout.damaged(key), StartLog(keys=[key]).encode())
+
+    def note_failure(
+        self, keys: Sequence[str], failure: Failure, *, in_service: bool = False
+    ) -> None:
+        """For one that may or may not come from the files of these keys. They stay."""
+        for key in keys:
+            self._count(self._failures.get(key) or self._read_failures(key), failure, in_service)
+        if keys and not self.is_writable:
+            logger.warning(
+                "if the engine keeps failing, its restored files may be the cause, and a read-only "
+                "cache cannot find that out; try a start with use_cached_npu_graph off"
+            )
+        while self.left_out:
+            self._write_failures(Failures(key=self.left_out.pop(), unrelated=(failure.id,)))
+
+    def note_success(self) -> None:
+        """The start has worked, which clears the files that it used and convicts the others."""
+        for key, failures in self._failures.items():
+            if (failures.count or failures.unrelated) and not failures.in_service:
+                self._write_failures(Failures(key=key))
+        if self.left_out:
+            self.set_aside(sorted(self.left_out), "twice, and it started without them")
+        self._failures.clear()
+        self.left_out.clear()
 
     @contextlib.contextmanager
     def noting_crashes(self, keys: Sequence[str]) -> Iterator[None]:
         """Tells the next start of a fatal signal. Being killed is no fault of the files."""
+        keys = [*keys, *map(_name_of_failures, self.left_out)]
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 if self.is_writable and keys:
@@ -126,15 +189,55 @@ class FolderStore(GraphStore):
                     faulthandler.enable(log)
             yield
 
-    def _set_aside_crashed(self) -> None:
+    def _judge_crashes(self) -> None:
         for layout, path in self._files("starts"):
             if self.is_writable and layout == self.layout:
                 with contextlib.suppress(OSError, CacheError):
                     head, _, traceback = path.read_bytes().partition(b"\n")
-                    if cause := traceback.partition(b"\n")[0].decode(errors="replace"):
-                        self.set_aside(StartLog.decode(head).keys, f"an earlier start: {cause}")
-                    if cause or not locks.in_use(path):
-                        path.unlink()
+                    keys = StartLog.decode(head).keys
+                    if traceback or not locks.in_use(path):
+                        path.unlink()  # first, so that only one of several ranks goes on
+                    if traceback:
+                        self._judge_crash(
+                            keys, Failure.of_crash(traceback.decode(errors="replace"))
+                        )
+
+    def _judge_crash(self, keys: Sequence[str], crash: Failure) -> None:
+        if guilty := [key for key in keys if self._has_run(key, crash)]:
+            return self.set_aside(guilty, crash.reason)
+        for key in keys:
+            try:
+                left_out = self.layout.read_document(self.layout.damaged(key), Failures).key
+            except (OSError, CacheError):
+                self._count(self._read_failures(key), crash, in_service=False)
+            else:
+                self._write_failures(Failures(key=left_out, unrelated=(crash.id,)))
+
+    def _has_run(self, key: str, crash: Failure) -> bool:
+        for layout, path in self._files("entries", key):
+            with contextlib.suppress(OSError, CacheError):
+                found = layout.read_manifest(path)
+                if isinstance(found, FolderManifest) and crash.ran(found.files, layout.stream_blob):
+                    return True
+        return False
+
+    def _count(self, so_far: Failures, failure: Failure, in_service: bool) -> None:
+        if failure.id not in so_far.unrelated:
+            more = {"count": so_far.count + 1, "in_service": in_service}
+            self._write_failures(so_far.model_copy(update=more))
+
+    def _read_failures(self, key: str) -> Failures:
+        with contextlib.suppress(OSError, CacheError):
+            return self.layout.read_document(self.layout.damaged(_name_of_failures(key)), Failures)
+        return Failures(key=key)
+
+    def _write_failures(self, failures: Failures) -> None:
+        path = self.layout.damaged(_name_of_failures(failures.key))
+        with contextlib.suppress(OSError):
+            if self.is_writable and (failures.count or failures.unrelated):
+                self.layout.write(path, failures.encode())
+            elif self.is_writable:
+                path.unlink()
 
     def _restore_from(self, layout: Layout, key: GraphKey, folder: Folder) -> FolderManifest | None:
         found: dict[Path, FolderManifest] = {}
@@ -190,6 +293,10 @@ class FolderStore(GraphStore):
             warn_once(f"not storing {manifest.kind}, which changed meanwhile: {error}")
             return False
         return self.is_writable
+
+
+def _name_of_failures(key: str) -> str:
+    return digest_json(["failures", key])
 
 
 def _merit(manifest: FolderManifest) -> tuple[int, float]:

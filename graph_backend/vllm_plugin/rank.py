@@ -43,22 +43,37 @@ class Rank:
         self._counters = metrics.WorkerCounters(path, self._sizes, self._overall_rank)
         self._observing, self._is_serving = from_variable("log_step_times"), False
         self._seconds = dict.fromkeys(_STAGES, 0.0)
+        self._setting_up = contextlib.ExitStack()
         self.kv = KVBudget(vllm_config, self._settings, self._store)
-        self._cache = EngineCache(vllm_config, self._store, self._settings.model)
+        self._cache = EngineCache(
+            vllm_config,
+            self._store,
+            self._settings.model,
+            may_compile=not self._settings.no_compile,
+        )
         if self._settings.must_store:
             self._store.require_writable()
         if device == "npu" and self._settings.use_cache:
             self._cache.redirect()
 
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Around the work in which the device is set, and the first kernels run."""
+        with self._setting_up, self.guarded():
+            yield
+            self.device_is_set()
+
     def device_is_set(self) -> None:
         with self._timing("cache"):
             self._cache.restore_kernels(self._rank)
+        self._setting_up.close()
+        self._setting_up.enter_context(self._cache.starting())
 
     @contextlib.contextmanager
     def loading_weights(self) -> Iterator[None]:
         so_far = time.time() - self._carried["started"]
         self._seconds["imports"] = so_far - self._seconds["cache"]
-        with self._timing("weights"), self.guarded():
+        with self._timing("weights"), self._cache.starting(), self.guarded():
             yield
 
     @contextlib.contextmanager
@@ -100,6 +115,7 @@ class Rank:
     def started(self, model_runner: Any) -> None:
         self._is_serving = True
         with self._timing("cache"):
+            self._store.note_success()
             self.kv.record()
             self._publish()
             if isinstance(self.graphs, EngineGraphs):
@@ -133,7 +149,7 @@ class Rank:
         try:
             yield
         except Exception as error:
-            self._cache.blame_kernels(error)
+            self._cache.failed(error, is_serving=self._is_serving)
             raise
         if self._cache.has_new_kernels():  # now, since a server is often killed
             self._publish()

@@ -28,9 +28,8 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         return device
 
     def init_device(self) -> None:
-        with self.graph_mode.guarded():
+        with self.graph_mode.setting_up():
             super().init_device()
-        self.graph_mode.device_is_set()
 
     def load_model(self, *arguments: Any, **keywords: Any) -> None:
         with self.graph_mode.loading_weights():

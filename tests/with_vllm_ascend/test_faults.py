@@ -93,7 +93,7 @@ def test_an_edited_model_of_another_package_misses(qwen3, tmp_path):
     ("kind", "ending", "content"),
     [
         ("triton_kernels", ".npubin", b"another binary"),
-        ("compile_cache", "subgraph_1", b"def kernel(*args): raise RuntimeError('bad graph')"),
+        ("compile_cache", "subgraph_1", b"def kernel(*args): raise RuntimeError('timed out')"),
         ("compile_cache", "subgraph_1", b"import os\ndef kernel(*args): os.abort()"),
     ],
     ids=["kernel", "graph", "crash"],
@@ -107,6 +107,27 @@ def test_after_a_failure_on_restored_files_the_next_start_works(
     assert "they are set aside" in failed.log + after.log
     assert after.tokens == stock_tokens(qwen3, PROMPTS, NEW_TOKENS)
     assert cli("verify", "--json").json["ok"]
+
+
+def test_a_failure_from_elsewhere_loses_nothing(qwen3, cache):
+    refuse = """
+        import torch
+        def refuse(*given, **more):
+            raise RuntimeError("the device has no free stream")
+        torch.npu.NPUGraph.capture_begin = refuse
+        """
+    before = caches.files(cache, "entries")
+    assert "no free stream" in generate(qwen3, ON, prelude=refuse).done.err
+    assert caches.files(cache, "entries") == before
+    assert generate(qwen3, ON).kinds == set()
+
+
+def test_a_bad_entry_that_leaves_no_trace_fails_only_two_starts(qwen3, cache):
+    spoil(cache, "compile_cache", "subgraph_1", b"def kernel(*args): return None")
+    first, second, third = (generate(qwen3, ON) for _ in range(3))
+    assert 0 not in (first.done.code, second.done.code)
+    assert third.tokens == stock_tokens(qwen3, PROMPTS, NEW_TOKENS)
+    assert generate(qwen3, ON).kinds == set()
 
 
 def test_a_start_that_is_killed_loses_nothing_and_the_next_clears_up(

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from graph_backend._errors import CacheError, GraphError, is_out_of_resources, summary
 from graph_backend._log import logger
 from graph_backend._workspace import Workspace
+from graph_backend.cache import blame
 from graph_backend.cache.explain import Explanation, candidates, explain
 from graph_backend.cache.folder import Folder, FolderSpec
 from graph_backend.cache.folder_store import FolderStore, Provenance
@@ -22,12 +23,13 @@ from graph_backend.vllm_plugin.engine_cache import folders, inspection, key
 from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE, TRITON_KERNELS
 
 COMPILER = "vllm-ascend"
-# Failures that say nothing of the files: free memory that floats, and a peer that has gone.
-_NOT_OF_FILES = ("memory", "gloo", "hccl", "timed out", "timeout", "connection")
 
 
 class EngineCache:
-    def __init__(self, vllm_config: Any, store: FolderStore, label: str) -> None:
+    def __init__(
+        self, vllm_config: Any, store: FolderStore, label: str, *, may_compile: bool
+    ) -> None:
+        self._may_compile = may_compile
         self._vllm_config, self._store, self._label = vllm_config, store, label
         self._stack = contextlib.ExitStack()
         self._folders: dict[FolderSpec, Folder] = {}
@@ -43,17 +45,17 @@ class EngineCache:
         try:
             factors.named("vllm", factors.of_config(self._vllm_config))
             self._private = Workspace()
+            self._stack.callback(self._private.remove)
+            made = {s: Folder(s, self._private.path / at) for s, at in folders.PLACES.items()}
         except (OSError, TypeError, ValueError) as error:
             return self._give_up(summary(error))
-        self._stack.callback(self._private.remove)
         if not self._private.can_run_code:
             return self._give_up("kernels cannot run from TMPDIR, which is mounted noexec; set it")
         compilation = self._vllm_config.compilation_config
         if given := folders.set_by_user() + ["cache_dir"] * bool(compilation.cache_dir):
             logger.info(f"graph mode: leaving {' and '.join(given)} untouched, and unused")
         compilation.cache_dir = ""
-        for spec, place in folders.PLACES.items():
-            self._folders[spec] = Folder(spec, self._private.path / place)
+        self._folders = made
         self._stack.callback(compat.forget_variables)
         for name, value in folders.variables(self._private.path).items():
             self._stack.callback(_set_variable, name, os.environ.get(name))
@@ -141,25 +143,43 @@ class EngineCache:
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Around a stage of the start that runs what was restored."""
-        used = [spec for spec, manifest in self.restored.items() if manifest.files]
         try:
-            with self._store.noting_crashes([self._keys[spec].digest for spec in used]):
+            with self._store.noting_crashes([self._keys[spec].digest for spec in self._used]):
                 yield
         except Exception as error:
-            self._set_aside(used, error)
+            self.failed(error, is_serving=False)
             raise
 
-    def blame_kernels(self, error: Exception) -> None:
-        """If it came from inside Triton, which loads a kernel at its first launch."""
+    def failed(self, error: Exception, *, is_serving: bool) -> None:
+        """Sets aside the folders that the error came from. If none did, it counts against all."""
         frames = traceback.walk_tb(error.__traceback__)
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames}
-        if "triton" in packages and TRITON_KERNELS in self.restored and not self._has_failed:
-            self._set_aside([TRITON_KERNELS], error)
+        # Once it serves, only Triton still loads files: each kernel at its first launch.
+        if self._has_failed or (is_serving and "triton" not in packages):
+            return
+        self._has_failed = True
+        used = [spec for spec in self._used if spec == TRITON_KERNELS or not is_serving]
+        if any(map(_has_another_cause, blame.chain(error))):
+            used = []
+        failure = blame.Failure.of_error(error)
+        if guilty := [spec for spec in used if self._came_from(spec, failure)]:
+            self._store.set_aside([self._keys[spec].digest for spec in guilty], failure.reason)
+        else:
+            keys = [self._keys[spec].digest for spec in used]
+            self._store.note_failure(keys, failure, in_service=is_serving)
 
     def close(self) -> None:
         self._keys.clear()
         self._folders.clear()
         self._stack.close()
+
+    @property
+    def _used(self) -> list[FolderSpec]:
+        return [spec for spec in self._keys if spec in self.restored and self.restored[spec].files]
+
+    def _came_from(self, spec: FolderSpec, failure: blame.Failure) -> bool:
+        files, folder = self.restored[spec].files, self._folders[spec]
+        return failure.read(files, folder.path) or failure.ran(files, folder.reader(files))
 
     def _kernels_stamp(self) -> int | None:
         with contextlib.suppress(KeyError, OSError):
@@ -168,21 +188,14 @@ class EngineCache:
 
     def _restore(self, spec: FolderSpec, ingredients: dict[str, str]) -> None:
         self._keys[spec] = GraphKey({"kind": spec.kind, **ingredients})
-        if manifest := self._store.restore(self._keys[spec], self._folders[spec]):
+        folder = self._folders[spec]
+        if manifest := self._store.restore(self._keys[spec], folder, may_compile=self._may_compile):
             self.restored[spec] = self.entries[spec] = manifest
 
     def _save(self, spec: FolderSpec, by: Provenance) -> None:
         extends = self.entries.get(spec)
         if manifest := self._store.save(self._keys[spec], self._folders[spec], by, extends):
             self.entries[spec] = manifest
-
-    def _set_aside(self, specs: Sequence[FolderSpec], error: Exception) -> None:
-        self._has_failed = True
-        is_elsewhere = isinstance(error, GraphError | torch.distributed.DistError) or any(
-            word in summary(error).lower() for word in _NOT_OF_FILES
-        )
-        if specs and not (is_elsewhere or is_out_of_resources(error)):
-            self._store.set_aside([self._keys[spec].digest for spec in specs], summary(error))
 
     def _give_up(self, cause: str) -> None:
         if self._store.must_store:
@@ -194,6 +207,11 @@ class EngineCache:
         if self._store.must_store:
             raise CacheError(f"cannot cache what the engine compiles: {cause}")
         logger.warning("the engine compiles at each start, since %s", cause)
+
+
+def _has_another_cause(error: BaseException) -> bool:
+    """Its type tells of a setting, a peer that has gone, or free memory, which floats."""
+    return isinstance(error, GraphError | torch.distributed.DistError) or is_out_of_resources(error)
 
 
 def _set_variable(name: str, value: str | None) -> None:
