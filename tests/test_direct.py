@@ -1,8 +1,13 @@
 """What a direct start serves, and each doubt that makes it a full one."""
 
+import builtins
+import functools
+import importlib
 import json
 import os
 import shutil
+import sys
+from importlib import machinery
 
 import pytest
 import safetensors.torch
@@ -192,6 +197,47 @@ def test_another_package_or_variable(model, tmp_path, monkeypatch):
     reason = why_full(start(model))
     assert "the package flash_attn is new" in reason
     assert "variable USE_HUB_KERNELS absent -> '0'" in reason
+
+
+def test_a_package_without_metadata(model, tmp_path, monkeypatch):
+    (tmp_path / "packages").mkdir()
+    (tmp_path / "packages/my_script.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "packages")
+    assert why_full(start(model)) is None
+    (tmp_path / "packages/causal_conv1d.py").touch()
+    importlib.invalidate_caches()
+    assert "the package causal_conv1d is new" in why_full(start(model))
+
+
+class Finder:
+    def find_spec(self, *given):
+        return None
+
+
+class Loader(machinery.SourceFileLoader):
+    pass
+
+
+def wrapped(function):
+    return functools.wraps(function)(lambda *given, **named: function(*given, **named))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (sys, "meta_path", lambda finders: [*finders, Finder()]),
+        (
+            sys,
+            "path_hooks",
+            lambda hooks: [*hooks, machinery.FileFinder.path_hook((Loader, [".x"]))],
+        ),
+        (builtins, "__import__", wrapped),
+        (machinery.SourceFileLoader, "exec_module", wrapped),
+    ],
+)
+def test_an_import_hook(model, monkeypatch, owner, name, change):
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    assert "this process has an import hook" in why_full(start(model))
 
 
 def test_a_wrong_probe_blames_no_entry(model, expected, monkeypatch, caplog, counts):

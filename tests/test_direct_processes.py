@@ -1,5 +1,6 @@
 """Direct starts as users make them: each is a whole new interpreter."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -83,3 +84,87 @@ def test_an_edited_source_of_transformers(run, llama, tmp_path):
     tokens, heavy = run(env=env)
     assert tokens != stock_tokens(llama, ["hello"], 8)[0]
     assert "transformers" in heavy
+
+
+# Each case is tried in a fork, which spares it the imports.
+IN_FORKS = """
+    import json, os, sys, traceback
+    import graph_backend
+
+    def start(is_graph_mode=True):
+        config = {"enable_graph_mode": is_graph_mode}
+        return graph_backend.ModelRunner(
+            sys.argv[1], additional_config=config, batch_sizes=[2], compiler="fx"
+        )
+
+    exec(sys.argv[2])
+    for case in sys.argv[3:]:
+        if not os.fork():
+            try:
+                exec(case)
+                runner = start()
+                tokens = runner.generate(["hello"], 8)[0].token_ids
+                print(json.dumps([runner._engine.why_not_direct, tokens]), flush=True)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        os.wait()
+"""
+LLAMA = "from transformers.models.llama import modeling_llama as m\n"
+
+
+@pytest.fixture
+def in_forks(bundle, llama, tmp_path):
+    cli("import", bundle).ok()
+
+    def run(first, *cases):
+        program = write(tmp_path / "program.py", IN_FORKS)
+        done = fresh(program, llama, first, *cases, env={"OMP_NUM_THREADS": 1}).ok()
+        results = list(map(json.loads, done.out.splitlines()))
+        assert len(results) == len(cases), done.err
+        return results
+
+    return run
+
+
+def test_a_second_runner_is_direct_until_the_program_patches_transformers(in_forks, llama):
+    [expected] = stock_tokens(llama, ["hello"], 8)
+    registry = "from transformers import activations as a; a.ACT2FN['silu'] = a.ACT2CLS['tanh']"
+    chatted, after_eager, *patched = in_forks(
+        "start().generate('hi', 1, chat=True)\n"
+        "assert 'transformers' in sys.modules and start()._engine.why_not_direct is None\n"
+        "start(False).generate('hi', 1, chat=True)",
+        "start().generate('hi', 1, chat=True)",
+        "",
+        LLAMA + "m.LlamaMLP.forward = lambda self, x: x",
+        LLAMA + "m.rotate_half.__code__ = (lambda x: x).__code__",
+        # A chat prompt in between must not make the patch look like our own.
+        f"first = start()\n{registry}\nfirst.generate('hi', 1, chat=True)",
+    )
+    assert chatted == after_eager == [None, expected]
+    for reason, tokens in patched:
+        assert "this process has changed transformers" in reason
+        assert tokens != expected
+
+
+def test_an_import_hook_that_patches_transformers(run, llama):
+    hook = """
+    import importlib.machinery
+
+    class Patcher:
+        def find_spec(self, name, path, target=None):
+            if not name.endswith("modeling_llama"):
+                return None
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module):
+                execute(module)
+                module.LlamaMLP.forward = lambda self, x: x
+
+            spec.loader.exec_module = execute_and_patch
+            return spec
+
+    sys.meta_path.insert(0, Patcher())
+    """
+    assert run(hook)[0] != stock_tokens(llama, ["hello"], 8)[0]

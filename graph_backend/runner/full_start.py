@@ -8,8 +8,9 @@ from graph_backend.devices.base import Device
 from graph_backend.graphs.loading import LoadedGraphs, Progress
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import GraphSpec
-from graph_backend.runner import architecture
+from graph_backend.runner import architecture, location
 from graph_backend.runner.checkpoint import Checkpoint
+from graph_backend.runner.direct import installation
 from graph_backend.runner.dummy_runs import DummyRuns
 from graph_backend.runner.kv_cache import KVLayout
 from graph_backend.runner.model_steps import ModelSteps
@@ -21,7 +22,7 @@ from graph_backend.settings import Settings
 class FullStart(Start):
     def __init__(self, settings: Settings, device: Device, store: GraphStore) -> None:
         self._settings, self._device, self._store = settings, device, store
-        self.checkpoint = checkpoint = Checkpoint(settings.model, settings.revision)
+        self.checkpoint = checkpoint = Checkpoint(location.name_in(settings))
         architecture.require_attention_only(checkpoint.config, checkpoint.name)
         config = checkpoint.text_config
         self.max_model_len = architecture.max_model_len(config, settings.max_model_len)
@@ -67,6 +68,8 @@ class FullStart(Start):
     def validate(self, dummy_runs: DummyRuns) -> None:
         with refusing(self.checkpoint.name):
             self.model_steps.require_stock_result(*dummy_runs.short_sequence(), self._stock_logits)
+        if not self._settings.graph_mode:  # this is an eager start's last stage
+            installation.end_own_use()
 
     def load_graphs(
         self, spec: GraphSpec, dummy_runs: DummyRuns, progress: Progress | None

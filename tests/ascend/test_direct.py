@@ -1,5 +1,7 @@
+import shutil
+
 import pytest
-from support.direct import assert_direct_and_equal, start, why_full
+from support.direct import assert_direct_and_equal, mapped_below, replies, start, why_full
 from support.models import save_family
 from support.processes import CLI, fresh
 
@@ -7,8 +9,16 @@ from support.processes import CLI, fresh
 @pytest.mark.parametrize(
     ("compiler", "family"), [("torchair", "qwen3_moe"), ("npugraph_ex", "llama")]
 )
-def test_a_direct_start_gives_the_full_starts_replies(compiler, family, tmp_path):
-    assert_direct_and_equal(save_family(tmp_path, family), device="npu", compiler=compiler)
+def test_a_direct_start_gives_the_full_starts_replies_and_outlives_its_files(
+    compiler, family, tmp_path, cache
+):
+    model = save_family(tmp_path / "model", family)
+    runner = assert_direct_and_equal(model, device="npu", compiler=compiler)
+    expected = replies(runner)
+    assert not mapped_below(model, cache)
+    shutil.rmtree(model)
+    shutil.rmtree(cache)
+    assert replies(runner) == expected
 
 
 def test_a_given_budget_leaves_the_memory_for_steps_unmeasured(llama):

@@ -1,5 +1,6 @@
 """Direct starts in the test's own process, which has imported transformers and patches nothing."""
 
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -32,3 +33,15 @@ def assert_direct_and_equal(model, **options):
     assert (why_full(direct), bool(why_full(full))) == (None, True)
     assert replies(direct) == replies(full)
     return direct
+
+
+def mapped_below(*folders):
+    """The files that this process has mapped. A write to one would change its memory."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return [line for line in lines if any(f"{folder}/" in line for folder in folders)]
+
+
+def overwrite(folder, other):
+    """As `cp` does it, so in place."""
+    for path in folder.iterdir():
+        path.write_bytes((other / path.name).read_bytes())

@@ -1,6 +1,6 @@
-"""Memory for converted weights. Imports no torch, so that it can be made ready during that import.
+"""Memory for the weights. Imports no torch, so that it can be made ready during that import.
 
-In a new virtual machine, the first write to each page takes several times as long as the cast.
+In a new virtual machine, the first write to each page takes several times as long as the copy.
 """
 
 import contextlib

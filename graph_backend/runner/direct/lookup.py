@@ -1,9 +1,8 @@
 """The key of a direct start, and finding or storing its record."""
 
 import contextlib
-import os
-import time
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator
 
 from graph_backend._errors import summary
 from graph_backend.cache.direct import DirectRecord
@@ -16,8 +15,8 @@ from graph_backend.devices import npu
 from graph_backend.devices.base import Device
 from graph_backend.graphs.key import ingredients
 from graph_backend.runner import location
+from graph_backend.runner.checkpoint_files import CheckpointFiles
 from graph_backend.runner.direct import installation
-from graph_backend.runner.direct.files import CheckpointFiles
 from graph_backend.runner.start import NotDirectError
 from graph_backend.settings import Settings, from_variable
 
@@ -34,25 +33,31 @@ _SETTINGS_LEFT_OUT = {
 
 
 class DirectLookup:
-    """Made before transformers is imported, since only then is it sure that nothing is patched."""
+    """It is made before the start uses transformers, to see whether anything has patched that."""
 
     def __init__(self, settings: Settings, device: Device, store: GraphStore) -> None:
         self.settings, self.device, self.graph_store = settings, device, store
-        self.store, self.started = DirectStore(store), time.time()
+        self.store, self.name = DirectStore(store), location.name_in(settings)
+        self._read = functools.cache(installation.read)
         self._obstacle: str | None = None
         try:
-            if not store.layouts:
-                raise NotDirectError("graph mode or its cache is off")
-            with unsure("the installation or the checkpoint cannot be read"):
-                self._process = installation.describe()
-                self.files = self._open_files()
+            # An eager start does this too, or its import would count as the program's.
+            with unsure("the installation cannot be read"):
+                self.process = installation.begin_own_use()
         except NotDirectError as error:
             self._obstacle = str(error)
+        if not store.layouts:
+            self._obstacle = "graph mode or its cache is off"
 
-    def key(self) -> GraphKey:
+    @functools.cached_property
+    def files(self) -> CheckpointFiles:
+        return CheckpointFiles(self.name.folder())
+
+    def key(self, files: CheckpointFiles) -> GraphKey:
+        """The weights' values are among a record's reads, since they are hashed as they load."""
         settings, device = self.settings, self.device.torch_device.type
         self.compiler = choice.candidates(settings, device)[0]
-        given = settings.model_dump(exclude=_SETTINGS_LEFT_OUT)
+        given, commit = settings.model_dump(exclude=_SETTINGS_LEFT_OUT), self.name.commit()
         return GraphKey(
             {
                 **ingredients.toolchain(),  # as in a graph's key
@@ -60,11 +65,13 @@ class DirectLookup:
                 **({"nz_level": str(from_variable("nz_level"))} if device == "npu" else {}),
                 **ingredients.modes(device),
                 **self.compiler.identity(),
-                **self._process,  # packages, variables, and what has been renamed in torch
-                **{f"file:{name}": value for name, value in self.files.digests().items()},
+                **self.process.ingredients,  # packages, variables, and torch's renamed functions
+                **{f"file:{name}": value for name, value in files.digests().items()},
                 **{name: "auto" if value is None else str(value) for name, value in given.items()},
                 # transformers chooses some tokenizers by a name on the hub.
-                "model": "a folder" if os.path.isabs(settings.model) else settings.model,
+                "model": str(self.name) if commit else "a folder",
+                # The hub's cache may lack a file that this commit has, such as an adapter.
+                **({"commit": commit} if commit else {}),
                 "device": device,
                 "compiler": self.compiler.name,
                 "batch_sizes": ",".join(map(str, settings.buckets())),
@@ -72,16 +79,16 @@ class DirectLookup:
         )
 
     def records(self) -> Iterator[DirectRecord]:
-        """Those that hold for this start, one for each KV size. Raises after the last, with why."""
+        """Those that hold, but for their weights and KV size. Raises after the last, with why."""
         if self._obstacle:
             raise NotDirectError(self._obstacle)
         if not self.graph_store.remote and self.store.is_empty():
-            raise NotDirectError(_NO_RECORD)  # and the weights need not be read for that
+            raise NotDirectError(_NO_RECORD)
         with unsure("the checkpoint cannot be read"):
-            key = self.key()
+            key = self.key(self.files)
         reason = None
         for record in self.store.find(key.digest):
-            if changed := _changed(record.reads):
+            if changed := self._changed_code(record):
                 reason = reason or reason_of(changed)
             elif record.obstacle:
                 reason = record.obstacle
@@ -96,22 +103,24 @@ class DirectLookup:
     def can_record(self) -> bool:
         return not self._obstacle and self.store.can_publish()
 
-    def reopen_files(self) -> None:
-        """After a full start, which may have downloaded more. Raises if any other has changed."""
-        before, now = self.files, self._open_files()
-        before.require_unchanged()
-        if (now.folder, now.stamps) != (before.folder, before.stamps):
-            if now.folder != before.folder or os.path.isabs(self.settings.model):
-                raise NotDirectError("the checkpoint changed during the start")
-            self.files = now
+    def changed_weights(self, record: DirectRecord) -> list[Difference]:
+        """Reads whichever tensors have not been loaded."""
+        recorded = {name: value for name, value in record.reads.items() if _is_file(name)}
+        with unsure("the checkpoint cannot be read"):
+            return differences(recorded, weight_reads(self.files))
 
-    def _open_files(self) -> CheckpointFiles:
-        return CheckpointFiles(location.folder_of(self.settings.model, self.settings.revision))
+    def _changed_code(self, record: DirectRecord) -> list[Difference]:
+        recorded = {name: value for name, value in record.reads.items() if not _is_file(name)}
+        with unsure("the installation cannot be read"):
+            return differences(recorded, {name: self._read(name) for name in recorded})
 
 
-def _changed(reads: Mapping[str, str]) -> list[Difference]:
-    with unsure("the installation cannot be read"):
-        return differences(reads, {name: installation.read(name) for name in reads})
+def weight_reads(files: CheckpointFiles) -> dict[str, str]:
+    return {f"file:{name}": value for name, value in files.weight_digests().items()}
+
+
+def _is_file(read: str) -> bool:
+    return read.startswith("file:")
 
 
 @contextlib.contextmanager
@@ -122,4 +131,4 @@ def unsure(what: str) -> Iterator[None]:
     except NotDirectError:
         raise
     except Exception as error:
-        raise NotDirectError(f"{what} ({summary(error)})") from None
+        raise NotDirectError(f"{what} ({summary(error)})") from error

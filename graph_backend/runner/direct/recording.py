@@ -9,35 +9,40 @@ from torch import Tensor
 
 from graph_backend import devices
 from graph_backend._log import logger
+from graph_backend.cache import harmless
 from graph_backend.cache.direct import DirectRecord
-from graph_backend.cache.key import digest_json
+from graph_backend.cache.key import digest, digest_json
 from graph_backend.cache.manifest import Blob, Files
 from graph_backend.devices import npu
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import DYNAMIC
-from graph_backend.runner.direct import installation, probe, tokenizer, weights
-from graph_backend.runner.direct.lookup import DirectLookup, unsure
+from graph_backend.runner.direct import chat_template, installation, probe, tokenizer, weights
+from graph_backend.runner.direct.lookup import DirectLookup, unsure, weight_reads
 from graph_backend.runner.direct.recipe import RECIPE, TENSORS, TOKENIZER, Recipe, RecordedGraph
 from graph_backend.runner.dummy_runs import DummyRuns
 from graph_backend.runner.full_start import FullStart
 from graph_backend.runner.start import NotDirectError
 
 _MAX_BUFFER_BYTES = 64 * 2**20  # such as rotary tables, which no checkpoint holds
+_UNEXPECTED = "it cannot be recorded"
 
 
 def record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limits: Sizes) -> None:
     """`limits` are the most tokens and sequences in a prefill. No fault here stops the start."""
     try:
-        with unsure("it cannot be recorded"):
+        with unsure(_UNEXPECTED):
             _record(lookup, start, dummy_runs, limits)
     except NotDirectError as error:
         logger.info("the next start cannot be a direct one, since %s", error)
+    installation.end_own_use()
 
 
 def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limits: Sizes) -> None:
-    lookup.reopen_files()
-    key, spec = lookup.key(), start.loaded[0].spec
+    checkpoint = start.checkpoint.files
+    checkpoint.require_unchanged()
+    key, spec = lookup.key(checkpoint), start.loaded[0].spec
+    of_weights = weight_reads(checkpoint)
     # As they were loaded: the largest first, so that the others fit into its device memory.
     graphs = [
         (loaded.graphs[size], loaded.spec.dynamic.sizes if size == DYNAMIC else ())
@@ -47,22 +52,23 @@ def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limit
     ]
     reads: dict[str, str] = {}
     files: Files = {}
-    obstacle, host_bytes = None, 0
+    failure, obstacle, host_bytes = None, None, 0
     try:
-        with unsure("it cannot be recorded"):
+        with unsure(_UNEXPECTED):
             _require_self_contained([graph for graph, _ in graphs], lookup.compiler.name, limits)
             files, host_bytes = _files(lookup, start, graphs, dummy_runs)
             of_entries = {name for graph, _ in graphs for name in graph.manifest.reads}
-            reads = installation.reads(of_entries, lookup.started)
+            reads = installation.reads(of_entries, lookup.process.since) | of_weights
     except NotDirectError as error:
-        files, obstacle = {}, str(error)
-    lookup.files.require_unchanged()
+        # Another library's error may quote anything, so only our own words are stored.
+        files, failure, obstacle = {}, error, _UNEXPECTED if error.__cause__ else str(error)
+    checkpoint.require_unchanged()
     assert spec.kv_plan
     made = DirectRecord(
-        # The reads stay out: they hold all modules that this process happens to have imported.
-        id=digest_json([key.digest, spec.kv_plan]),
+        # The sources stay out: they are of all modules that this process happens to have imported.
+        id=digest_json([key.digest, spec.kv_plan, of_weights]),
         key=key.digest,
-        model=spec.label,
+        model=harmless.label(str(spec.label)),
         kv_plan=spec.kv_plan,
         ingredients=dict(key.ingredients),
         reads=reads,
@@ -72,8 +78,8 @@ def _record(lookup: DirectLookup, start: FullStart, dummy_runs: DummyRuns, limit
         obstacle=obstacle,
     )
     lookup.store.publish(made, files)
-    if obstacle:
-        raise NotDirectError(obstacle)
+    if failure:
+        raise failure
 
 
 def _require_self_contained(graphs: Sequence[Graph], compiler: str, limits: Sizes) -> None:
@@ -97,8 +103,11 @@ def _files(
     graphs: Sequence[tuple[Graph, Sizes]],
     dummy_runs: DummyRuns,
 ) -> tuple[Files, int]:
-    """And the bytes that converted weights will take on the host."""
-    if not lookup.files.weights or hasattr(start.checkpoint.config, "transformers_weights"):
+    """The record's files, and the bytes that the weights will take on the host."""
+    checkpoint = start.checkpoint.files
+    if start.checkpoint.has_adapter:
+        raise NotDirectError("it has an adapter, which needs peft")
+    if not all(name in checkpoint.safetensors for name in checkpoint.weights):
         raise NotDirectError("its weights are not in model.safetensors, or in shards of it")
     known = {path: tensor for loaded in start.loaded for path, tensor in loaded.tensors.items()}
     tensors = {path: known[path] for graph, _ in graphs for path in graph.calling.weights}
@@ -113,12 +122,14 @@ def _files(
             raise NotDirectError(f"the model writes to {other}")
     device = lookup.device.torch_device
     others = {path: tensor for path, tensor in tensors.items() if path not in caches}
-    with weights.opened(lookup.files) as stored:
-        described, buffers = _weights(others, weights.PartFinder(stored), device)
-        host_bytes = weights.host_bytes(described, stored) if device.type == "cpu" else 0
+    described, buffers = _weights(others, weights.PartFinder(checkpoint.tensors()), device)
+    host_bytes = weights.host_bytes(described, device)
     with devices.selected(device):
         results = probe.run(graphs, tensors, start.loaded[0].spec, dummy_runs)
     plain = None if start.text.tokenizer is None else tokenizer.as_plain(start.text.tokenizer)
+    if plain and (template := plain[1].chat_template):
+        hashed = plain[1].model_copy(update={"chat_template": digest(template)})
+        plain = (plain[0], hashed) if template in chat_template.all_in(checkpoint) else None
     recipe = Recipe(
         facts=start.model_facts,
         max_model_len=start.max_model_len,

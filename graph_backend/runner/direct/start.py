@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import safetensors.torch
 import torch
@@ -12,6 +12,7 @@ from graph_backend._errors import is_out_of_resources, summary
 from graph_backend._log import logger
 from graph_backend._torch_private import pytree
 from graph_backend.cache.direct import DirectRecord
+from graph_backend.cache.explain import reason_of
 from graph_backend.cache.kv_plan import KVPlan
 from graph_backend.cache.manifest import Entry, Files
 from graph_backend.graphs import rounding
@@ -19,7 +20,7 @@ from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.loading import LoadedGraphs, Progress
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import DYNAMIC, GraphSpec
-from graph_backend.runner.direct import probe, weights
+from graph_backend.runner.direct import chat_template, installation, probe, weights
 from graph_backend.runner.direct.host_memory import HostMemory
 from graph_backend.runner.direct.lookup import DirectLookup, unsure
 from graph_backend.runner.direct.recipe import RECIPE, TENSORS, TOKENIZER, Recipe
@@ -31,10 +32,28 @@ from graph_backend.runner.steps import Steps
 from graph_backend.runner.text import Text
 
 
+class _Tokenizer(PlainTokenizer):
+    """The first chat prompt imports transformers, which must not count as the program's import."""
+
+    _has_imported = False
+
+    def apply_chat_template(self, *arguments: Any, **keywords: Any) -> str:
+        if self._has_imported:
+            return super().apply_chat_template(*arguments, **keywords)
+        self._has_imported = True
+        with contextlib.suppress(NotDirectError), unsure("the installation cannot be read"):
+            installation.begin_own_use()
+        try:
+            return super().apply_chat_template(*arguments, **keywords)
+        finally:
+            installation.end_own_use()
+
+
 class DirectStart(Start):
     def __init__(self, lookup: DirectLookup, memory: HostMemory) -> None:
         self._lookup, self._device, self._memory = lookup, lookup.device.torch_device, memory
-        # Records for other KV sizes differ only in their graphs, so any will do until `steps`.
+        # Any record will do for now: the others are for other weights' values or KV sizes.
+        self._is_hashed = False
         self._unseen, self._seen = lookup.records(), list[DirectRecord]()
         self._use(next(self._records()))
         self.max_model_len = self._recipe.max_model_len
@@ -42,14 +61,21 @@ class DirectStart(Start):
             self.text = Text(lookup.settings.model, self._tokenizer(), self._recipe.vocab_size)
 
     def load_weights(self) -> None:
-        files = self._lookup.files
-        with unsure("the weights cannot be loaded"), weights.opened(files) as stored:
-            buffers = safetensors.torch.load(self._files[TENSORS])
-            self._tensors = weights.load(
-                self._recipe.weights, stored, buffers, self._device, self._memory
-            )
+        files, expected = self._lookup.files, self._recipe.weights
+        with unsure("the weights cannot be loaded"):
+            tensors = weights.load(expected, files.tensors(), self._device, self._memory)
             self._memory.release()
+            self._find_weights()
+            if self._recipe.weights != expected:
+                # Parts are matched by value, so equal tensors in one checkpoint change the recipe.
+                tensors.clear()
+                expected = self._recipe.weights
+                tensors = weights.load(expected, files.tensors(), self._device, self._memory)
             files.require_unchanged()
+            buffers = safetensors.torch.load(self._files[TENSORS])
+            for weight in (each for each in expected if not each.parts):
+                tensors |= weights.placed(weight, buffers[weight.paths[0]].clone(), self._device)
+        self._tensors = tensors
 
     def facts(self) -> ModelFacts:
         return self._recipe.facts
@@ -74,14 +100,15 @@ class DirectStart(Start):
         return Steps(caches, self.max_model_len)
 
     def check(self, plan: KVPlan) -> None:
-        """All that can be told with no weights and no stored code."""
+        """All that can be told with no loaded weights and no stored code."""
+        self._find_weights()
         settings = self._lookup.settings
         if settings.kv_budget is None and settings.kv_cache_memory_bytes is None:
             self.step_bytes(1)
         self._find_entries(plan)
 
     def validate(self, dummy_runs: DummyRuns) -> None:
-        """The full start that made the record has."""
+        """The full start that made the record has validated the model."""
 
     def load_graphs(
         self, spec: GraphSpec, dummy_runs: DummyRuns, progress: Progress | None
@@ -104,10 +131,26 @@ class DirectStart(Start):
         return self._serve(spec, [next(each for each in self._prefills if each.holds_for(*sizes))])
 
     def _records(self) -> Iterator[DirectRecord]:
+        for record in self._of_any_weights():
+            if not (self._is_hashed and self._lookup.changed_weights(record)):
+                yield record
+
+    def _of_any_weights(self) -> Iterator[DirectRecord]:
         yield from self._seen
         for record in self._unseen:
             self._seen.append(record)
             yield record
+
+    def _find_weights(self) -> None:
+        """From here on, only the records of the weights that were read count."""
+        self._is_hashed = True
+        if changed := self._lookup.changed_weights(self._record):
+            record = None
+            with contextlib.suppress(NotDirectError):
+                record = next(self._records(), None)
+            if record is None:
+                raise NotDirectError(reason_of(changed))
+            self._use(record)
 
     def _use(self, record: DirectRecord) -> None:
         files = self._lookup.store.files(record)
@@ -120,12 +163,16 @@ class DirectStart(Start):
 
     def _tokenizer(self) -> object:
         if facts := self._recipe.tokenizer:
-            return PlainTokenizer(self._files[TOKENIZER], facts)
+            template = chat_template.find(self._lookup.files, facts.chat_template)
+            facts = facts.model_copy(update={"chat_template": template})
+            return _Tokenizer(self._files[TOKENIZER], facts)
         if not self._recipe.has_tokenizer:
             return None
         from graph_backend.runner.checkpoint import Checkpoint
 
-        return Checkpoint(self._lookup.settings.model, self._lookup.settings.revision).tokenizer
+        tokenizer = Checkpoint(self._lookup.name).tokenizer
+        installation.end_own_use()
+        return tokenizer
 
     def _find_entries(self, plan: KVPlan) -> None:
         record = None
