@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: setup demo lint test test-core test-ascend test-vllm test-vllm-ascend \
 	test-vllm-ascend-all test-npu test-environments test-environments-all test-core-oldest \
-	test-core-newest test-aarch64 families benchmark
+	test-core-newest test-state test-aarch64 families benchmark
 
 setup: .venv/.ready
 
@@ -36,6 +36,10 @@ test-core: setup
 
 test-ascend: setup
 	tests/ascend/run $(BIN)/pytest -q -n 2 tests/ascend
+
+# Random models that hold and change state, against eager. Another SEED gives other models.
+test-state: setup
+	EXAMPLES=5000 $(BIN)/pytest -q tests/test_state.py -k anywhere
 
 # vLLM's build without a device, as Ascend users install it.
 .venv-vllm/.ready: pyproject.toml

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from graph_backend import _requirements
 
 if TYPE_CHECKING:
+    import torch
+
     from graph_backend.graphs.capturing import MakeInputs
 
 
@@ -19,13 +21,13 @@ def capture(
     extra_key: object = None,
     *,
     max_length: int | None = None,
-) -> Callable[..., Any]:
-    """Build or load a model's inference graphs, and return them as one function.
+) -> "torch.nn.Module":
+    """Build or load a model's inference graphs, and return a module that stands in its place.
 
     `make_inputs(batch_size)` returns the model's arguments: a tuple, or a dict of keywords. Each
     of `batch_sizes` gets a graph. With `max_length`, it is `make_inputs(batch_size, length)`, and a
-    dynamic graph serves any batch and any length up to that. `extra_key` joins the cache key, for
-    what the model depends on and we cannot see: docs/usage.md has the cases.
+    dynamic graph serves any batch and any length up to that. `extra_key` joins the cache key, and
+    stands for what the model reads and no call can check, such as a file.
     """
     _requirements.require_torch()
     with _requirements.naming_the_tested_version():

@@ -1,6 +1,7 @@
 """What this process has done with graphs."""
 
-import threading
+import itertools
+from collections import Counter
 from typing import Literal, get_args
 
 Event = Literal[
@@ -14,13 +15,12 @@ Event = Literal[
     "eager_calls",
 ]
 
-_counts: dict[str, int] = dict.fromkeys(get_args(Event), 0)
-_lock = threading.Lock()
+_counts = Counter[str](dict.fromkeys(get_args(Event), 0))
 
 
 def count(event: Event, times: int = 1) -> None:
-    with _lock:
-        _counts[event] += times
+    # One native call needs no lock, which an interrupt or a fork could leave held.
+    _counts.update(itertools.repeat(event, times))
 
 
 def stats() -> dict[str, int]:
@@ -30,5 +30,4 @@ def stats() -> dict[str, int]:
     `pieces_compiled` and `pieces_reused` the distinct parts of the graphs that were built,
     `damaged` the entries that were set aside, and `eager_calls` the calls that ran without a graph.
     """
-    with _lock:
-        return dict(_counts)
+    return dict(_counts)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._library.custom_ops import CustomOpDef
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -26,6 +27,7 @@ OPERATOR_TYPES = (
     CustomOpDef,
 )
 autocast_is_on = torch._C._is_any_autocast_enabled
+enter_autocast = torch.amp.autocast_mode._enter_autocast
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -35,6 +37,8 @@ _guards: Any = torch._C._dynamo.guards
 assert_size_stride = _guards.assert_size_stride
 empty_on_cpu = _guards._empty_strided_cpu
 reinterpret = _guards._reinterpret_tensor
+# A number that changes with each write to a dict, unless the dict was empty.
+dict_version = _guards.dict_version
 
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -82,6 +86,48 @@ def storage_id(tensor: torch.Tensor) -> int:
 def has_operator_overrides(tensor: torch.Tensor) -> bool:
     """True for fake tensors, and for subclasses such as quantised or sharded weights."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def was_never_written(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() or tensor._version == 0
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Such a tensor has no memory at all."""
+    return tensor._is_zerotensor()
+
+
+def is_faking_tensors() -> bool:
+    """As in a trace of this thread's."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def transform_in_effect() -> str | None:
+    """What must see each operator that runs, and would not see those of native code."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode autograd"
+    if torch._C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode"
+    if torch._C._len_torch_function_stack():
+        # A default device is one too, and is in the key.
+        kinds = (type(mode).__name__ for mode in torch.overrides._get_current_function_mode_stack())
+        if any(kind != "DeviceContext" for kind in kinds):
+            return "a TorchFunctionMode"
+    return "torch.jit.trace" if torch._C._is_tracing() else None
+
+
+def guard_in_dynamo(condition: str) -> None:
+    """Has Dynamo trace the frame again that it is compiling, once this Python is false."""
+    from torch._dynamo.source import GlobalStateSource
+    from torch._guards import Guard, TracingContext
+
+    def add(builder: Any, guard: Guard) -> None:
+        builder.add_python_lambda_leaf_guard_to_root([condition], [condition])
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(Guard(GlobalStateSource(), add))
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
@@ -237,10 +283,12 @@ class FakeTracer:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         from torch._dispatch.python import enable_python_dispatcher
+        from torch._dynamo.convert_frame import compile_lock
         from torch.fx.experimental import _config
 
         # Size-oblivious tracing makes a model's own `if batch == 1` a recorded condition.
         with (
+            compile_lock,  # a trace patches torch for the whole process, as Dynamo does
             _as_compiling(),
             _config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             torch.inference_mode(False),

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # At the import, so that `torch.compile` itself says what is needed, before Dynamo has traced.
 _requirements.require_torch()
 with _requirements.naming_the_tested_version():
+    import torch
+
     from graph_backend import _torch_private as private
     from graph_backend.graphs import dynamo
     from graph_backend.graphs.dynamo_graphs import ByNumbers
@@ -39,6 +41,9 @@ def ascend_graph(
     if mode not in (None, "default"):
         warn_once(f"torch.compile's mode {mode!r} has no effect on the ascend_graph backend")
     label = private.dynamo_frame_name()
+    for device in dynamo.autocast_devices(module):  # Dynamo has no guard for the default dtype
+        dtype = torch.get_autocast_dtype(device)
+        private.guard_in_dynamo(f"torch.get_autocast_dtype({device!r}) == {dtype}")
     if not dynamo.needs_autograd(module):
         return ByNumbers(module, label, settings)
     warn_once(

@@ -1,5 +1,7 @@
-import logging
+import cProfile
+import functools
 import shutil
+import statistics
 
 import pytest
 import sympy
@@ -54,14 +56,10 @@ def test_a_repeated_layer_compiles_once(counts):
 
 
 def test_the_model_is_not_called_while_serving():
-    model, calls = Net(), []
-    graphs = capture(model)
-    Net.forward, original = (lambda *arguments: calls.append(1)), Net.forward
-    try:
+    graphs = capture(Net())
+    with cProfile.Profile() as profile:
         assert graphs(*rows(2)).shape == (2, 8)
-    finally:
-        Net.forward = original
-    assert not calls
+    assert Net.forward.__code__ not in [entry.code for entry in profile.getstats()]
 
 
 def test_other_weights_hit_and_are_never_stored(counts, cache):
@@ -252,11 +250,11 @@ def test_a_change_that_no_key_sees_and_only_several_rows_show(
     copies, cache, tmp_path, monkeypatch, counts
 ):
     def model(x):
-        return x if len(x) == 1 else x * logger.getEffectiveLevel()  # log levels are in no key
+        return x if len(x) == 1 else x * statistics.median([0])
 
-    logger = logging.getLogger("capture_tests")
     for scale in (2, 3):
-        logger.setLevel(scale)
+        # Python's library is known by its version alone.
+        monkeypatch.setattr(statistics, "sorted", functools.partial(max, [scale]), raising=False)
         if (scale, copies) == (3, 2):  # what replaces a stale entry is just as stale
             layer = shutil.copytree(cache, tmp_path / "layer")
             monkeypatch.setenv("GRAPH_CACHE_READONLY_DIRS", str(layer))
@@ -274,7 +272,7 @@ def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache, caplo
     def by_sympy(x):
         return x * int(sympy.factorial(3))
 
-    capture(by_sympy if uses_sympy else by_size, sizes=[2])
+    capture(by_sympy if uses_sympy else by_size, sizes=[2], extra_key="sympy")
     [manifest] = cache.glob("entries/*/*.json")
     assert "source:sympy" not in manifest.read_text()
     assert ("traced at each start" in caplog.text) == uses_sympy

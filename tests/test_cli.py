@@ -67,7 +67,7 @@ def test_list_and_show(tiny, llama):
 
 
 def test_stored_text_stays_text(cache):
-    manifest = caches.publish(cache, "a", model="[bold]x\x1b[2J[/nothing]")
+    manifest = caches.publish(cache, "a", model="/[bold]x\x1b[2J[/nothing]")
     for command in (["list"], ["show", manifest.id], ["prune", "--all"]):
         assert "[bold]x\\x1b[2J[/nothing]" in cli(*command).ok().out
 

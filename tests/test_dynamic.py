@@ -138,20 +138,30 @@ def test_a_later_graph_is_of_the_model_that_was_captured():
     [
         (lambda f: f(**sentences(2, 65)), "length of 65 is over max_length, which is 64"),
         (lambda f: f(**sentences(0, 3)), "batch is 0"),
-        (lambda f: f(*sentences(2, 3).values()), r"take \(attention_mask=int64\[batch, length\]"),
-        (lambda f: f(input_ids=torch.ones(2, 3).long()), "were given"),
-        (lambda f: f(**sentences(2, 3), self=1), "self=1"),
         (lambda f: f(**sentences(2, 3) | {"input_ids": torch.ones(2, 4).long()}), r"\[2, 4\]"),
         (lambda f: f(**sentences(2, 3) | {"input_ids": torch.ones(2, 3)}), "float32"),
         (lambda f: f(**sentences(2, 3) | {"input_ids": torch.ones(2).long()}), "were given"),
-        (lambda f: f(**sentences(2, 3) | {"input_ids": None}), "input_ids=None"),
-        (lambda f: f(**sentences(2, 3) | {"input_ids": object()}), "cannot take"),
     ],
 )
 def test_wrong_calls(call, message):
     graphs = captured(lambda input_ids, attention_mask: input_ids * attention_mask, sentences)
     with pytest.raises(GraphError, match=message):
         call(graphs)
+
+
+def test_calls_with_other_keywords_are_the_models_own(counts):
+    def model(input_ids, attention_mask=2, **others):
+        return input_ids * attention_mask + len(others)
+
+    graphs, given = captured(model, sentences), sentences(2, 3)
+    for call in (
+        lambda f: f(*given.values()),
+        lambda f: f(input_ids=given["input_ids"]),
+        lambda f: f(**given, self=object()),
+        lambda f: f(**given | {"attention_mask": 3}),
+    ):
+        assert_close(call(graphs), call(model))
+    assert counts("eager_calls") == 4
 
 
 @pytest.mark.parametrize(

@@ -114,3 +114,19 @@ def test_the_check_against_eager_can_fail_in_half_precision(dtype, fault, monkey
         capture(model, lambda n: torch.randn(n, 64).to(dtype))
     assert "fx only repeats what was traced" in str(raised.value)
     assert not list(cache.rglob("*.json"))
+
+
+@torch.no_grad()
+def test_torch_compile_follows_that_dtype_too():
+    def model(x):
+        with torch.autocast("cpu"):
+            y = x @ torch.ones(2, 2)
+        return y, x.to(y.dtype)
+
+    fast = torch.compile(model, backend="ascend_graph", options={"compiler": "fx"})
+    try:
+        for dtype in (torch.bfloat16, torch.float16):
+            torch.set_autocast_dtype("cpu", dtype)
+            assert [each.dtype for each in fast(torch.ones(2, 2))] == [dtype, dtype]
+    finally:
+        torch.set_autocast_dtype("cpu", torch.bfloat16)

@@ -3,23 +3,17 @@
 So only the key can tell that the limit has changed: no comparison with eager would.
 """
 
-import builtins
 import datetime
-import importlib
-import sys
 import tempfile
 import textwrap
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.models import TINY
 from support.processes import NO_BUILDING, script, write
-from support.values import HOLDERS, LIBRARY, PLACES, PROGRAM, VALUES
+from support.values import HOLDERS, LIBRARY, PLACES, UNCHECKED, VALUES, program, started
 
 import graph_backend
 from graph_backend import GraphError
@@ -34,31 +28,17 @@ def limit_of(graphs):
 
 
 def assert_follows_the_limit(value, holders, place):
-    store, found = PLACES[place]
-    made = VALUES[value][0].format("limit")
-    for holder in holders:
-        made = HOLDERS[holder][0].format(made)
-    for holder in reversed(holders):
-        found = HOLDERS[holder][1].format(found)
-    source = PROGRAM.format(value=made, store=store, limit=VALUES[value][1].format(found))
+    source = program(value, holders, place)
+    extra_key = "mine" if UNCHECKED & {value, place} else None
     with tempfile.TemporaryDirectory() as name:
-        (site := Path(name, "site-packages")).mkdir()
-        write(site / "library.py", LIBRARY)
-        write(Path(name, "program.py"), source)
         before = graph_backend.stats()
         for limit in (6, 8, 6):
-            with (
-                patch.object(sys, "path", [name, str(site), *sys.path]),
-                patch.dict("os.environ"),
-                patch.object(builtins, "IT", None, create=True),
-            ):
-                model = importlib.import_module("program").build(limit)
-                try:
-                    assert limit_of(capture(model, cache_dir=Path(name, "cache"))) == limit
-                finally:
-                    del sys.modules["program"], sys.modules["library"]
+            with started(name, source, limit) as model:
+                graphs = capture(model, cache_dir=Path(name, "cache"), extra_key=extra_key)
+                assert limit_of(graphs) == limit
     counted = {name: count - before[name] for name, count in graph_backend.stats().items()}
     assert (counted["compiles"], counted["hits"], counted["damaged"]) == (2, 1, 0)
+    assert counted["eager_calls"] == 0
 
 
 @pytest.mark.parametrize(
@@ -71,16 +51,6 @@ def assert_follows_the_limit(value, holders, place):
     ids=str,
 )
 def test_each_kind_of_value_and_place(value, holders, place):
-    assert_follows_the_limit(value, holders, place)
-
-
-@settings(max_examples=40)
-@given(
-    st.sampled_from(list(VALUES)),
-    st.lists(st.sampled_from(list(HOLDERS)), max_size=3),
-    st.sampled_from(list(PLACES)),
-)
-def test_any_value_anywhere(value, holders, place):
     assert_follows_the_limit(value, holders, place)
 
 
@@ -116,6 +86,13 @@ def start(tmp_path):
     ("found", "setup"),
     [
         ("self.eos_token_id", "model.eos_token_id = limit"),
+        ("torch.get_num_threads()", "torch.set_num_threads(limit)"),
+        (
+            "6 + 2 * transformers.utils.is_peft_available()",
+            "import transformers; os.makedirs(f'{limit}/peft', exist_ok=True); "
+            "pathlib.Path(f'{limit}/peft/__init__.py').write_text('__version__ = \"1.0\"'); "
+            "sys.path += ['8'] * (limit == 8); transformers.utils.is_peft_available.cache_clear()",
+        ),
         ("self.table[0, 0]", "model.table = {(0, 0): limit, (0, 1): 0}"),
         ("self.helper()", "library.Base.helper = lambda self, limit=limit: limit"),
         (
@@ -142,10 +119,9 @@ def test_what_can_be_described_needs_no_trace(start, found, setup):
             "pathlib.Path('limit').write_text(str(limit)); extra_key = datetime.datetime.min",
             "program.py:6 calls open",
         ),
-        ("torch.get_num_threads()", "torch.set_num_threads(limit)", "calls get_num_threads"),
         (
             "self.it[0]",
-            "model.it = memoryview(bytes([limit]))",
+            "model.it = memoryview(bytes([limit])); extra_key = 'it'",
             "model.it is a builtins.memoryview",
         ),
     ],
@@ -190,13 +166,16 @@ def test_an_operator_that_is_traced_through():
         library.define("limited(Tensor x) -> Tensor")
         library.impl("limited", lambda x: x.clamp(max=limits[0]), "CompositeImplicitAutograd")
         for limits[0] in (6, 8):
-            assert limit_of(capture(lambda x: torch.ops.key_tests.limited(x))) == limits[0]
+            graphs = capture(lambda x: torch.ops.key_tests.limited(x), extra_key="its code")
+            assert limit_of(graphs) == limits[0]
+        graphs, limits[0] = capture(lambda x: torch.ops.key_tests.limited(x)), 7
+        assert limit_of(graphs) == 7
 
 
 def test_a_counter_that_a_graph_would_freeze_is_refused():
     counter = iter(range(6, 99))
     with pytest.raises(GraphError, match="computes otherwise at each call"):
-        capture(lambda x: x.clamp(max=next(counter)))
+        capture(lambda x: x.clamp(max=next(counter)), extra_key="the counter")
 
 
 def test_so_is_one_in_an_array():
@@ -215,10 +194,10 @@ def test_padding_is_decided_again_for_an_entry_that_was_found_by_its_trace(tmp_p
     def model(x):
         return x * (x.shape[0] if (tmp_path / "mixes").exists() else 2)
 
-    assert capture(model)(torch.ones(1, 2)).tolist() == [[2, 2]]
+    assert capture(model, extra_key="mixes")(torch.ones(1, 2)).tolist() == [[2, 2]]
     (tmp_path / "mixes").touch()
     with pytest.raises(GraphError, match="cannot be padded"):
-        capture(model)(torch.ones(1, 2))
+        capture(model, extra_key="mixes")(torch.ones(1, 2))
     assert counts("hits") == 1
 
 

@@ -5,6 +5,7 @@ import itertools
 import tempfile
 from unittest.mock import patch
 
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -107,6 +108,8 @@ GLOBAL = None
 
 
 class Model(torch.nn.Module):
+    numbers = itertools.count()  # no forward pass reads it
+
     def __init__(self, held, limit=6):
         super().__init__()
         self.held, self.limit, self.call = held, limit, closure(held)
@@ -118,7 +121,9 @@ class Model(torch.nn.Module):
 
 
 def capture(model, **more):
-    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [2], compiler="fx", **more)
+    """`Model` goes through what it holds, so an `extra_key` has to stand for that."""
+    more = {"compiler": "fx", "extra_key": "held"} | more
+    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [2], **more)
 
 
 def limit_of(graphs):
@@ -175,6 +180,21 @@ def test_the_graph_is_then_found_by_its_trace_with_one_message(make, reason, cou
     [message] = [text for text in caplog.messages if TRACED in text]
     assert reason in message
     assert len(message) < 400
+
+
+@pytest.mark.parametrize("kind", [*sorted(NODES.keys() - {"doubled", "class"}), "large array"])
+def test_what_is_held_and_never_read_needs_no_extra_key(kind, counts):
+    model = Model([])
+    with patch.object(describe, "MAX_VALUES", 20_000):
+        model.unread = [numpy.ones(2**20) if kind not in NODES else NODES[kind]([iter([])])]
+        assert limit_of(capture(model, extra_key=None)) == 6
+    assert counts("eager_calls") == 0
+
+
+def test_what_may_be_read_runs_eagerly_with_one_message(counts, caplog):
+    graphs = capture(Model([chain(0)]), extra_key=None)
+    assert (limit_of(graphs), limit_of(graphs), counts("eager_calls")) == (6, 6, 2)
+    assert caplog.text.count("runs eagerly") == caplog.text.count("name it in extra_key") == 1
 
 
 def test_closures_that_hold_each_other_need_no_trace(counts, caplog):

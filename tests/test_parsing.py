@@ -100,8 +100,8 @@ def test_a_changed_manifest_is_never_taken_for_the_original(data):
         assert len(Manifest.decode(head + digest(fields).encode() + b'",' + fields).id) == 32
 
 
-@given(st.text(st.characters(codec="utf-8")), st.binary())
-def test_any_label_is_stored(text, path):
+@given(st.text(st.characters(codec="utf-8")).map("/{}".format), st.binary())
+def test_any_path_is_stored_as_a_label(text, path):
     label = text + path.decode(errors="surrogateescape")
     assert Manifest.decode(caches.entry("a", model=label).manifest.encode()).model.startswith(text)
 

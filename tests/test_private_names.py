@@ -1,6 +1,7 @@
 """Private names and generated text of torch's and transformers', whose loss would raise nothing."""
 
 import importlib
+import pkgutil
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend.compilers.base import Piece, TensorSpec
 from graph_backend.compilers.cpu import codegen
-from graph_backend.graphs.key.exemptions import EXEMPTIONS, STABLE_CACHES, for_class
+from graph_backend.graphs.key.exemptions import EXEMPT_GLOBALS, EXEMPTIONS, for_class
+from graph_backend.graphs.key.queries import INSTALLATION
 
 aten = torch.ops.aten
 
@@ -92,7 +94,8 @@ def test_exemptions_still_find_their_classes(kind, attribute):
 
 
 def test_transformers_names():
-    assert all(map(importlib.import_module, STABLE_CACHES))
+    assert all(map(importlib.import_module, INSTALLATION))
+    assert all(pkgutil.resolve_name(name) is not None for name in EXEMPT_GLOBALS)
     is_marked = getattr(transformers.MambaForCausalLM, "_is_stateful", False)
     assert is_marked or transformers.MambaConfig().layer_types
     config = transformers.LlamaConfig()

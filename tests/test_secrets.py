@@ -1,6 +1,7 @@
 """Only what is known to be harmless is stored or logged in the clear."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -160,3 +161,29 @@ def test_the_runner_stores_no_secret_of_a_config(tiny, llama, cache, tmp_path):
     assert "config.hidden_act 'silu' -> 'relu'" in explained.out
     printed = {"printed": cold.out + cold.err + explained.out + explained.err}
     assert not leaks(stored_and_shipped(cache, tmp_path) | printed)
+
+
+def test_a_dicts_key_and_a_numeric_variable_stay_out_of_paths_and_messages(
+    cache, counts, caplog, monkeypatch
+):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.password = MARK
+            self.users = {f"sk_{MARK}": {"table": torch.ones(2), "act": lambda x: x.sin()}}
+
+        def forward(self, x):
+            [user] = self.users.values()
+            return user["act"](x) + user["table"].sum() + len(os.environ["PIN"])
+
+    monkeypatch.setenv("PIN", str(PIN))
+    caplog.set_level("INFO", "graph_backend")
+    for _ in range(2):
+        graphs = graph_backend.capture(model := Model(), torch.ones, [2], compiler="fx")
+    assert counts("hits") == 1
+    model.password = f"{MARK}2"
+    with pytest.raises(graph_backend.GraphError, match=r"model\.password") as raised:
+        graphs(torch.ones(2))
+    stored = caches.files(cache)
+    assert not leaks(stored | {"log": caplog.text, "error": str(raised.value)})
+    assert not any(b"'%d'" % PIN in content for content in stored.values())

@@ -58,7 +58,7 @@ _BY_FIELD = (
     (r"file:.+", r"[0-9a-f]{32}"),
 )
 # A class or a function, a name on the hub, a path, or a URL with neither a login nor a query.
-_LABEL = re.compile(rf"<\w+>|[\w.-]+|/.*|[\w.-]+/[^:?]*|\w+://[\w./-]+|{_HASH}|")
+_LABEL = re.compile(rf"<\w+>|[\w.-]+|/.*|[\w.-]+/[^:?]*|\w+://[\w./-]+|{_HASH}|", re.DOTALL)
 
 
 def hashed(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from graph_backend._errors import CacheError
+from graph_backend.cache import harmless
 from graph_backend.cache.layout import Layout
 from graph_backend.settings import Settings, cache_root
 
@@ -67,4 +68,5 @@ def model_label(model: str | None) -> str | None:
     if model is None:
         return None
     folder = os.path.expanduser(model)
-    return os.path.abspath(folder) if os.path.isdir(folder) or model[:1] in ("/", ".") else model
+    is_local = os.path.isdir(folder) or model[:1] in ("/", ".")
+    return os.path.abspath(folder) if is_local else harmless.label(model)

@@ -9,13 +9,18 @@ from typing import Any
 
 import torch
 
+from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs import buckets
+from graph_backend.graphs.captured import Captured
+from graph_backend.graphs.checked import NoGraphError
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.dynamic import DynamicGraphSet
 from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.loading import LoadedGraphs
 from graph_backend.graphs.pipeline import load_or_build
+from graph_backend.graphs.server import Server
 from graph_backend.graphs.shapes import Shapes, Size, Sizes, TensorShape
 from graph_backend.graphs.spec import Call, Dynamic, GraphSpec
 from graph_backend.settings import load
@@ -33,28 +38,35 @@ def capture(
     options: Mapping[str, Any],
     extra_key: object,
     max_length: int | None,
-) -> Callable[..., Any]:
+) -> Captured:
     sizes = parse.batch_sizes("batch_sizes", batch_sizes)
     settings = load(options)
     if not (callable(model) and callable(make_inputs)):
         raise InputError("capture takes a module, then a function from a batch size to its inputs")
     _require_arguments(make_inputs, with_length=max_length is not None)
     extra, unseen = ingredients.extra(extra_key)
+    if transform := private.transform_in_effect():
+        unseen.append(f"{transform} is in effect")
     spec = GraphSpec(model, _label(model), ingredients=extra, unseen=unseen)
     load_graphs = functools.partial(load_or_build, settings=settings, store=GraphStore.of(settings))
     if max_length is None:
         example, axes = _examples(make_inputs, sizes)
-        return GraphSet(load_graphs(replace(spec, batch_sizes=sizes, example=example, axes=axes)))
+        spec = replace(spec, batch_sizes=sizes, example=example, axes=axes)
+        return Captured(Server(spec, load_graphs, GraphSet, extra_key))
 
     longest = parse.length("max_length", max_length)
-    dynamic = _dynamic(make_inputs, longest)
-    loaded = load_graphs(replace(spec, dynamic=dynamic))
-    graphs = DynamicGraphSet(loaded, load_graphs, {"length": longest})
+    spec = replace(spec, dynamic=(dynamic := _dynamic(make_inputs, longest)))
     batch, length = dynamic.sizes
-    # Now rather than while serving, if the model takes another path at one of these.
-    for edge in ((sizes[0], length), (sizes[-1], length), (batch, longest)):
-        graphs.cover(edge)
-    return graphs
+
+    def dispatcher(loaded: LoadedGraphs) -> DynamicGraphSet:
+        graphs = DynamicGraphSet(loaded, load_graphs, {"length": longest})
+        # Now rather than while serving, if the model takes another path at one of these.
+        for edge in ((sizes[0], length), (sizes[-1], length), (batch, longest)):
+            with contextlib.suppress(NoGraphError):  # the first such call says so
+                graphs.cover(edge)
+        return graphs
+
+    return Captured(Server(spec, load_graphs, dispatcher, extra_key))
 
 
 def _call(make_inputs: MakeInputs, *sizes: int) -> Call:

@@ -9,11 +9,9 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import devices
-from graph_backend._counters import count
 from graph_backend._errors import InputError
-from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
-from graph_backend.graphs import buckets
+from graph_backend.graphs import buckets, locking
 from graph_backend.graphs.effects import autocast_dtype
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import ingredients
@@ -34,6 +32,21 @@ _UNWATCHED = (
     "runs eagerly, since it uses a tensor from an object that cannot be watched for changes; "
     "register that tensor as a buffer to use the graphs"
 )
+
+
+class NoGraphError(InputError):
+    """Only the model itself can serve a call. The text follows the model's name in a message."""
+
+
+class WritesError(NoGraphError):
+    """The forward pass writes to Python's objects. Once it has, it may not need to again."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        named = ", ".join(path.removeprefix("global:") for path in paths[:5])
+        super().__init__(
+            f"sets {named} in its forward pass, which a graph would not repeat, so calls that do "
+            "so run eagerly; return such values, or keep them in buffers and update those in place"
+        )
 
 
 @dataclass(frozen=True)
@@ -89,14 +102,19 @@ class CheckedGraphs:
         graph, tensors = route.graph, call.tensors
         calling, weights = graph.calling, self.weights(graph)
         if self._unwatched and graph.manifest.batch_size in self._unwatched:
-            return self.run_eagerly(call, _UNWATCHED)
+            raise NoGraphError(_UNWATCHED)
+        if calling.written_attributes and self._is_users:
+            raise WritesError(calling.written_attributes)
         if calling.reads_strides and self._is_users and not all(map(_is_as_traced, tensors)):
-            return self.run_eagerly(call, _BY_LAYOUT)
+            raise NoGraphError(_BY_LAYOUT)
         if graph.written_arguments:
             _require_no_lost_alias(route, tensors)
-        outputs = graph.run_padded(
-            weights, tensors, route.axes, route.padding, route.rows, route.sizes
-        )
+        given = weights, tensors, route.axes, route.padding, route.rows, route.sizes
+        if calling.written_inputs and self._is_users:
+            with locking.using_models():  # a check in another thread would undo the writes
+                outputs = graph.run_padded(*given)
+        else:
+            outputs = graph.run_padded(*given)
         if route.padding is not None:
             pairs = zip(outputs, calling.output_axes, strict=True)
             outputs = [buckets.first_rows(output, axes, route.rows) for output, axes in pairs]
@@ -110,13 +128,6 @@ class CheckedGraphs:
         elif graph.calling.enters_autocast:
             self._require_same_autocast_dtype()
         return self._watch.weights(graph.manifest.batch_size)
-
-    def run_eagerly(self, call: Call, why: str) -> Any:
-        warn_once(f"{self._label} {why}")
-        count("eager_calls")
-        args, kwargs = call.arguments()
-        with torch.no_grad():
-            return self.model(*args, **kwargs)
 
     def require_same_device(self, call: Call) -> None:
         for device in devices.accelerators(call.tensors):
@@ -140,6 +151,25 @@ class CheckedGraphs:
                 f"autocast was {self._autocast} at capture and is {now} now; "
                 "call the graphs as they were captured, or capture again"
             )
+
+
+def keywords_of(call: Call) -> dict[str, str]:
+    """Each with its value, or with nothing but that it is a tensor."""
+    outline = Call(
+        [torch.Tensor if torch.is_tensor(leaf) else leaf for leaf in call.leaves], call.tree
+    )
+    return {name: repr(value) for name, value in outline.arguments()[1].items()}
+
+
+def require_keywords(call: Call, expected: Sequence[dict[str, str]]) -> None:
+    """For a call that fits no example. Other keywords ask for another computation."""
+    given = keywords_of(call)
+    if given not in expected:
+        names = sorted({name for name, _ in given.items() ^ expected[0].items()})
+        raise NoGraphError(
+            f"runs eagerly where a call differs from the examples in {', '.join(names)}; "
+            "have make_inputs return the keywords that you pass to use the graphs"
+        )
 
 
 def _is_as_traced(tensor: torch.Tensor) -> bool:

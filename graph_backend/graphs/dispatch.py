@@ -8,7 +8,14 @@ import torch
 from graph_backend._errors import InputError
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
-from graph_backend.graphs.checked import CheckedGraphs, Route, Watch
+from graph_backend.graphs.checked import (
+    CheckedGraphs,
+    NoGraphError,
+    Route,
+    Watch,
+    keywords_of,
+    require_keywords,
+)
 from graph_backend.graphs.loading import LoadedGraphs
 from graph_backend.graphs.shapes import predicate
 from graph_backend.graphs.spec import Call
@@ -28,8 +35,10 @@ class GraphSet:
         self._graphs, self._axes = self._checked.graphs, spec.axes
         self._expected: dict[int, list[str]] = {}
         self._shown: dict[str, None] = {}
+        self._keywords = []
         for size in self._graphs:
             example = spec.example(size)
+            self._keywords.append(keywords_of(example))
             self._expected[size] = buckets.describe_call(example, self._axes)
             self._shown[buckets.signature_text(example, self._expected[size])] = None
         self._padded = {size: graph.calling.padded_sizes for size, graph in self._graphs.items()}
@@ -41,7 +50,9 @@ class GraphSet:
         return twin
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call.of(args, kwargs)
+        return self.run(Call.of(args, kwargs))
+
+    def run(self, call: Call) -> Any:
         signature = buckets.signature(call)
         routes = self._routes.get(signature)
         if routes is None:
@@ -49,7 +60,7 @@ class GraphSet:
         if len(routes) == 1:
             return self._checked.run(routes[0], call)
         if not routes:
-            return self._checked.run_eagerly(call, _UNDECIDED)
+            raise NoGraphError(_UNDECIDED)
         return self._run_in_parts(routes, call)
 
     def bucket_for(self, rows: int) -> int:
@@ -84,6 +95,7 @@ class GraphSet:
         return [self._route(call, rows, self.bucket_for(rows))]
 
     def _rows(self, call: Call) -> int:
+        require_keywords(call, self._keywords)
         call.require_plain()
         given = buckets.describe_call(call, self._axes)
         matching = [size for size, expected in self._expected.items() if expected == given]

@@ -28,6 +28,13 @@ def needs_autograd(module: fx.GraphModule) -> bool:
     return may_record and any(getattr(value, "grad_fn", None) is not None for value in values)
 
 
+def autocast_devices(module: fx.GraphModule) -> set[str]:
+    """Those for which the graph turns autocast on or off."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    return {str(node.args[0]) for node in nodes if node.target is private.enter_autocast}
+
+
 def wrapped_numbers(module: fx.GraphModule) -> list[int]:
     """Dynamo passes a Python float that may vary as a tensor. These inputs are such."""
     return [

@@ -1,6 +1,5 @@
 """Serving a graph that Dynamo has traced, for each of the sizes and numbers that it is given."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,9 @@ from graph_backend._errors import InputError, TraceError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.cache.store import GraphStore
-from graph_backend.graphs import dynamo
+from graph_backend.graphs import dynamo, locking
+from graph_backend.graphs.checked import NoGraphError
+from graph_backend.graphs.dynamic import SizeLimit
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.shapes import Shapes, Sizes, TensorShape
 from graph_backend.graphs.spec import Call, Dynamic, GraphSpec
@@ -37,16 +38,19 @@ class ByNumbers:
             and not isinstance(node.meta.get("example_value"), torch.SymInt)
         ]
         self._graphs: dict[tuple[tuple[int, str], ...], _BySizes] = {}
-        self._lock = threading.Lock()
 
     def __call__(self, *given: Any) -> Any:
+        if transform := private.transform_in_effect():  # Dynamo has no guard for some of them
+            warn_once(f"{self._label} runs eagerly under {transform}")
+            count("eager_calls")
+            return self._module.forward(*given)
         inputs, numbers = list(given), self._numbers
         for index in numbers:
             inputs[index] = inputs[index].item()
         constants = tuple((index, repr(inputs[index])) for index in (*numbers, *self._others))
         if graphs := self._graphs.get(constants):
             return graphs(inputs)
-        with self._lock:
+        with locking.loading():
             if numbers is self._numbers:
                 self._add(constants)
         return self(*given)
@@ -77,23 +81,25 @@ class _BySizes:
             node.args[0] for node in module.graph.nodes if node.target is private.set_grad_enabled
         ]
         self._max_fixed = settings.max_graphs if _has_only_a_batch_size(shapes) else 0
+        self._size_limit = SizeLimit(label, can_run_eagerly=True)
         self._fixed: dict[Sizes, _Run] = {}
         self._dynamic: list[tuple[Callable[..., bool], _Run]] = []
-        self._lock = threading.Lock()
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         sizes = self._shapes.sizes_of(inputs)
         if run := self._find(sizes):
             return run(inputs, sizes)
         try:
-            with self._lock:
+            with locking.loading():
                 run = self._find(sizes) or self._add(Call(inputs), sizes)
+        except NoGraphError as error:
+            why = f"{self._label} {error}"
         except (TraceError, InputError) as error:
-            why = str(error)
+            why = f"part of {self._label} runs eagerly and skips the cache: {error}"
         else:
             return run(inputs, sizes)
         result = self._run_eagerly(inputs, sizes)  # if this raises too, the inputs were at fault
-        warn_once(f"part of {self._label} runs eagerly and skips the cache: {why}")
+        warn_once(why)
         self._dynamic.append((lambda *any_sizes: True, self._run_eagerly))
         return result
 
@@ -107,9 +113,11 @@ class _BySizes:
         if len(self._fixed) < self._max_fixed:
             spec = replace(spec, batch_sizes=[_batch_size(call)], example=lambda size: call)
         else:
+            self._size_limit.count()
             spec = replace(spec, dynamic=Dynamic(self._shapes, sizes, lambda at: call))
         loaded = load_or_build(spec, self._settings, GraphStore.of(self._settings))
         [graph] = loaded.graphs.values()
+        self._size_limit.note(graph)
         tree = loaded.output_trees[graph.calling.output_form]
         weights = [loaded.tensors[path] for path in graph.calling.weights]
         switches, is_dynamic = self._grad_switches, spec.dynamic is not None

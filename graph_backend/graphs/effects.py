@@ -32,6 +32,12 @@ _BY_LAYOUT = frozenset(
 )
 # They return a view or a copy, by the layout. That shows if the model writes to an argument.
 _VIEW_OR_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
+_REBINDING = frozenset(
+    [
+        *("set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_"),
+        *("t_", "transpose_", "swapaxes_", "swapdims_"),
+    ]
+)
 _VERSIONED_OPERATORS = ("aten", "prims", "npu", NAMESPACE)
 
 
@@ -67,6 +73,12 @@ class Effects:
             elif _is_foreign(function):
                 found.append(f"{qualified_name(function)} is called through __torch_function__")
         return found
+
+
+def rebinds(function: Callable[..., Any]) -> bool:
+    """Whether it gives a tensor other memory or another shape, as assigning to `data` does."""
+    name = getattr(function, "__name__", "")
+    return name in _REBINDING or (name == "__set__" and function.__self__.__name__ == "data")  # type: ignore[attr-defined]
 
 
 def _is_foreign(function: object) -> bool:

@@ -1,7 +1,6 @@
 """From entries to graphs that are ready to serve. Each is run once before it is trusted."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,13 +50,6 @@ class LoadedGraphs:
                 f"{self.spec.label} is split into several graphs, which is slower: "
                 f"{graph.manifest.compiler} cannot take {'; '.join(calls)}"
             )
-        for condition in graph.calling.conditions:
-            if fixed := re.fullmatch(r"(\w+) == ([2-9]|\d\d+)", condition):
-                warn_once(
-                    f"{self.spec.label} takes the size {fixed[1]!r} as a plain number, as "
-                    "len(x) or range(n) does, so each value of it is compiled on its own; "
-                    "x.shape[0] and tensor operations would spare that"
-                )
         store.mark_used(graph.manifest, graph)
         self.graphs[size] = graph
         self.statuses[size] = status

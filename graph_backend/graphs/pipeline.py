@@ -3,6 +3,7 @@
 from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
 from graph_backend.cache.store import GraphStore
+from graph_backend.graphs import locking
 from graph_backend.graphs.loading import LoadedGraphs, Loader, Progress
 from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.spec import GraphSpec
@@ -10,6 +11,7 @@ from graph_backend.settings import Settings
 
 
 @_requirements.naming_the_tested_version()
+@locking.loading()
 def load_or_build(
     spec: GraphSpec, settings: Settings, store: GraphStore, progress: Progress | None = None
 ) -> LoadedGraphs:

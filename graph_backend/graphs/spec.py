@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graph_backend._errors import InputError
-from graph_backend._torch_private import has_operator_overrides, pytree
+from graph_backend._torch_private import has_operator_overrides, is_zero_tensor, pytree
 from graph_backend.cache.explain import batch_sizes_text
 from graph_backend.graphs.key.exemptions import Exemption
 from graph_backend.graphs.shapes import Shapes, Sizes, TensorShape
@@ -65,7 +65,9 @@ class Call:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Dense memory that native code can read as it is."""
     special = tensor.is_quantized or tensor.is_nested or tensor.is_neg() or tensor.is_conj()
-    return tensor.layout == torch.strided and not special and not has_operator_overrides(tensor)
+    if special or tensor.layout != torch.strided:
+        return False
+    return not (has_operator_overrides(tensor) or is_zero_tensor(tensor))
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ class GraphSpec:
     `axes` holds each tensor argument's batch dimensions, or is None if sizes cannot be padded.
     `scratch` narrows a tensor that the model writes to the part that the examples touch.
     `validate` is called before the first trace, and raises if the model must not be served.
+    `validate_trace` is given each trace, and raises if its graphs must not be served.
     `context` surrounds each trace and dummy run of a batch size.
     `opaque_namespace` holds an engine's operators, at which every graph is split.
     `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
@@ -118,6 +121,7 @@ class GraphSpec:
     kv_plan: str | None = None
     scratch: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     validate: Callable[[], None] = lambda: None
+    validate_trace: Callable[[Any], None] | None = None
     context: Callable[[int], AbstractContextManager[Any]] = nullcontext
     opaque_namespace: str | None = None
     kernels: Sequence[Any] = ()

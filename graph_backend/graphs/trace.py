@@ -17,10 +17,10 @@ from graph_backend._errors import GraphError, TraceError, is_out_of_resources, s
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
-from graph_backend.graphs import npu_tracing
-from graph_backend.graphs.effects import Effects
+from graph_backend.graphs import locking, npu_tracing
+from graph_backend.graphs.effects import Effects, rebinds
 from graph_backend.graphs.fake_inputs import FakeInputs
-from graph_backend.graphs.key import ingredients, origin
+from graph_backend.graphs.key import ingredients, origin, places
 from graph_backend.graphs.key.reads import ReadRecorder, model_line
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.shapes import predicate
@@ -41,7 +41,10 @@ class Trace:
     branches: list[Any]  # what the model's own Python asked of it
     reads: dict[str, str]
     unseen: list[str]  # what the model reached that a later start could not recheck
+    unchecked: list[str]  # what it surely read, and no call could recheck
+    doubtful: list[str]  # what it may have read, and no call could recheck
     written_attributes: list[str]
+    written_in_place: list[str]  # these could not be put back
     reads_strides: bool
     enters_autocast: bool
     # Of a dynamic trace:
@@ -80,7 +83,9 @@ class Traces:
         if not self._by_size:
             self._spec.validate()
         trace = self.again(batch_size)
-        if trace.written_attributes:
+        if self._spec.validate_trace:
+            self._spec.validate_trace(trace)
+        elif trace.written_attributes:  # of an engine's model, which nothing else reads
             warn_once(
                 f"{self.label} sets {', '.join(trace.written_attributes[:5])} in its forward "
                 "pass; graphs do not repeat that"
@@ -118,6 +123,7 @@ class Traces:
 
 
 @_requirements.naming_the_tested_version()
+@locking.changing_models()
 def _trace(
     spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int, *, symbolic: bool
 ) -> Trace:
@@ -126,6 +132,8 @@ def _trace(
     weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
     output_trees: list[Any] = []
     before = snapshot.again().facts
+    # An engine's state may differ from one trace to the next.
+    outdated = {id(place) for place in snapshot.places() if places.changes([place])}
 
     def forward(*given: Any) -> list[Any]:
         call = inputs.call(given)
@@ -160,7 +168,7 @@ def _trace(
     except Exception as error:
         if is_out_of_resources(error):
             raise
-        raise TraceError(_explained(spec.label, error)) from error
+        raise TraceError(_explained(spec.label, error, snapshot)) from error
     finally:
         recorder.forget_memoized()
 
@@ -178,7 +186,11 @@ def _trace(
     # As the next start will find them: the trace came upon some values in the middle of a change.
     after = snapshot.again()
     changed = [path for path, fact in before.items() if after.facts.get(path) != fact]
-    unseen = [*spec.unseen, *recorder.unseen, *effects.unseen_code(module.graph)]
+    probes = (place for place in snapshot.places() if isinstance(place, places.Probe))
+    changed[:0] = places.changes(probe for probe in probes if id(probe) not in outdated)
+    changed += weights.rebound
+    unseen_code = effects.unseen_code(module.graph)
+    unseen = [*spec.unseen, *recorder.unseen, *unseen_code]
     unseen += [f"its forward pass changes {path} in place" for path in changed]
     return Trace(
         module=module,
@@ -191,7 +203,10 @@ def _trace(
         branches=recorder.branches,
         reads={name: after.reading(name).value for name in recorder.reads},
         unseen=unseen,
+        unchecked=recorder.unchecked,
+        doubtful=[*recorder.doubtful, *unseen_code],
         written_attributes=sorted(written),
+        written_in_place=changed,
         reads_strides=effects.reads_strides(writes_arguments=_writes_to(arguments, module.graph)),
         enters_autocast=effects.enters_autocast,
         sizes=inputs.sizes,
@@ -241,6 +256,7 @@ class _WeightsAsInputs(TorchFunctionMode):
         effects: Effects,
     ) -> None:
         self.nodes: dict[str, fx.Node] = {}
+        self.rebound: list[str] = []  # the tensors that were given other memory or another shape
         self._tracer, self._snapshot, self._recorder = tracer, snapshot, recorder
         self._effects = effects
         self._fakes: dict[int, torch.Tensor] = {}
@@ -252,13 +268,17 @@ class _WeightsAsInputs(TorchFunctionMode):
         with self._recorder.paused():
             fx.traceback.set_stack_trace([model_line(sys._getframe(1))])
             self._effects.note(func)
+            if isinstance(func, private.OPERATOR_TYPES) and str(func).startswith("quantized."):
+                raise NotImplementedError(f"{func} takes packed weights")
+            if args and _is_real(args[0]) and rebinds(func):
+                self.rebound.append(self._path(args[0]))
             keywords = {name: self.replace(value) for name, value in (kwargs or {}).items()}
             return func(*map(self.replace, args), **keywords)
 
     def replace(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(self.replace, value))
-        if not isinstance(value, torch.Tensor) or hasattr(value, "fake_mode"):
+        if not _is_real(value):
             return value
         if id(value) not in self._fakes:
             path = self._path(value)
@@ -283,7 +303,11 @@ class _WeightsAsInputs(TorchFunctionMode):
         return path
 
 
-def _explained(label: str, error: Exception) -> str:
+def _is_real(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not hasattr(value, "fake_mode")
+
+
+def _explained(label: str, error: Exception, snapshot: ModelSnapshot) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if origin.of_file(frame.filename) not in origin.VERSIONED]
     where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
@@ -292,4 +316,12 @@ def _explained(label: str, error: Exception) -> str:
             f"cannot trace {label}: its Python{where} depends on a tensor's values; use tensor "
             "operations such as torch.where there, or torch.compile(backend='ascend_graph')"
         )
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    for layer in callers:
+        if ".quantized" in type(layer).__module__ and id(layer) in snapshot.root.paths:
+            return (
+                f"cannot trace {label}: {snapshot.root.paths[id(layer)][0]} is a quantised "
+                f"{type(layer).__name__}, whose packed weights no graph can take; use the model "
+                "as it was before quantising, or run it eagerly"
+            )
     return f"cannot trace {label}{where}: {summary(error)}"

@@ -12,7 +12,7 @@ import torch
 from graph_backend import devices
 from graph_backend._errors import CompileError, InputError, is_out_of_resources, summary
 from graph_backend._torch_private import pytree
-from graph_backend.graphs import buckets
+from graph_backend.graphs import buckets, locking
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.rounding import first_mismatch, is_half
@@ -127,6 +127,7 @@ class Verifier:
 
         return call.with_tensors(list(map(varied, call.tensors, all_axes)))
 
+    @locking.changing_models()
     def run(self, graph: Graph, call: Call, forward: Forward) -> Outcome:
         """Runs `forward` in the graph's place, and undoes its writes."""
         weights = [self._snapshot.tensors[path] for path in graph.calling.weights]
@@ -193,7 +194,7 @@ class Verifier:
                     f"{self._spec.label} fails on its example inputs: {summary(error)}"
                 ) from error
 
-        with self._snapshot.preserved():
+        with locking.changing_models(), self._snapshot.preserved():
             if graph.calling.written_attributes:
                 self.run(graph, call, forward)  # a second call shows whether they matter
             return self.run(graph, call, forward)

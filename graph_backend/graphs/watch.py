@@ -1,18 +1,36 @@
-"""The cheap check that takes the place of guards: is this still the model that was captured?"""
+"""The check that takes the place of guards: is this still the model that was captured?
+
+It looks at the places from which the key and the reads were made. Only if one of them has changed
+is the model described again, and compared as a new start would compare it.
+"""
 
 import copy
-from collections.abc import Mapping, Sequence
-from operator import getitem, is_
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
+from graph_backend._log import warn_once
+from graph_backend.cache import harmless
 from graph_backend.cache.manifest import CallingConvention
-from graph_backend.compilers.base import TensorSpec
+from graph_backend.graphs import locking
+from graph_backend.graphs.key import places
+from graph_backend.graphs.key.places import Held, Place, Slot
 from graph_backend.graphs.key.snapshot import ModelSnapshot
-from graph_backend.graphs.spec import is_plain
+from graph_backend.graphs.key.unchanged import Unchanged, layout
+
+_MANY_DESCRIPTIONS = 20
+
+
+class ChangedError(InputError):
+    """The graphs are no longer those of the model. `is_users` if no library has done that."""
+
+    def __init__(self, change: str, *, is_users: bool) -> None:
+        super().__init__(f"the model changed after capture ({change}); capture it again")
+        self.change, self.is_users = change, is_users
 
 
 class Unwatched:
@@ -35,9 +53,9 @@ class Unwatched:
 
 
 class ModelWatch:
-    """Follows weights that are replaced by others of the same kind, and refuses other changes.
+    """Follows weights that are replaced by others of the same kind, and raises at other changes.
 
-    With `weights_only`, for an engine's model, attributes and hooks are not watched.
+    With `weights_only`, for an engine's model, nothing but the weights is watched.
     """
 
     def __init__(
@@ -50,88 +68,76 @@ class ModelWatch:
     ) -> None:
         self._paths = {size: calling.weights for size, calling in conventions.items()}
         self._weights_only = weights_only
-        self._facts = snapshot.facts
-        self._volatile = {path for each in conventions.values() for path in each.written_attributes}
-        # In their order, since one may lead to the next.
-        self._reads = {name: value for name, value in reads.items() if snapshot.has_values(name)}
+        # An edited file changes no code that is running. One read may lead to the next.
+        self._reads = {name: reads[name] for name in reads if not name.startswith("source:")}
+        used = {path for paths in self._paths.values() for path in paths}
+        self._layouts = {path: layout(snapshot.tensors[path]) for path in used}
+        self._descriptions = 0
         self._bind(snapshot)
-
-    def _bind(self, snapshot: ModelSnapshot) -> None:
-        self.model, self._exemptions = snapshot.model, snapshot.exemptions
-        self._weights = {
-            size: [snapshot.tensors[path] for path in paths] for size, paths in self._paths.items()
-        }
-        used = {id(tensor): tensor for tensors in self._weights.values() for tensor in tensors}
-        self._tensors = tuple(used.values())
-        self._specs = self._layouts()
-        self._layouts_hold = private.layout_check(self._tensors)
-
-        readings = [snapshot.reading(name) for name in self._reads]
-        described = [(each.description, each.is_watched) for each in readings if each.description]
-        slots = []
-        self._collections: list[Any] = []
-        for description, is_watched in [(snapshot.root, True), *described]:
-            is_watched = is_watched and not self._weights_only
-            for slot in description.slots:
-                if id(slot.value) in used or (is_watched and not self._is_volatile(slot.path)):
-                    slots.append(slot)
-            for path, container, _ in description.containers if is_watched else ():
-                if not self._is_volatile(path):
-                    self._collections.append(container)
-        self._containers = [slot.container for slot in slots]
-        self._keys = [slot.key for slot in slots]
-        self._values = [slot.value for slot in slots]
-        self._lengths = list(map(len, self._collections))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModelWatch":
         twin = copy.copy(self)
-        twin._rebind(copy.deepcopy(self.model, memo))
+        twin._describe_again(copy.deepcopy(self.model, memo))
         return twin
 
+    @property
+    def model(self) -> Any:
+        return self._snapshot.model
+
     def weights(self, batch_size: int) -> Sequence[torch.Tensor]:
-        try:
-            is_same = all(map(is_, map(getitem, self._containers, self._keys), self._values))
-        except Exception:
-            is_same = False
-        if not (is_same and list(map(len, self._collections)) == self._lengths):
-            self._rebind(self.model)
-        elif not self._layouts_hold(*self._tensors):
-            # That check also fails on entering or leaving inference mode, which changes nothing.
-            if self._layouts() != self._specs:
-                self._rebind(self.model)
-            self._layouts_hold = private.layout_check(self._tensors)
-        return self._weights[batch_size]
+        is_unchanged, weights = self._bound
+        if not is_unchanged():
+            with locking.using_models():  # another thread's trace undoes its changes
+                if not is_unchanged():
+                    self._describe_again(self.model)
+            is_unchanged, weights = self._bound
+        return weights[batch_size]
 
-    def _layouts(self) -> list[tuple[TensorSpec, torch.device]]:
-        return [(TensorSpec.of(tensor), tensor.device) for tensor in self._tensors]
+    def _bind(self, snapshot: ModelSnapshot) -> None:
+        weights = {
+            size: [snapshot.tensors[path] for path in paths] for size, paths in self._paths.items()
+        }
+        watched, tensors = snapshot.places(), list(snapshot.tensors.values())
+        if self._weights_only:
+            tensors = list(itertools.chain(*weights.values()))
+            watched = _slots_of(tensors, watched)
+        self._snapshot = snapshot
+        self._bound = Unchanged(watched, tensors), weights  # as one, for other threads
 
-    def _rebind(self, model: object) -> None:
-        snapshot = ModelSnapshot(model, self._exemptions)
-        used = {path for paths in self._paths.values() for path in paths}
-        changed = []
-        for path in used if self._weights_only else self._facts | snapshot.facts:
-            then, now = self._facts.get(path, "absent"), snapshot.facts.get(path, "absent")
-            if then != now and not self._is_volatile(path):
-                changed.append(f"{path} was {then} and is {now}")
-        for name in snapshot.differences(self._reads):
-            path = name.removeprefix("value:")
-            is_volatile = any(_is_under(written, path) for written in self._volatile)
-            if snapshot.reading(name).is_watched and not (self._weights_only or is_volatile):
-                changed.append(path.removeprefix("global:"))
-        places = {device for _, device in self._specs}
-        for path in used:
-            if path not in snapshot.tensors or not is_plain(snapshot.tensors[path]):
-                changed.append(f"{path} is no plain tensor")
-            elif snapshot.tensors[path].device not in places:
-                changed.append(f"{path} has moved to {snapshot.tensors[path].device}")
-        if changed:
-            raise InputError(f"the model changed after capture ({changed[0]}); capture it again")
+    def _describe_again(self, model: object) -> None:
+        before, snapshot = self._snapshot, self._snapshot.again(model)
+        differences = snapshot.differences(self._reads)
+        changes = []  # each with whether it is the user's
+        for path in self._layouts if self._weights_only else before.facts | snapshot.facts:
+            facts = before.facts.get(path, "absent"), snapshot.facts.get(path, "absent")
+            if facts[0] != facts[1]:
+                was, now = (harmless.value(fact, path) for fact in facts)
+                changes.append((f"{path} was {was} and is {now}", not path.startswith("torch")))
+        for name in () if self._weights_only else differences:
+            path = name.removeprefix("value:").removeprefix("global:")
+            changes.append((f"{path} is not what it was", snapshot.reading(name).is_users))
+        for path, then in self._layouts.items():
+            if path not in snapshot.tensors or layout(snapshot.tensors[path]) != then:
+                changes.append((f"{path} has another kind or device", path.startswith("model")))
+        if changes:
+            change, is_users = max(changes, key=operator.itemgetter(1))
+            raise ChangedError(change, is_users=is_users)
+        self._descriptions += 1
+        if self._descriptions == _MANY_DESCRIPTIONS and not self._weights_only:
+            path = [*places.changes(before.places()), "a weight"][0]
+            warn_once(f"{path} is replaced again and again, and each time the next call is slow")
         self._bind(snapshot)
 
-    def _is_volatile(self, path: str) -> bool:
-        """Set by the forward pass itself, and shown not to matter when the graph was built."""
-        return any(_is_under(path, written) for written in self._volatile)
 
-
-def _is_under(path: str, parent: str) -> bool:
-    return path == parent or path.startswith(parent + ".")
+def _slots_of(tensors: Iterable[torch.Tensor], described: Iterable[Place]) -> list[Place]:
+    """The places that hold one of these."""
+    wanted = set(map(id, tensors))
+    slots: list[Place] = []
+    for place in described:
+        if isinstance(place, Slot) and id(place.value) in wanted:
+            slots.append(place)
+        elif isinstance(place, Held):
+            for key, value in zip(place.keys or itertools.count(), place.values, strict=False):
+                if id(value) in wanted:
+                    slots.append(Slot(place.path, place.container, key, value))
+    return slots

@@ -13,6 +13,7 @@ from prometheus_client import REGISTRY, values
 from prometheus_client.core import CounterMetricFamily
 
 from graph_backend import _workspace
+from graph_backend._errors import writing_to
 
 _MEANINGS = {
     "hits": "Graphs loaded from the cache.",
@@ -88,7 +89,8 @@ def publish(batch_sizes: Sequence[int], ranks: int) -> str:
     memory = _workspace.MEMORY if os.access(_workspace.MEMORY, os.W_OK) else None
     _collector.folder = _workspace.Workspace(memory)
     path = _collector.folder.path / "counters"
-    path.write_bytes(bytes(ranks * (len(_MEANINGS) + len(batch_sizes)) * 8))
+    with writing_to(path):
+        path.write_bytes(bytes(ranks * (len(_MEANINGS) + len(batch_sizes)) * 8))
     if not _collector.ranks:
         REGISTRY.register(_collector)
     _collector.ranks = [Counters(str(path), batch_sizes, rank) for rank in range(ranks)]

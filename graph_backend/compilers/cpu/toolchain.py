@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graph_backend._errors import CompileError
+from graph_backend.devices import openmp
 from graph_backend.settings import from_variable
 
 # No fast-math and no contraction: rounding must stay that of the eager operators.
@@ -68,6 +69,7 @@ def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
 @functools.cache
 def load_library(content: bytes) -> ctypes.CDLL:
     """Maps the bytes that were verified, so no later change to the cache can crash a server."""
+    openmp.make_forks_safe()
     # Never closed: the loader knows a library by its path, so the number must not be reused.
     # From libc, since conda's Python is built without `os.memfd_create`.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ascend_graph", _MFD_CLOEXEC)

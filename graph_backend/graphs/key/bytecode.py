@@ -11,6 +11,7 @@ from graph_backend.cache.key import digest
 _NESTED = (CodeType, frozenset)  # constants whose repr differs between processes
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 def code_digest(code: CodeType) -> str:
@@ -44,6 +45,7 @@ class Line:
     imports: list[str] = field(default_factory=list)  # modules; a relative one starts with dots
     imported: list[tuple[str, list[str]]] = field(default_factory=list)  # a module, a name in it
     words: set[str] = field(default_factory=set)  # attributes, and strings that may name one
+    compares_identities: bool = False  # other than with None and its like
 
 
 def lines(code: CodeType) -> Mapping[int, Line]:
@@ -62,11 +64,15 @@ def lines(code: CodeType) -> Mapping[int, Line]:
         if step.opname in _GLOBAL_LOADS:
             open_names = [[step.argval]]
             line.globals += open_names
-        elif step.opname == "LOAD_SUPER_ATTR":
+        elif step.opname in _GLOBAL_WRITES:  # what has been described can be put back
+            line.globals.append([step.argval])
+        elif step.opname in ("LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR"):
             line.words.add(step.argval)
         elif step.opname == "LOAD_CONST":
             constants = step.argval if isinstance(step.argval, tuple) else [step.argval]
             line.words.update(each for each in constants if isinstance(each, str))
+        elif step.opname == "IS_OP":
+            line.compares_identities |= steps[index - 1].opname != "LOAD_CONST"
         elif step.opname == "IMPORT_NAME":
             line.imports.append(_module(steps, index))
         elif "LOAD_FAST" in step.opname or step.opname in ("LOAD_DEREF", "LOAD_CLOSURE"):

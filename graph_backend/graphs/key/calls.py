@@ -1,7 +1,8 @@
 """Which calls into Python's library, torch and other native code give what no key holds."""
 
+import dis
 import re
-from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType, NoneType
 
 # Their functions depend on their arguments alone. Every other module is taken to read a file, the
 # clock, a random state or the like.
@@ -52,6 +53,10 @@ _IMPURE = frozenset(
         "datetime.utcnow",
         "datetime.today",
         "_thread.start_new_thread",
+        "_thread.start_joinable_thread",
+        "_thread.get_ident",
+        "_thread.get_native_id",
+        "_thread.locked",
         "numpy.fromfile",
     ]
 )
@@ -108,6 +113,12 @@ def is_pure(function: BuiltinFunctionType) -> bool:
 def asks_torch_for_state(function_name: str) -> bool:
     """Such as the rank, or the number of threads."""
     return bool(_ASKS_FOR_STATE.match(function_name)) and function_name not in _KNOWN_ANSWERS
+
+
+def has_no_arguments(frame: FrameType) -> bool:
+    """Whether the call that this frame is making passes none."""
+    operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation] in ("CALL", "CALL_FUNCTION", "CALL_METHOD") and count == 0
 
 
 def is_method(function: BuiltinFunctionType) -> bool:

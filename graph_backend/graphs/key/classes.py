@@ -45,12 +45,15 @@ def owner_of(kind: type) -> Origin:
     return origin.of_module(sys.modules.get(kind.__module__))
 
 
+def is_mutable(kind: type) -> bool:
+    """The types of C code are not."""
+    return not kind.__flags__ & (1 << 8)
+
+
 def has_members_to_describe(kind: type) -> bool:
-    is_immutable = kind.__flags__ & (1 << 8)  # as the types of C code are
-    if is_immutable or owner_of(kind) is Origin.STANDARD:
-        # `types.new_class` and `make_dataclass` put their own module's name on a user's class.
-        return not is_immutable and _found_by_name(kind) is not kind
-    return True
+    # `types.new_class` and `make_dataclass` put their own module's name on a user's class.
+    is_pythons = owner_of(kind) is Origin.STANDARD and _found_by_name(kind) is kind
+    return is_mutable(kind) and not is_pythons
 
 
 def is_method(value: object) -> bool:

@@ -2,14 +2,16 @@
 
 Facts hold no weight values or addresses, so they are equal in another process. Nothing is left out
 in silence: a value becomes a fact, or is deferred until a trace needs it, or is noted as unknown.
+Each fact comes with the places that it was read from, which is what each call checks.
 The walk is breadth-first and has a budget, so it ends on any object graph.
 """
 
 import collections
 import contextlib
+import functools
 import reprlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
@@ -18,6 +20,7 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import devices
+from graph_backend.cache import harmless
 from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
 from graph_backend.graphs.key import classes, exemptions, native_types, origin, places
@@ -25,11 +28,13 @@ from graph_backend.graphs.key.bytecode import code_digest
 from graph_backend.graphs.key.classes import Shared, qualified_name
 from graph_backend.graphs.key.exemptions import Exemption
 from graph_backend.graphs.key.origin import Origin
-from graph_backend.graphs.key.places import Attributes, Held, Slot
+from graph_backend.graphs.key.places import MISSING, Attributes, Held, Ignores, Place, Probe, Slot
+from graph_backend.graphs.key.reach import Reach, Unknown
 
 PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
 MAX_VALUES = 500_000
 MAX_PATH_LENGTH = 2000
+_LARGE_BUFFER_BYTES = 2**16  # the content of a larger one counts only if a trace can reach it
 _NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
 _MODULES_WITH_STATE = ("sys", "os", "builtins")
 # What `functools.wraps` and its like leave on a wrapper.
@@ -43,28 +48,29 @@ class Deferred(NamedTuple):
     """What is described only where a trace needs it.
 
     That is: a class's members, always; an exempt attribute, if the code names it; what a function
-    has bound, if it runs; and whether a `functools.cache` was empty, if it is called.
+    has bound, if it runs; what a `functools.cache` holds, if it is called; and the content of a
+    large array, if the trace can reach it.
     """
 
-    kind: Literal["class", "attribute", "function", "cache"]
+    kind: Literal["class", "attribute", "function", "cache", "content"]
     path: str
-    owner: Any  # the class, the attributes' container, the function or the cache
+    owner: Any  # the class, the attributes' container, the function, the cache or the array
     detail: Any = None  # the attribute's name, or whether the cache was empty
 
 
 class Description:
-    """`slots` and `containers` say where the facts came from, to see cheaply if they still hold.
+    """The facts hold for as long as all `places` do.
 
     `parent` is the description that has deferred what this one describes.
     """
 
     def __init__(self, shared: Shared, parent: "Description | None" = None) -> None:
         self.facts: dict[str, str] = {}
-        self.unknown: list[str] = []  # a sentence for each value that cannot be described
+        self.unknown: list[Unknown] = []
         self.deferred: dict[str, Deferred] = {}
         self.tensors: dict[str, torch.Tensor] = {}
-        self.slots: list[Slot] = []
-        self.containers: list[Held] = []
+        self.places: list[Place] = []
+        self.reach = Reach()
         self.paths: dict[int, tuple[str, object]] = {}  # each object is held, to keep its id
         self.size = 0  # in values, of which one with a long path counts as several
         self._shared = shared
@@ -83,7 +89,8 @@ class Description:
         except Exception as error:
             self._failed(path, error)
 
-    def add(self, path: str, value: Any) -> None:
+    def add(self, path: str, value: Any) -> str:
+        """Returns the path that it got."""
         if not path.isprintable():  # an attribute's name may be any string
             path = repr(path)[1:-1]
         while path in self.facts:  # a dict's key and an attribute, say, of one name
@@ -91,44 +98,82 @@ class Description:
         self.facts[path] = ""
         self.size += 1 + len(path) // 200
         self._queue.append((path, value))
-        if len(self._queue) == 1:  # otherwise a walk is under way, and will come to it
+        if len(self._queue) > 1:  # a walk is under way, and will come to it
+            self.reach.add(path, self._queue[0][0])
+        else:
             self._walk()
+        return path
 
-    def add_slot(self, path: str, container: Any, key: Any) -> None:
-        try:
-            value = container[key]
-        except KeyError:
-            return  # not assigned yet
-        self.slots.append(Slot(path, container, key, value))
-        self.add(path, value)
+    def add_slot(self, path: str, container: Any, key: Any, parent: str | None = None) -> None:
+        """`parent` is the path that leads to it, if another description has that."""
+        self.places.append(slot := Slot.of(path, container, key))
+        if slot.value is not MISSING:
+            added = self.add(path, slot.value)
+            if parent:
+                self.reach.add(added, parent)
+
+    def add_answer(self, path: str, ask: Callable[[], Any]) -> None:
+        probe = Probe.of(path, ask)
+        if not is_constant(probe.value):
+            self.facts[path] = self._unknown(path, "gives an object of its own", probe)
+            return
+        self.places.append(probe)
+        self.add(path, probe.value)
+
+    def hold(self, path: str, container: Any, ignores: Ignores | None = None) -> Held:
+        self.places.append(held := Held.of(path, container, ignores))
+        return held
 
     def add_hooks(self, path: str, hooks: dict[int, Any]) -> None:
         # By position: their keys count the hooks of the whole process.
-        self._hold(path, hooks)
-        for index, key in enumerate(hooks):
-            self.add_slot(f"{path}.{index}", hooks, key)
+        for index, hook in enumerate(self.hold(path, hooks).values):
+            self.add(f"{path}.{index}", hook)
 
     def add_members(self, path: str, kind: type) -> None:
         """A class's bases, methods and data."""
+        self.places.append(Slot.of(path, Attributes(kind), "__mro__"))
         self.add(f"{path}.<bases>", (type(kind), *kind.__bases__))
         owner, exempt = classes.owner_of(kind), self._shared.class_info(kind).exempt
-        for name, value in list(vars(kind).items()):
+
+        def ignores(name: str, value: Any) -> bool:
             if name in exempt and exempt[name].even_if_named:
-                continue
-            member, is_method = f"{path}.{name}", classes.is_method(value)
+                return True
             # Python and torch keep counters and caches on classes.
             is_private = name in exempt or name.startswith("__") or owner is Origin.FRAMEWORK
-            if is_method or not is_private:
-                self.add(member, value)
-            if not is_method and (is_private or owner is Origin.USER):
+            return is_private and not classes.is_method(value)
+
+        held = self.hold(path, Attributes(kind), ignores)
+        for name, value in zip(held.keys or (), held.values, strict=True):
+            member, is_ignored = f"{path}.{name}", ignores(name, value)
+            if not is_ignored:
+                added = self.add(member, value)
+                self.reach.add(added, path)
+                if not classes.is_method(value):
+                    self.reach.add_attribute(added, kind, name)
+            if name in exempt and exempt[name].even_if_named:
+                continue
+            if not classes.is_method(value) and (is_ignored or owner is Origin.USER):
                 self._defer("attribute", member, Attributes(kind), name)
 
     def add_bound(self, path: str, function: FunctionType) -> None:
         """A function's defaults and closure."""
-        self.add(f"{path}.<defaults>", (function.__defaults__, function.__kwdefaults__))
+        self.places.append(Slot.of(path, Attributes(function), "__code__"))
+        self.add_slot(f"{path}.<defaults>", Attributes(function), "__defaults__")
+        self.add_slot(f"{path}.<keyword defaults>", Attributes(function), "__kwdefaults__")
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
-            self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents")
+            self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents", path[: -len("()")])
+
+    def add_parts(self, path: str, value: Any) -> None:
+        """What an instance of a type that is written in C holds."""
+        layout = self._shared.class_info(type(value)).layout
+        assert layout
+        read = functools.partial(native_types.PARTS[layout[0]], value)
+        probe = Probe.of(path, read, native_types.size(value))
+        if layout[0] in native_types.MUTABLE:
+            self.places.append(probe)
+        for name, part in probe.value.items():
+            self.add(f"{path}.{name}", part)
 
     def _walk(self) -> None:
         while self._queue:
@@ -151,6 +196,7 @@ class Description:
         # Whether two equal constants are one object is chance.
         if type(value) not in (tuple, torch.dtype, torch.device, torch.Size):
             if seen := self.paths.get(id(value)) or self._shared.paths.get(id(value)):
+                self.reach.add_alias(seen[0], path)
                 return f"same as {seen[0]}"
             self.paths[id(value)] = (path, value)
         if type(value) is FunctionType:
@@ -176,8 +222,7 @@ class Description:
         fact = str(TensorSpec.of(tensor) if tensor.layout == torch.strided else tensor.layout)
         fact += devices.format_note(tensor)
         self.tensors[path] = tensor
-        if attributes := vars(tensor):
-            self._attributes(path, attributes, self._shared.class_info(type(tensor)).exempt)
+        self._attributes(path, vars(tensor), self._shared.class_info(type(tensor)).exempt)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter):
             return fact
         return f"{fact} as {self._class(type(tensor))}"
@@ -198,31 +243,40 @@ class Description:
         if info.layout is None:
             if hasattr(type(value), "__members__"):  # an enum of pybind11's
                 return repr(value)
-            return self._unknown(path, f"is a {info.name}")
+            return self._unknown(path, f"is a {info.name}", value)
         base, slots = info.layout
         fact = self._class(type(value))
-        if base in native_types.PARTS:
-            for name, part in native_types.PARTS[base](value).items():
-                self.add(f"{path}.{name}", part)
-            fact += self._items(path, value)
-        else:
+        if base not in native_types.PARTS:
             text = base.__repr__(value)  # type: ignore[call-arg]
             fact = text if type(value) is base else f"{fact} {text}"
+        elif native_types.size(value) > _LARGE_BUFFER_BYTES:
+            self._defer("content", path, value)
+        else:
+            self.add_parts(path, value)
+            fact += self._items(path, value)
         if isinstance(value, PurePath) and classes.owner_of(type(value)) is Origin.STANDARD:
             # It fills its private attributes as it is used.
             return f"{fact} {str(value)!r}"
         if base is native_types.MEMOIZED:
             self._defer("cache", f"{path}.<cache>", value, value.cache_info().currsize == 0)
-        self._attributes(path, Attributes(value), info.exempt, [each.__name__ for each in slots])
-        if type(value).__dictoffset__ or base is threading.local:
-            attributes = places.items_of(value.__dict__)
-            if isinstance(value, torch.nn.Module):
-                self._torch_module(path, attributes, info.exempt)
-            elif exemptions.ALL in info.exempt:
-                self._attributes(path, attributes, info.exempt)
-            else:
-                self._hold(path, attributes)
-                self._attributes(path, attributes, info.exempt)
+        if classes.is_mutable(type(value)):
+            self.places.append(Slot.of(path, Attributes(value), "__class__"))
+        for name in (each.__name__ for each in slots):
+            if not self._is_exempt(path, Attributes(value), name, info.exempt):
+                self.add_slot(f"{path}.{name}", Attributes(value), name)
+        if base is threading.local:  # each thread has a dict of its own
+            self.places.append(Probe.of(path, lambda: dict(value.__dict__)))
+        elif type(value).__dictoffset__:
+            slot = Slot.of(path, Attributes(value), "__dict__")
+            if slot.changes():
+                return self._unknown(path, "makes up its attributes when asked")
+            self.places.append(slot)
+        else:
+            return fact
+        if isinstance(value, torch.nn.Module):
+            self._torch_module(path, value.__dict__, info.exempt)
+        else:
+            self._attributes(path, places.items_of(value.__dict__), info.exempt)
         return fact
 
     def _items(self, path: str, value: Any) -> str:
@@ -231,67 +285,78 @@ class Description:
             return ""
         if self.size + len(items) > MAX_VALUES:
             return self._unknown(path, f"holds {len(items)} values, which is too many")
-        if not issubclass(kind, tuple | frozenset):
-            self._hold(path, items)
-        if issubclass(kind, dict):
-            return self._dict_items(path, items)
-        if issubclass(kind, list | collections.deque):
-            for index, item in enumerate(list(items)):
-                self.slots.append(Slot(f"{path}.{index}", items, index, item))
-                self.add(f"{path}.{index}", item)
-        else:
-            # Items that sort by address only cause a miss.
-            ordered = items if issubclass(kind, tuple) else sorted(items, key=_SORT_KEY.repr)
-            for index, item in enumerate(ordered):
-                self.add(f"{path}.{index}", item)
-        return f" of {len(items)}"
+        is_frozen = issubclass(kind, tuple | frozenset)
+        held = Held.of(path, items) if is_frozen else self.hold(path, items)
+        if held.keys is not None:
+            return self._dict_items(path, held.keys, held.values)
+        # Items that sort by address only cause a miss.
+        is_set = issubclass(kind, set | frozenset)
+        ordered = sorted(held.values, key=_SORT_KEY.repr) if is_set else held.values
+        for index, item in enumerate(ordered):
+            self.reach.items.add(self.add(f"{path}.{index}", item))
+        return f" of {len(ordered)}"
 
-    def _dict_items(self, path: str, items: Any) -> str:
+    def _dict_items(self, path: str, keys: list[Any], values: list[Any]) -> str:
         names = []
-        for index, key in enumerate(list(items)):
-            name = key if type(key) is str and key.isidentifier() else f"<{index}>"
-            if name is not key:
-                self.add(f"{path}.<key {index}>", key)
-            value = items[key]
-            self.slots.append(Slot(f"{path}.{name}", items, key, value))
-            self.add(f"{path}.{name}", value)
+        for index, (key, value) in enumerate(zip(keys, values, strict=True)):
+            is_name = type(key) is str and key.isidentifier()
+            name = harmless.key(key) if is_name else f"<{index}>"
+            if not is_name:
+                self.reach.items.add(self.add(f"{path}.<key {index}>", key))
+            self.reach.items.add(self.add(f"{path}.{name}", value))
             names.append(name)
-        return f" of {len(items)} {digest(' '.join(names))[:8]}"
+        return f" of {len(keys)} {digest(' '.join(names))[:8]}"
 
     def _torch_module(
         self, path: str, attributes: dict[str, Any], exempt: Mapping[str, Exemption]
     ) -> None:
-        self._hold(path, attributes)
-        own = [name for name in attributes if name not in private.MODULE_INTERNALS]
-        self._attributes(path, attributes, exempt, own)
+        self._attributes(path, attributes, exempt, private.MODULE_INTERNALS)
         for group in private.MODULE_MEMBERS:
-            members = attributes[group]
-            self._hold(path, members)
-            for name in list(members.keys()):
-                self.add_slot(f"{path}.{name}", members, name)
-            if len(members) > 1:
-                self.facts[f"{path}.<order of {group}>"] = digest(" ".join(members.keys()))
+            members = self.hold(path, attributes[group])
+            names = members.keys or []
+            for name, member in zip(names, members.values, strict=True):
+                self.add(f"{path}.{name}", member)
+            if len(names) > 1:
+                self.facts[f"{path}.<order of {group}>"] = digest(" ".join(names))
         for group in private.MODULE_HOOKS:
             self.add_hooks(f"{path}.{group}", attributes[group])
             for index, key in enumerate(attributes[group]):
                 options = [name for name in private.MODULE_HOOK_OPTIONS if key in attributes[name]]
                 self.facts[f"{path}.{group}.{index}.<options>"] = " ".join(options)
+        for name in private.MODULE_HOOK_OPTIONS:
+            self.hold(f"{path}.{name}", attributes[name])
 
     def _attributes(
         self,
         path: str,
         container: Any,
         exempt: Mapping[str, Exemption],
-        names: Iterable[str] | None = None,
+        described_elsewhere: Iterable[str] = (),
     ) -> None:
-        for name in list(container) if names is None else names:
-            exemption = exempt.get(name) or exempt.get(exemptions.ALL)
-            if exemption and exemption.even_if_named:
+        if exemptions.ALL in exempt:
+            held = Held.of(path, container)
+        else:
+            held = self.hold(path, container, functools.partial(_is_deferred, exempt))
+        present = dict(zip(held.keys or (), held.values, strict=True))
+        for name, value in present.items():
+            if name in described_elsewhere or self._is_exempt(path, container, name, exempt):
                 continue
-            if exemption or (name in _METADATA and not classes.is_method(container[name])):
+            if _is_deferred(exempt, name, value):
                 self._defer("attribute", f"{path}.{name}", container, name)
             else:
-                self.add_slot(f"{path}.{name}", container, name)
+                self.reach.add_attribute(self.add(f"{path}.{name}", value), container, name)
+        for name in exempt:
+            if name not in present and name != exemptions.ALL:  # the next start may have it
+                self._is_exempt(path, container, name, exempt)
+
+    def _is_exempt(
+        self, path: str, container: Any, name: str, exempt: Mapping[str, Exemption]
+    ) -> bool:
+        """An exempt attribute that may count after all is deferred."""
+        exemption = exempt.get(name) or exempt.get(exemptions.ALL)
+        if exemption and not exemption.even_if_named:
+            self._defer("attribute", f"{path}.{name}", container, name)
+        return exemption is not None
 
     def _class(self, kind: type) -> str:
         name = self._shared.class_info(kind).name
@@ -306,11 +371,10 @@ class Description:
         name = module.__name__
         if origin.of_module(module) in origin.VERSIONED and name not in _MODULES_WITH_STATE:
             return name
-        return self._unknown(path, f"is the module {name}")
+        return self._unknown(path, f"is the module {name}", module)
 
-    def _unknown(self, path: str, predicate: str) -> str:
-        shown = path if len(path) <= 200 else f"{path[:100]}..."
-        self.unknown.append(f"{shown} {predicate}")
+    def _unknown(self, path: str, predicate: str, value: object = None) -> str:
+        self.unknown.append(Unknown(path, predicate, value))
         return f"unknown: {predicate}"
 
     def _failed(self, path: str, error: Exception) -> None:
@@ -319,7 +383,7 @@ class Description:
     def _defer(self, kind: Any, path: str, owner: Any, detail: Any = None) -> None:
         if kind != "class":  # a class has one path, wherever it is found
             # Closures that hold each other would otherwise be deferred anew without end.
-            key = kind, places.identity(owner), detail
+            key = kind, id(places.owner_of(owner)), detail
             for above in self._deferred_above:
                 if key in above:
                     self.facts[f"{path}.<deferred>"] = f"same as {above[key]}"
@@ -327,5 +391,12 @@ class Description:
             self._deferred_paths.setdefault(key, path)
         self.deferred[path] = Deferred(kind, path, owner, detail)
 
-    def _hold(self, path: str, container: Any) -> None:
-        self.containers.append(Held.of(path, container))
+
+def is_constant(value: object) -> bool:
+    if type(value) in (tuple, torch.Size):
+        return all(map(is_constant, value))  # type: ignore[call-overload]
+    return type(value) in PLAIN or type(value) in (torch.dtype, torch.device)
+
+
+def _is_deferred(exempt: Mapping[str, Exemption], name: str, value: Any) -> bool:
+    return name in exempt or (name in _METADATA and not classes.is_method(value))

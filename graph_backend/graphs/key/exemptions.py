@@ -10,7 +10,7 @@ ALL = "*"
 
 @dataclass(frozen=True)
 class Exemption:
-    """The attribute still counts where the traced code names it, unless `even_if_named`."""
+    """The attribute still counts where a trace names it or looks it up, unless `even_if_named`."""
 
     owner: str  # a class or a base of it, as module.Class; * is a wildcard
     attributes: str  # parted by spaces; or ALL
@@ -23,7 +23,8 @@ _MODEL = "transformers.modeling_utils.PreTrainedModel"
 _CONFIG = "transformers.configuration_utils.PreTrainedConfig"
 
 EXEMPTIONS = (
-    Exemption("logging.Logger", ALL, "A log level changes no result", even_if_named=True),
+    Exemption("logging.Logger", ALL, "Its level counts where it is asked for", even_if_named=True),
+    Exemption("logging.Logger", "level disabled", "They change no result, unless they are read"),
     Exemption("logging.LoggerAdapter", ALL, "As for a logger", even_if_named=True),
     Exemption("os._Environ", ALL, "Each variable that is read counts", even_if_named=True),
     Exemption("enum.Enum", "_value2member_map_", "A cache that fills as flags are combined"),
@@ -38,6 +39,12 @@ EXEMPTIONS = (
         "torch.Tensor",
         "_dynamo_static_input_type _is_hf_initialized",
         "Marks that Dynamo and transformers' loader leave",
+    ),
+    Exemption(
+        "graph_backend.graphs.captured.Captured",
+        "_server forward",
+        "Inside a trace, it only calls its model",
+        even_if_named=True,
     ),
     Exemption(_MODULE, "_is_hf_initialized", "Tells how transformers loaded the weights"),
     Exemption(_MODEL, "name_or_path _weight_conversions", "Where the checkpoint came from"),
@@ -54,9 +61,11 @@ EXEMPTIONS = (
     ),
 )
 
-# What a `functools.cache` holds cannot be seen. These modules' caches hold only which packages and
-# devices are installed, which their functions would find out again.
-STABLE_CACHES = ("transformers.utils.import_utils",)
+# Globals that stay out, as module:name.
+EXEMPT_GLOBALS = (
+    # It grows with every model that is made, and only repeats what each one's class has.
+    "transformers.utils.output_capturing:_CAN_RECORD_REGISTRY",
+)
 
 
 def for_class(kind: type, exemptions: Sequence[Exemption]) -> dict[str, Exemption]:

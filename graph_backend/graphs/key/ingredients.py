@@ -105,7 +105,7 @@ def extra(value: object) -> tuple[dict[str, str], list[str]]:
     """A caller's own key, and what in it cannot be described. Its tensors count by value."""
     description = Description(Shared(exemptions=()))
     description.add("extra_key", value)
-    facts, unknown = description.facts, description.unknown
+    facts, unknown = description.facts, list(map(str, description.unknown))
     for path, tensor in description.tensors.items():
         with description.failing_closed(path):
             facts[path] += repr(tensor.tolist())

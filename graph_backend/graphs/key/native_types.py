@@ -6,6 +6,7 @@ import contextvars
 import datetime
 import decimal
 import functools
+import gc
 import operator
 import re
 import struct
@@ -27,7 +28,7 @@ _MANAGED_DICT = 1 << 4  # a type flag: an instance's dict is not counted in its 
 
 # The base's own repr is exact, and holds no address.
 BY_REPR: tuple[Any, ...] = (
-    *(int, float, complex, str, bytes, bytearray, array.array, range, decimal.Decimal),
+    *(int, float, complex, str, bytes, range, decimal.Decimal),
     *(datetime.date, datetime.timedelta, datetime.timezone, zoneinfo.ZoneInfo),
     *(types.GenericAlias, types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
@@ -41,8 +42,9 @@ def _attributes(*names: str) -> Callable[[Any], dict[str, Any]]:
 
 
 def _array(value: Any) -> dict[str, Any]:
-    content = value.tolist() if value.dtype.hasobject else digest(numpy.asarray(value).tobytes())
-    return {"dtype": value.dtype, "shape": value.shape, "content": content}
+    values = numpy.asarray(value)
+    content = values.tolist() if values.dtype.hasobject else digest(values.tobytes())
+    return {"dtype": values.dtype, "shape": values.shape, "content": content}
 
 
 def _as_pickled(value: Any) -> dict[str, Any]:
@@ -58,6 +60,8 @@ PARTS: dict[Any, Callable[[Any], dict[str, Any]]] = {
     **dict.fromkeys((operator.itemgetter, operator.attrgetter, operator.methodcaller), _as_pickled),
     **dict.fromkeys((staticmethod, classmethod), _attributes("__func__")),
     **dict.fromkeys((numpy.ndarray, numpy.generic), _array),
+    array.array: lambda values: {"type": values.typecode, "content": digest(memoryview(values))},
+    bytearray: lambda values: {"content": digest(memoryview(values))},
     collections.defaultdict: _attributes("default_factory"),
     collections.deque: _attributes("maxlen"),
     contextvars.ContextVar: lambda variable: {"value": _value_of(variable)},
@@ -70,12 +74,39 @@ PARTS: dict[Any, Callable[[Any], dict[str, Any]]] = {
     torch.device: _attributes("type"),  # its index differs from pod to pod
     torch.Size: _attributes(),
     type(numpy.sum): _attributes("__wrapped__"),
-    type(threading.Lock()): lambda lock: {"locked": lock.locked()},
+    type(threading.Lock()): _attributes(),
     type(threading.RLock()): _attributes(),
     types.MappingProxyType: lambda proxy: {"items": dict(proxy)},
     types.MethodType: _attributes("__func__", "__self__"),
     weakref.ref: lambda reference: {"target": reference()},
 }
+
+_BUFFERS = (numpy.ndarray, array.array, bytearray)
+# Their parts can change while they stay the same object.
+MUTABLE = frozenset(
+    (
+        *(*_BUFFERS, numpy.generic, collections.defaultdict, contextvars.ContextVar),
+        *(types.MappingProxyType, weakref.ref),
+    )
+)
+
+
+def size(value: Any) -> int:
+    """The bytes that are hashed to describe it."""
+    if issubclass(type(value), numpy.ndarray):
+        # The objects in an array may be tensors, which a trace has to find.
+        return 0 if value.dtype.hasobject else int(value.nbytes)
+    return memoryview(value).nbytes if issubclass(type(value), _BUFFERS) else 0
+
+
+def memoized(cache: Any) -> list[Any]:
+    """A `functools.cache`'s keys and results by turns. Only the garbage collector lists them."""
+    held, info = gc.get_referents(cache), cache.cache_info()
+    if info.maxsize is None:
+        [table] = (each for each in held if type(each) is dict and each is not vars(cache))
+        return [each for item in list(table.items()) for each in item]
+    # After its own type, a bounded one lists each key, its result and the type of their link.
+    return [each for at, each in enumerate(held[1 : 1 + 3 * info.currsize]) if at % 3 < 2]
 
 
 def _value_of(variable: contextvars.ContextVar[Any]) -> Any:

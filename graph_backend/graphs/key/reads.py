@@ -1,7 +1,8 @@
-"""Records what a model's Python reads as it is traced, so that a later start can recheck it.
+"""Records what a model's Python reads as it is traced, for later starts and calls to recheck.
 
 Each line that runs is looked at for the globals, imports and attributes that it names. Whatever
-cannot be rechecked is noted as unseen, and the graph is then found by tracing again.
+cannot be rechecked is noted as unseen, and the graph is then found by tracing again. Where that
+would also escape the check of each call, it is noted as unchecked or as doubtful too.
 """
 
 import contextlib
@@ -19,11 +20,18 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend._gc import without_garbage_collection
-from graph_backend.graphs.key import bytecode, calls, origin
+from graph_backend.graphs.key import bytecode, calls, origin, queries
 from graph_backend.graphs.key.describe import MAX_VALUES, Deferred, Description
-from graph_backend.graphs.key.exemptions import STABLE_CACHES
+from graph_backend.graphs.key.lookups import Lookups
 from graph_backend.graphs.key.origin import Origin
-from graph_backend.graphs.key.snapshot import ModelSnapshot, import_or_none, is_module_namespace
+from graph_backend.graphs.key.places import MAX_HASHED_BYTES, Probe
+from graph_backend.graphs.key.reach import Reach, Unknown
+from graph_backend.graphs.key.snapshot import (
+    IDENTITY,
+    ModelSnapshot,
+    import_or_none,
+    is_module_namespace,
+)
 
 _ENVIRON = type(os.environ)
 _ENVIRON_LOOKUP = _ENVIRON.__getitem__.__code__
@@ -33,10 +41,9 @@ _UNSEEN_CODE = {
     importlib.import_module.__code__: "imports a module by its name",
 }
 # What these do for the model gives it no value.
-_SIDE_EFFECTS = (
-    *("logging", "warnings", "importlib._bootstrap", "_frozen_importlib"),
-    *("transformers.utils.logging", "vllm.logger"),
-)
+_IMPORTING = ("importlib._bootstrap", "_frozen_importlib")
+_SIDE_EFFECTS = ("logging", "warnings", "transformers.utils.logging", "vllm.logger", *_IMPORTING)
+_ASKS_FOR_LOG_LEVEL = ("isEnabledFor", "get_verbosity")
 # torch works out symbolic sizes with sympy, whose state changes as it is used.
 _TORCHS_HELPERS = ("sympy", "mpmath", "typing_extensions")
 _SEEDING = ("manual_seed", "seed", "set_state")
@@ -47,6 +54,8 @@ class ReadRecorder:
     def __init__(self, snapshot: ModelSnapshot) -> None:
         self.reads: dict[str, None] = {}  # names, in their order
         self.unseen: list[str] = []  # each says what cannot be rechecked
+        self.unchecked: list[str] = []  # of those, what the model has surely read
+        self.doubtful: list[str] = []  # and what it may have read
         self.has_gaps = False  # whether something was left undescribed, which may hold tensors
         self.seeded_at: str | None = None  # where the model set torch's random state
         self.branches: list[Any] = []  # what its Python asked of the batch size
@@ -56,6 +65,12 @@ class ReadRecorder:
         self._words: set[str] = set()
         # Deferred values, by the code or the word that would make them count.
         self._waiting: dict[CodeType | str, list[Deferred]] = defaultdict(list)
+        self._looked_up: set[str] = set()  # the attributes, of those that `_lookups` can see
+        self._lookups, self._reach = Lookups(), Reach()
+        self._unknown: list[Unknown] = []
+        self._large: list[Deferred] = []  # arrays that the trace has not reached yet
+        self._to_mark: list[tuple[Any, str]] = []
+        self._is_recording = False
         self._known_code: set[CodeType] = set()
         self._caches: list[tuple[Deferred, Any]] = []  # with `cache_info` before the trace
         self._skipping: FrameType | None = None
@@ -66,16 +81,26 @@ class ReadRecorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        queries.forget_answers()
         # Finalizers and callbacks of any library would run in the model's midst, and pass for it.
-        with without_garbage_collection(), _listening(self._on_call, self._on_native_call):
-            yield
-            if sys.gettrace() != self._on_call:
-                self._note_gap("a debugger or the model has turned off Python's tracing")
+        with without_garbage_collection():
+            try:
+                self._is_recording = True
+                self._mark_attributes()
+                with _listening(self._on_call, self._on_native_call):
+                    yield
+                    if sys.gettrace() != self._on_call:
+                        self._note_gap("a debugger or the model has turned off Python's tracing")
+            finally:
+                self._is_recording = False
+                self._lookups.unmark()
         self._note_caches()
+        self._note_reached_unknowns()
         reached = {nested for code in self._ran for nested in list(bytecode.with_nested(code))[1:]}
         for code, where in self._ran.items():
             if code not in self._known_code and code not in reached:
                 self.unseen.append(f"{code.co_name} at {where} is called indirectly")
+                self.doubtful.append(self.unseen[-1])
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For torch's own work, which is most of a trace's calls."""
@@ -97,7 +122,12 @@ class ReadRecorder:
     def _note_call(self, frame: FrameType) -> Any:
         code, owner = frame.f_code, origin.of_namespace(frame.f_globals)
         module = str(frame.f_globals.get("__name__"))
-        if _is_no_part_of_the_model(frame, module):
+        if (attribute := Lookups.name_in(frame)) is not None:
+            self._note_lookup(attribute)
+        query = queries.of_frame(frame)
+        if query and _model_caller(frame.f_back):
+            self._note(f"query:{query}")
+        if query or _is_no_part_of_the_model(frame, module):
             self._skipping, frame.f_trace_lines = frame, False
             return self._on_skipped
         if code in self._waiting:
@@ -130,6 +160,8 @@ class ReadRecorder:
     def _on_skipped(self, frame: FrameType, event: str, argument: object) -> Any:
         if event == "return":
             self._skipping = None
+            if frame.f_globals.get("__name__") in (*queries.INSTALLATION, *_IMPORTING):
+                queries.forget_answers()  # it may have asked what the model will ask too
         return self._on_skipped
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -152,7 +184,11 @@ class ReadRecorder:
         if function.__name__ in _SEEDING and type(function.__self__) is torch.Generator:
             self.seeded_at = self.seeded_at or model_line(frame)
         is_torchs = origin.of_namespace(frame.f_globals) is Origin.FRAMEWORK
-        if not (is_torchs or calls.is_pure(function)):
+        if is_torchs or calls.is_pure(function):
+            return
+        if (query := queries.of_native_call(frame, function)) and _model_caller(frame):
+            self._note(f"query:{query}")
+        else:
             self._note_unseen(frame, f"calls {function.__qualname__}")
 
     def _note_line(self, line: bytecode.Line, namespace: Mapping[str, Any]) -> None:
@@ -170,9 +206,18 @@ class ReadRecorder:
                 self._note(f"source:{module}")
         for module, dotted in line.imported:
             self._note(f"global:{absolute(module)}:{'.'.join(dotted)}")
+        if line.compares_identities or ["id"] in line.globals:
+            self._note(IDENTITY)
         self._words |= line.words
         for word in sorted(line.words & self._waiting.keys()):
             self._note_waiting(word)
+
+    def _note_lookup(self, attribute: str) -> None:
+        if attribute not in self._looked_up:
+            self._looked_up.add(attribute)
+            self._words.add(attribute)
+            self._note_waiting(attribute)
+            self._note_reached_arrays()
 
     def _note(self, name: str) -> None:
         if name in self.reads:
@@ -201,11 +246,23 @@ class ReadRecorder:
             self._take(description)
 
     def _take(self, description: Description) -> None:
+        self._reach.update(description.reach)
+        self._unknown += description.unknown
+        self.unseen += map(str, description.unknown)
+        self.has_gaps |= bool(description.unknown)
+        for probe in description.places:
+            if isinstance(probe, Probe) and probe.size > MAX_HASHED_BYTES:
+                self.unchecked.append(f"{probe.path} has {probe.size} bytes, too many to compare")
         for unknown in description.unknown:
-            self._note_gap(unknown.removeprefix("global:"))
+            self._to_mark += self._reach.attributes_above(unknown.path)
         for deferred in description.deferred.values():
+            if deferred.kind == "attribute" and type(deferred.owner) is dict:
+                self._to_mark.append((deferred.owner, deferred.detail))
             if deferred.kind == "class":
                 self._note(f"value:{deferred.path}")
+            elif deferred.kind == "content":
+                self._large.append(deferred)
+                self._to_mark += self._reach.attributes_above(deferred.path)
             elif deferred.kind == "cache":
                 if deferred.detail:  # it was empty, so only our own runs have filled it since
                     deferred.owner.cache_clear()
@@ -217,23 +274,50 @@ class ReadRecorder:
                     self._known_code.add(trigger)
                 if trigger in self._ran or trigger in self._words:
                     self._note_waiting(trigger)
+        self._mark_attributes()
+        self._note_reached_arrays()
+
+    def _mark_attributes(self) -> None:
+        if self._is_recording:
+            self._lookups.mark(self._to_mark)
+            self._to_mark = []
+
+    def _note_reached_arrays(self) -> None:
+        for deferred in self._large:
+            if self._reach.reaches(deferred.path, self._looked_up):
+                self._note(f"value:{deferred.path}")
+
+    def _note_reached_unknowns(self) -> None:
+        for unknown in self._unknown:
+            if self._reach.reaches(unknown.path, self._looked_up):
+                # The trace may have moved an iterator on, so eager calls would not be right either.
+                is_read = unknown.path not in self._reach.items or hasattr(
+                    type(unknown.value), "__next__"
+                )
+                is_sure = unknown.value is not None and is_read
+                (self.unchecked if is_sure else self.doubtful).append(str(unknown))
 
     def _note_waiting(self, trigger: CodeType | str) -> None:
         for deferred in self._waiting.pop(trigger, ()):
             self._note(f"value:{deferred.path}")
 
     def _note_caches(self) -> None:
-        for deferred, before in self._caches:
-            cached = deferred.owner
-            if cached.cache_info() == before or cached.__module__ in STABLE_CACHES:
-                continue
+        used = [
+            deferred
+            for deferred, before in self._caches
+            if deferred.owner.cache_info() != before
+            and not queries.is_memoized_query(deferred.owner)
+        ]
+        self.forget_memoized()
+        for deferred in used:
             self._note(f"value:{deferred.path}")
             if not deferred.detail:
-                name = getattr(cached, "__qualname__", deferred.path)
+                name = getattr(deferred.owner, "__qualname__", deferred.path)
                 self.unseen.append(f"{name} has results in a functools cache")
 
     def _note_gap(self, sentence: str) -> None:
         self.unseen.append(sentence)
+        self.doubtful.append(sentence)
         self.has_gaps = True
 
     def _note_failure(self, frame: FrameType, error: Exception) -> None:
@@ -244,6 +328,7 @@ class ReadRecorder:
     def _note_unseen(self, frame: FrameType | None, predicate: str) -> None:
         if caller := _model_caller(frame):
             self.unseen.append(f"{caller.f_code.co_filename}:{caller.f_lineno} {predicate}")
+            self.unchecked.append(self.unseen[-1])
 
 
 # A global of generated code: from each of its line numbers to the line that it was made from.
@@ -275,7 +360,7 @@ def _listening(to_python: Any, to_native: Any) -> Iterator[None]:
 
 def _is_no_part_of_the_model(frame: FrameType, module: str) -> bool:
     if module in _SIDE_EFFECTS:
-        return True
+        return frame.f_code.co_name not in _ASKS_FOR_LOG_LEVEL
     if frame.f_code.co_argcount == 1 and _function_name(frame) == "__getattr__":
         return True  # a module's: what it returns is read as a global
     return module.partition(".")[0] in _TORCHS_HELPERS and not _model_caller(frame.f_back)

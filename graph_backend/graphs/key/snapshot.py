@@ -1,10 +1,13 @@
-"""A model as it is now: the facts for its key, and the present value of what a trace read."""
+"""A model as it is now: the facts for its key, and the present value of what a trace read.
+
+A later start compares the facts and the values. Each call checks the places that they came from.
+"""
 
 import builtins
 import contextlib
+import functools
 import importlib
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,17 +17,18 @@ from typing import Any, NamedTuple
 import torch
 
 from graph_backend import _torch_private as private
+from graph_backend.cache import harmless
 from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.graphs.key import bytecode, origin
+from graph_backend.graphs.key import bytecode, classes, native_types, origin, queries
 from graph_backend.graphs.key.classes import Shared
-from graph_backend.graphs.key.describe import PLAIN, Deferred, Description
-from graph_backend.graphs.key.exemptions import EXEMPTIONS, Exemption
+from graph_backend.graphs.key.describe import PLAIN, Deferred, Description, is_constant
+from graph_backend.graphs.key.exemptions import EXEMPT_GLOBALS, EXEMPTIONS, Exemption
 from graph_backend.graphs.key.origin import Origin
-from graph_backend.graphs.key.places import Held, Slot, identity, restore
+from graph_backend.graphs.key.places import Attributes, Held, Place, Probe, Slot, owner_of, restore
 
-# Other values are stored as digests, since they may be secrets.
-_HARMLESS = re.compile(r"[-+.\d]{1,6}|true|false|on|off|yes|no|", re.IGNORECASE)
+# A read of this name says that the code asks whether two objects are the same one.
+IDENTITY = "code:is"
 # How the path of a tensor starts that a trace has found, and no description.
 UNDESCRIBED = "<undescribed>"
 
@@ -32,16 +36,17 @@ UNDESCRIBED = "<undescribed>"
 class Reading(NamedTuple):
     value: str
     description: Description | None = None
-    is_watched: bool = False  # whether `capture` checks it at each call too
+    is_users: bool = False  # libraries change their own state as a process runs
 
 
 class ModelSnapshot:
-    """A read is named `source:<module>`, `env:<variable>`, `global:<module>:<dotted name>`, or
-    `value:<path>` for what the snapshot or an earlier read has deferred.
+    """A read is named `source:<module>`, `env:<variable>`, `global:<module>:<dotted name>`,
+    `query:<query>`, or `value:<path>` for what the snapshot or an earlier read has deferred.
     """
 
     def __init__(self, model: object, exemptions: Sequence[Exemption] = ()) -> None:
         self.model, self.exemptions = model, exemptions
+        self._empty_caches: list[Any] = []  # each `functools.cache` that a trace has found empty
         self._shared = Shared((*EXEMPTIONS, *exemptions))
         self.root = Description(self._shared)
         self.root.add("model", model)
@@ -49,8 +54,10 @@ class ModelSnapshot:
             for index, hooks in enumerate(private.global_module_hooks()):
                 self.root.add_hooks(f"global_hooks.{index}", hooks)
             self.root.add("torch.classes", (torch.Tensor, torch.nn.Module))
-            for path, replacement in _replaced_torch_functions():
-                self.root.add(path, replacement)
+            for module in (torch, torch.nn.functional):
+                functions = self.root.hold(module.__name__, vars(module), _is_no_public_function)
+                for name, replacement in _replaced(functions):
+                    self.root.add(f"{module.__name__}.{name}", replacement)
         self._shared.paths = self.root.paths
         self.facts = self.root.facts
         self.tensors: dict[str, torch.Tensor] = {}
@@ -66,7 +73,7 @@ class ModelSnapshot:
         with failed.failing_closed(name):
             reading = self._read(name)
         if failed.unknown:
-            reading = _summarized(failed, is_watched=False)
+            reading = _summarized(failed)
         if reading is None:
             return Reading(ABSENT)  # not kept: a later read may lead to it
         if reading.description:
@@ -85,35 +92,40 @@ class ModelSnapshot:
         now = {name: self.reading(name).value for name in reads}
         return {name: value for name, value in now.items() if value != reads[name]}
 
-    def has_values(self, name: str) -> bool:
-        """Whether a read is of objects in this process, and not of a file or a variable."""
-        return name.startswith(("global:", "value:"))
-
     def descriptions(self) -> list[Description]:
         found = (reading.description for reading in self._readings.values())
         return [self.root, *filter(None, found)]
 
+    def places(self) -> list[Place]:
+        return [place for description in self.descriptions() for place in description.places]
+
     @contextlib.contextmanager
     def preserved(self) -> Iterator[set[str]]:
-        """Undo what a forward pass does to attributes. The set then holds their paths."""
+        """Undo what a forward pass writes to Python's objects. The set then holds their paths."""
         written: set[str] = set()
         # Globals may have been read in another state, such as inside an engine's step.
-        before = {description: _state(description) for description in self.descriptions()[1:]}
+        before = {
+            description: [place.now() for place in _restorable(description)]
+            for description in self.descriptions()
+        }
         try:
             yield written
         finally:
-            slots: dict[Any, Slot] = {}
-            containers: dict[int, Held] = {}
+            earliest: dict[Any, Slot | Held] = {}
             # A trace adds descriptions, and the last may be of what it has changed already.
             for description in reversed(self.descriptions()):
-                state = before.get(description, (description.slots, description.containers))
-                slots |= {(identity(slot.container), slot.key): slot for slot in state[0]}
-                containers |= {identity(held.container): held for held in state[1]}
-            written |= restore(slots.values(), containers.values())
+                for place in before.get(description) or _restorable(description):
+                    key = place.key if isinstance(place, Slot) else Held
+                    earliest[id(owner_of(place.container)), key] = place
+            written |= restore(earliest.values())
+            for cache in self._empty_caches:
+                cache.cache_clear()
 
-    def again(self) -> "ModelSnapshot":
-        """Of the model as it is by now."""
-        return ModelSnapshot(self.model, self.exemptions)
+    def again(self, model: object = None) -> "ModelSnapshot":
+        """Of the model as it is by now, or of a copy of it."""
+        snapshot = ModelSnapshot(self.model if model is None else model, self.exemptions)
+        snapshot._empty_caches += self._empty_caches
+        return snapshot
 
     def _take(self, description: Description) -> None:
         self.tensors |= description.tensors
@@ -121,10 +133,20 @@ class ModelSnapshot:
 
     def _read(self, name: str) -> Reading | None:
         kind, _, what = name.partition(":")
+        if name == IDENTITY:
+            return Reading("true")
         if kind == "source":
             return Reading(_source(what))
         if kind == "env":
-            return Reading(variable(what))
+            description = Description(self._shared)
+            description.places.append(Probe.of(name, functools.partial(os.environ.get, what)))
+            return Reading(variable(what), description)
+        if kind == "query":
+            description = Description(self._shared)
+            description.add_answer(name, queries.asking(what))
+            return _summarized(description)
+        if kind == "global" and what.startswith(EXEMPT_GLOBALS):
+            return Reading("exempt")
         if kind == "global":
             return self._global(name, *what.rsplit(":", 1))
         if kind == "value" and what in self._deferred:
@@ -132,38 +154,53 @@ class ModelSnapshot:
         return None
 
     def _global(self, path: str, module: str, dotted: str) -> Reading:
-        description = Description(self._shared)
+        description, found = Description(self._shared), import_or_none(module)
+        description.places.append(Slot.of(path, sys.modules, module))
         if not dotted:  # the module itself, from an import inside a function
-            description.add(path, import_or_none(module))
-            return _summarized(description, is_watched=False)
-        namespace = getattr(import_or_none(module), "__dict__", {})
-        container, name, owner = _resolve(namespace, dotted.split("."))
-        description.add_slot(path, container, name)
+            description.add(path, found)
+            return _summarized(description)
+        value, owner = _add_global(description, path, getattr(found, "__dict__", {}), dotted)
         # A library's registries and caches fill as a process runs, mostly with no effect.
-        value = container.get(name)
-        is_constant = type(value) in PLAIN or isinstance(value, FunctionType | type)
-        is_watched = owner is Origin.USER or (owner is Origin.INSTALLED and is_constant)
-        return _summarized(description, is_watched)
+        is_fixed = type(value) in PLAIN or isinstance(value, FunctionType | type)
+        is_users = owner is Origin.USER or (owner is Origin.INSTALLED and is_fixed)
+        return _summarized(description, is_users=is_users)
 
     def _deferred_value(self, deferred: Deferred, parent: Description) -> Reading:
         kind, path, owner, detail = deferred
         # Many descriptions defer the same class, and which comes first must not matter.
         description = Description(self._shared, None if kind == "class" else parent)
         if kind == "cache":
-            return Reading("empty" if detail else "filled")
+            return self._cache(description, deferred)
         if kind == "class":
             description.add_members(path, owner)
-            return _summarized(description, is_watched=False)
+            return _summarized(description)
+        if kind == "content":
+            description.add_parts(path, owner)
+            return _summarized(description, is_users=True)
         if kind == "attribute":
             description.add_slot(path, owner, detail)
-            return _summarized(description, is_watched=True)
+            return _summarized(description, is_users=True)
         description.add_bound(path, owner)
         if not is_module_namespace(owner.__globals__):
             # Generated code, whose globals a later process could not find by name.
             for dotted in _all_globals(owner):
-                container, name, _ = _resolve(owner.__globals__, dotted.split("."))
-                description.add_slot(f"{path}.{dotted}", container, name)
-        return _summarized(description, origin.of_namespace(owner.__globals__) is Origin.USER)
+                _add_global(description, f"{path}.{dotted}", owner.__globals__, dotted)
+        is_users = origin.of_namespace(owner.__globals__) is Origin.USER
+        return _summarized(description, is_users=is_users)
+
+    def _cache(self, description: Description, deferred: Deferred) -> Reading:
+        """A trace has run the function of an empty cache. So the results that it gets later are
+        those of the graph, unless they are objects that someone can change."""
+        cache = deferred.owner
+        if deferred.detail and cache not in self._empty_caches:
+            self._empty_caches.append(cache)
+        was_empty = cache in self._empty_caches
+        read = functools.partial(_changeable_results if was_empty else native_types.memoized, cache)
+        description.places.append(Probe.of(deferred.path, lambda: sorted(read(), key=id)))
+        if not (contents := tuple(read())):
+            return Reading("empty", description)
+        description.add(deferred.path, contents)
+        return _summarized(description)
 
 
 def is_module_namespace(namespace: Mapping[str, Any]) -> bool:
@@ -178,32 +215,69 @@ def import_or_none(module: str) -> ModuleType | None:
         return None  # whatever stops the import, an entry that needs the module must miss
 
 
-def _summarized(description: Description, is_watched: bool) -> Reading:
+def _summarized(description: Description, *, is_users: bool = False) -> Reading:
     facts = list(description.facts.values())
     if not facts:
-        return Reading(ABSENT, None, is_watched)
-    is_shown = len(facts) == 1 and _HARMLESS.fullmatch(facts[0])
-    value = facts[0] if is_shown else digest_json(description.facts)
-    return Reading(value, description, is_watched)
+        return Reading(ABSENT, description, is_users)
+    value = harmless.value(facts[0]) if len(facts) == 1 else digest_json(description.facts)
+    return Reading(value, description, is_users)
 
 
-def _resolve(namespace: dict[str, Any], dotted: list[str]) -> tuple[dict[str, Any], str, Origin]:
-    """Follows a dotted global as far as it leads through modules and plain attributes."""
-    name, *attributes = dotted
+def _restorable(description: Description) -> list[Slot | Held]:
+    """Not torch's own functions and classes, which it patches as more of it is imported."""
+
+    def is_torchs(owner: Any) -> bool:
+        is_class = isinstance(owner, type) and classes.owner_of(owner) is Origin.FRAMEWORK
+        return is_class or owner is vars(torch) or owner is vars(torch.nn.functional)
+
+    found = (place for place in description.places if not isinstance(place, Probe))
+    return [place for place in found if not is_torchs(owner_of(place.container))]
+
+
+def _changeable_results(cache: Any) -> list[Any]:
+    def is_as_made(value: Any) -> bool:
+        if type(value) is torch.Tensor:
+            return private.was_never_written(value)
+        return all(map(is_as_made, value)) if type(value) is tuple else is_constant(value)
+
+    return [result for result in native_types.memoized(cache)[1::2] if not is_as_made(result)]
+
+
+def _add_global(
+    description: Description, path: str, namespace: dict[str, Any], dotted: str
+) -> tuple[Any, Origin]:
+    """Follows a dotted global as far as it leads through modules and plain attributes.
+
+    Returns the value that it has come to, and whose that is.
+    """
+
+    def attribute_of(module: ModuleType, name: str) -> dict[str, Any]:
+        held = _holding(module, name)
+        description.places.append(Slot.of(path, vars(module), name))
+        if name not in vars(module) and is_constant(held.get(name, held)):
+            description.places.append(Probe.of(path, functools.partial(getattr, module, name)))
+        return held
+
+    name, *attributes = dotted.split(".")
+    description.places.append(Slot.of(path, namespace, name))
     container = namespace if name in namespace else vars(builtins)
     owner = origin.of_namespace(container)
     if name not in container and is_module_namespace(namespace):
-        container = _holding(sys.modules[namespace["__name__"]], name)
+        description.places.append(Slot.of(path, container, name))
+        container = attribute_of(sys.modules[namespace["__name__"]], name)
     for attribute in attributes:
         value = container.get(name)
         if isinstance(value, ModuleType):
-            owner, held = origin.of_module(value), _holding(value, attribute)
+            owner, held = origin.of_module(value), attribute_of(value, attribute)
         else:
             held = getattr(value, "__dict__", {})
-            if isinstance(value, type) or attribute not in held:
+            if isinstance(value, type) or type(held) is not dict or attribute not in held:
                 break
+            description.places.append(Slot.of(path, Attributes(value), "__dict__"))
+        description.places.append(Slot.of(path, container, name))
         container, name = held, attribute
-    return container, name, owner
+    description.add_slot(path, container, name)
+    return container.get(name), owner
 
 
 def _holding(module: ModuleType, name: str) -> dict[str, Any]:
@@ -223,18 +297,20 @@ def _all_globals(function: FunctionType) -> list[str]:
     return sorted({".".join(dotted) for line in lines for dotted in line.globals})
 
 
-def _replaced_torch_functions() -> Iterator[tuple[str, object]]:
+def _is_no_public_function(name: str, value: object) -> bool:
+    return name.startswith("_") or not callable(value) or isinstance(value, type)
+
+
+def _replaced(functions: Held) -> Iterator[tuple[str, object]]:
     """torch's layers call these by name, in code whose reads are not recorded."""
-    for module in (torch, torch.nn.functional):
-        for name, value in list(vars(module).items()):
-            if name.startswith("_") or not callable(value) or isinstance(value, type):
-                continue
-            is_python = isinstance(value, FunctionType)
-            if is_python and origin.of_namespace(value.__globals__) not in origin.VERSIONED:
-                yield f"{module.__name__}.{name}", value
-            elif getattr(value, "__name__", None) != name:  # an alias, or another function
-                label = getattr(value, "__name__", None)
-                yield f"{module.__name__}.{name}", label or value
+    for name, value in zip(functions.keys or (), functions.values, strict=True):
+        if _is_no_public_function(name, value):
+            continue
+        is_python = isinstance(value, FunctionType)
+        if is_python and origin.of_namespace(value.__globals__) not in origin.VERSIONED:
+            yield name, value
+        elif getattr(value, "__name__", None) != name:  # an alias, or another function
+            yield name, getattr(value, "__name__", None) or value
 
 
 def _source(module: str) -> str:
@@ -242,6 +318,7 @@ def _source(module: str) -> str:
     try:
         return digest(Path(vars(found)["__file__"]).read_bytes())
     except (KeyError, TypeError, OSError):
+        # Typed in, or made by `exec`. Each function that runs still counts by its bytecode.
         return "no file" if found else ABSENT
 
 
@@ -249,8 +326,4 @@ def variable(name: str) -> str:
     value = os.environ.get(name)
     if value is None:
         return ABSENT
-    return repr(value) if _HARMLESS.fullmatch(value) else digest(value)
-
-
-def _state(description: Description) -> tuple[list[Slot], list[Held]]:
-    return [*map(Slot.now, description.slots)], [*map(Held.now, description.containers)]
+    return harmless.value(repr(value))

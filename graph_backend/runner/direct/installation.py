@@ -22,7 +22,7 @@ from graph_backend._gc import without_garbage_collection
 from graph_backend.cache import harmless
 from graph_backend.cache.explain import ABSENT, differences, reason_of
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.graphs.key import origin
+from graph_backend.graphs.key import origin, queries
 from graph_backend.graphs.key.snapshot import variable
 from graph_backend.runner.direct import import_hooks
 from graph_backend.runner.direct.namespaces import Namespaces, torch_members, transformers_modules
@@ -113,6 +113,8 @@ def reads(of_entries: Iterable[str], started: float) -> dict[str, str]:
         kind, _, what = name.partition(":")
         if kind == "source" and not what.startswith("transformers."):
             _require_installed(what)
+        if kind == "query" and not what.startswith(queries.INSTALLATION):
+            raise NotDirectError(f"the model asks for {what}, which only a full start asks again")
         if kind in ("source", "env"):
             names.append(name)
     values = {name: read(name) for name in sorted(names)}

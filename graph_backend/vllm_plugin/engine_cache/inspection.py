@@ -27,12 +27,12 @@ def _inspect(store: FolderStore, label: str, model_class: str, inspect: Callable
         own = key.sources([model_class.partition(".")[0]])
         ingredients = {"kind": MODEL_INSPECTION.kind, "model_class": model_class}
         graph_key, private = GraphKey(ingredients | key.of_software() | own), Workspace()
+        folder = Folder(MODEL_INSPECTION, private.path / "modelinfos")
     except (OSError, LookupError, ImportError) as error:
         logger.warning("not using the cache for model inspection: %s", error)
         return inspect(None)
     with contextlib.ExitStack() as stack:
         stack.callback(private.remove)
-        folder = Folder(MODEL_INSPECTION, private.path / "modelinfos")
         restored, started = store.restore(graph_key, folder), time.perf_counter()
         result = inspect(folder.path)
         if folder.files():
