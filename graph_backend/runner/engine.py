@@ -25,6 +25,7 @@ from graph_backend.runner.direct.lookup import DirectLookup
 from graph_backend.runner.direct.start import DirectStart
 from graph_backend.runner.dummy_runs import DummyRuns
 from graph_backend.runner.kv_cache import KVLayout
+from graph_backend.runner.npu_decode import NpuDecode
 from graph_backend.runner.reply import Reply
 from graph_backend.runner.request import Completion, Sampling
 from graph_backend.runner.sampling import Sampler
@@ -190,6 +191,8 @@ class Engine:
             prefill.cover(sizes)
         self._store.record(self.kv_cache.plan)
         self.serving.decode, self.serving.prefill = decode, prefill
+        if self.steps.device.type == "npu":
+            self.serving.decode = NpuDecode(self.steps, decode, prefill, self.max_prefill_tokens)
         self.graphs = [each for each in self.loaded.reports if each.batch_size != DYNAMIC]
         self.prefill_graphs = prefill.reports
         self.seconds["graphs"] = time.perf_counter() - self._weights_ready
