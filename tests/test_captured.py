@@ -1,12 +1,16 @@
 """What `capture` returns stands wherever the model stood."""
 
+import contextvars
 import copy
+import functools
 import inspect
 import math
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import einops
+import numpy
 import pytest
 import torch
 import transformers
@@ -64,6 +68,62 @@ def test_its_own_hooks_run_around_the_graphs(counts):
     graphs.register_forward_hook(lambda module, given, y: y + 1)
     assert_close(graphs(x), x.sin() + 1)
     assert counts("eager_calls") == 0
+
+
+SCALE = contextvars.ContextVar("scale", default=1)
+
+
+def with_einops(x):
+    return einops.reduce(einops.rearrange(x, "n (a b) -> n a b", a=2), "n a b -> n b", "sum")
+
+
+def with_numpy(x):
+    return x * float(numpy.prod([2, 3]))
+
+
+def with_an_enum_of_torchs(x):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return x * 2
+
+
+def with_a_context_variable(x):
+    token = SCALE.set(3)
+    y = x * SCALE.get()
+    SCALE.reset(token)
+    return y
+
+
+@functools.singledispatch
+def dispatched(x):
+    return x * 2
+
+
+@functools.cache
+def ones(width):
+    return torch.ones(width)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *(with_einops, with_numpy, with_an_enum_of_torchs, with_a_context_variable),
+        pytest.param(lambda x: dispatched(x), id="singledispatch"),
+        pytest.param(lambda x: x + ones(2), id="cache"),
+    ],
+)
+def test_everyday_python_is_served_by_one_graph(model, counts, caplog):
+    graphs = capture(model)
+    for x in torch.rand(2, 2, 2):
+        assert_close(graphs(x), model(x))
+    assert (counts("traces"), counts("eager_calls"), warnings_in(caplog)) == (1, 0, [])
+
+
+@torch.no_grad()
+def test_what_a_first_call_sets_up_costs_one_eager_call(counts):
+    graphs = capture(model := bert(), lambda n: tokens(n) | {"output_hidden_states": True})
+    for given in (tokens(2) | {"output_hidden_states": True} for _ in range(3)):
+        assert_close(graphs(**given), model(**given))
+    assert counts("eager_calls") == 1
 
 
 def test_a_function_becomes_a_module_too():

@@ -168,8 +168,8 @@ def test_an_operator_that_is_traced_through():
         for limits[0] in (6, 8):
             graphs = capture(lambda x: torch.ops.key_tests.limited(x), extra_key="its code")
             assert limit_of(graphs) == limits[0]
-        graphs, limits[0] = capture(lambda x: torch.ops.key_tests.limited(x)), 7
-        assert limit_of(graphs) == 7
+        with pytest.raises(GraphError, match="traced through its own code"):
+            capture(lambda x: torch.ops.key_tests.limited(x))
 
 
 def test_a_counter_that_a_graph_would_freeze_is_refused():

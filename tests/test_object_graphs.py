@@ -191,10 +191,9 @@ def test_what_is_held_and_never_read_needs_no_extra_key(kind, counts):
     assert counts("eager_calls") == 0
 
 
-def test_what_may_be_read_runs_eagerly_with_one_message(counts, caplog):
-    graphs = capture(Model([chain(0)]), extra_key=None)
-    assert (limit_of(graphs), limit_of(graphs), counts("eager_calls")) == (6, 6, 2)
-    assert caplog.text.count("runs eagerly") == caplog.text.count("name it in extra_key") == 1
+def test_what_may_be_read_is_refused_without_one():
+    with pytest.raises(graph_backend.GraphError, match=r"too deep.*name it in extra_key"):
+        capture(Model([chain(0)]), extra_key=None)
 
 
 def test_closures_that_hold_each_other_need_no_trace(counts, caplog):

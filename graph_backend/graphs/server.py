@@ -23,9 +23,6 @@ from graph_backend.graphs.watch import ChangedError
 
 Dispatcher = GraphSet | DynamicGraphSet
 _MAX_LOADS = 16
-_TAKE_CHARGE = (
-    "pass it as an argument, or name it in extra_key and capture again whenever it changes"
-)
 
 
 class Server:
@@ -47,11 +44,7 @@ class Server:
         self._settings = _torch_settings()
         self._is_serving = self._has_run_eagerly = self._has_written = False
         self._compares_identities = False
-        self._graphs: Dispatcher | None = None
-        try:
-            self._graphs = self._loaded()
-        except NoGraphError as why:
-            warn_once(f"{spec.label} {why}")
+        self._graphs: Dispatcher | None = self._loaded()  # None once all calls run eagerly
         self._is_serving = True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Server":
@@ -144,12 +137,8 @@ class Server:
         if trace.unchecked and not self._has_extra_key:
             raise TraceError(
                 f"cannot capture {label}: {trace.unchecked[0]}, and a change to that could not "
-                f"be noticed at each call; {_TAKE_CHARGE}"
-            )
-        if trace.doubtful and not self._has_extra_key:
-            raise NoGraphError(
-                f"runs eagerly, since it may read what no call can check: {trace.doubtful[0]}. "
-                f"To use graphs, {_TAKE_CHARGE}"
+                "be noticed at each call; pass what the model needs as an argument, or name it in "
+                "extra_key and capture again whenever it changes"
             )
         # At capture such a graph is stored all the same, so that the next start need not trace.
         if trace.written_attributes and self._is_serving:

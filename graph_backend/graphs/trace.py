@@ -20,7 +20,7 @@ from graph_backend.compilers.source import literal
 from graph_backend.graphs import locking, npu_tracing
 from graph_backend.graphs.effects import Effects, rebinds
 from graph_backend.graphs.fake_inputs import FakeInputs
-from graph_backend.graphs.key import ingredients, origin, places
+from graph_backend.graphs.key import ingredients, origin
 from graph_backend.graphs.key.reads import ReadRecorder, model_line
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.shapes import predicate
@@ -41,8 +41,7 @@ class Trace:
     branches: list[Any]  # what the model's own Python asked of it
     reads: dict[str, str]
     unseen: list[str]  # what the model reached that a later start could not recheck
-    unchecked: list[str]  # what it surely read, and no call could recheck
-    doubtful: list[str]  # what it may have read, and no call could recheck
+    unchecked: list[str]  # what it may have read, and no call could check
     written_attributes: list[str]
     written_in_place: list[str]  # these could not be put back
     reads_strides: bool
@@ -132,8 +131,6 @@ def _trace(
     weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
     output_trees: list[Any] = []
     before = snapshot.again().facts
-    # An engine's state may differ from one trace to the next.
-    outdated = {id(place) for place in snapshot.places() if places.changes([place])}
 
     def forward(*given: Any) -> list[Any]:
         call = inputs.call(given)
@@ -186,9 +183,7 @@ def _trace(
     # As the next start will find them: the trace came upon some values in the middle of a change.
     after = snapshot.again()
     changed = [path for path, fact in before.items() if after.facts.get(path) != fact]
-    probes = (place for place in snapshot.places() if isinstance(place, places.Probe))
-    changed[:0] = places.changes(probe for probe in probes if id(probe) not in outdated)
-    changed += weights.rebound
+    changed = [*written.in_place, *weights.rebound, *changed]
     unseen_code = effects.unseen_code(module.graph)
     unseen = [*spec.unseen, *recorder.unseen, *unseen_code]
     unseen += [f"its forward pass changes {path} in place" for path in changed]
@@ -203,9 +198,8 @@ def _trace(
         branches=recorder.branches,
         reads={name: after.reading(name).value for name in recorder.reads},
         unseen=unseen,
-        unchecked=recorder.unchecked,
-        doubtful=[*recorder.doubtful, *unseen_code],
-        written_attributes=sorted(written),
+        unchecked=[*recorder.unchecked, *unseen_code],
+        written_attributes=written.undone,
         written_in_place=changed,
         reads_strides=effects.reads_strides(writes_arguments=_writes_to(arguments, module.graph)),
         enters_autocast=effects.enters_autocast,

@@ -36,6 +36,7 @@ MAX_VALUES = 500_000
 MAX_PATH_LENGTH = 2000
 _LARGE_BUFFER_BYTES = 2**16  # the content of a larger one counts only if a trace can reach it
 _NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _MODULES_WITH_STATE = ("sys", "os", "builtins")
 # What `functools.wraps` and its like leave on a wrapper.
 _METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
@@ -115,7 +116,7 @@ class Description:
     def add_answer(self, path: str, ask: Callable[[], Any]) -> None:
         probe = Probe.of(path, ask)
         if not is_constant(probe.value):
-            self.facts[path] = self._unknown(path, "gives an object of its own", probe)
+            self.facts[path] = self._unknown(path, "gives an object of its own")
             return
         self.places.append(probe)
         self.add(path, probe.value)
@@ -211,14 +212,17 @@ class Description:
         if isinstance(value, ModuleType):
             return self._module(path, value)
         if isinstance(value, BuiltinFunctionType):
-            # pybind11 binds each of torch's functions to a record of itself.
-            is_torchs = str(value.__module__).startswith("torch._C")
+            # pybind11 binds each function to a record of itself.
+            is_record = type(value.__self__).__name__.startswith(("pybind11_detail", "PyCapsule"))
+            is_torchs = is_record or str(value.__module__).startswith("torch._C")
             if not (is_torchs or isinstance(value.__self__, ModuleType | None)):
                 self.add(f"{path}.__self__", value.__self__)
             return f"{value.__module__}.{value.__name__}"
         return str(value)  # an operator, whose kernel runs in the graph as it is then
 
     def _tensor(self, path: str, tensor: torch.Tensor) -> str:
+        if "fake_mode" in vars(tensor):
+            return "fake"  # a trace has put it there, and is still running
         fact = str(TensorSpec.of(tensor) if tensor.layout == torch.strided else tensor.layout)
         fact += devices.format_note(tensor)
         self.tensors[path] = tensor
@@ -233,6 +237,9 @@ class Description:
         if original := private.compiled_original(function):
             self.add(f"{path}.<compiled>", original)
             return "torch.compile"
+        if function.__code__ is _DISPATCHER:  # the rest of it is a cache of this
+            self.add(f"{path}.registry", vars(function)["registry"])
+            return "functools.singledispatch"
         self._defer("function", f"{path}()", function)
         self._attributes(path, vars(function), {})
         code, module = code_digest(function.__code__)[:16], function.__globals__.get("__name__")
@@ -243,7 +250,7 @@ class Description:
         if info.layout is None:
             if hasattr(type(value), "__members__"):  # an enum of pybind11's
                 return repr(value)
-            return self._unknown(path, f"is a {info.name}", value)
+            return self._unknown(path, f"is a {info.name}")
         base, slots = info.layout
         fact = self._class(type(value))
         if base not in native_types.PARTS:
@@ -293,7 +300,7 @@ class Description:
         is_set = issubclass(kind, set | frozenset)
         ordered = sorted(held.values, key=_SORT_KEY.repr) if is_set else held.values
         for index, item in enumerate(ordered):
-            self.reach.items.add(self.add(f"{path}.{index}", item))
+            self.add(f"{path}.{index}", item)
         return f" of {len(ordered)}"
 
     def _dict_items(self, path: str, keys: list[Any], values: list[Any]) -> str:
@@ -302,8 +309,8 @@ class Description:
             is_name = type(key) is str and key.isidentifier()
             name = harmless.key(key) if is_name else f"<{index}>"
             if not is_name:
-                self.reach.items.add(self.add(f"{path}.<key {index}>", key))
-            self.reach.items.add(self.add(f"{path}.{name}", value))
+                self.add(f"{path}.<key {index}>", key)
+            self.add(f"{path}.{name}", value)
             names.append(name)
         return f" of {len(keys)} {digest(' '.join(names))[:8]}"
 
@@ -371,10 +378,10 @@ class Description:
         name = module.__name__
         if origin.of_module(module) in origin.VERSIONED and name not in _MODULES_WITH_STATE:
             return name
-        return self._unknown(path, f"is the module {name}", module)
+        return self._unknown(path, f"is the module {name}")
 
-    def _unknown(self, path: str, predicate: str, value: object = None) -> str:
-        self.unknown.append(Unknown(path, predicate, value))
+    def _unknown(self, path: str, predicate: str) -> str:
+        self.unknown.append(Unknown(path, predicate))
         return f"unknown: {predicate}"
 
     def _failed(self, path: str, error: Exception) -> None:

@@ -8,16 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 PACKAGE = Path(__file__).parents[2]
 _FRAMEWORKS = (f"{Path(torch.__file__).parent}{os.sep}", f"{PACKAGE}{os.sep}")
+_NUMPY = f"{Path(numpy.__file__).parent}{os.sep}"
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib"), "<frozen ")
 
 
 class Origin(enum.Enum):
-    STANDARD = "Python's library: its version is in the key"
-    FRAMEWORK = "torch, torch-npu or this package: their versions are in the key"
+    STANDARD = "Python's library or NumPy: each counts by its version"
+    FRAMEWORK = "torch, torch-npu, einops or this package: each counts by its version or source"
     INSTALLED = "another package"
     USER = "anything else"
 
@@ -28,8 +30,11 @@ VERSIONED = (Origin.STANDARD, Origin.FRAMEWORK)
 @functools.cache
 def of_file(filename: str) -> Origin:
     parts = Path(filename).parts
-    if filename.startswith(_FRAMEWORKS) or "torch_npu" in parts:
+    # einops only spells torch's operators, and fills caches of its own as it does.
+    if filename.startswith(_FRAMEWORKS) or "torch_npu" in parts or "einops" in parts[-3:-1]:
         return Origin.FRAMEWORK
+    if filename.startswith(_NUMPY):
+        return Origin.STANDARD
     if "site-packages" in parts or "dist-packages" in parts:
         return Origin.INSTALLED
     return Origin.STANDARD if filename.startswith(_STANDARD) else Origin.USER

@@ -12,7 +12,6 @@ class Unknown(NamedTuple):
 
     path: str
     predicate: str
-    value: object = None  # None unless its own state is what cannot be seen
 
     def __str__(self) -> str:
         shown = self.path if len(self.path) <= 200 else f"{self.path[:100]}..."
@@ -24,7 +23,6 @@ class Reach:
 
     def __init__(self) -> None:
         self.attributes: dict[str, tuple[Any, str]] = {}  # a path's dict or class, and its name
-        self.items: set[str] = set()  # the paths that lie in a container
         self._parents: dict[str, str] = {}
         self._aliases: dict[str, list[str]] = {}
 
@@ -41,7 +39,6 @@ class Reach:
 
     def update(self, other: "Reach") -> None:
         self.attributes |= other.attributes
-        self.items |= other.items
         self._parents |= other._parents
         for path, aliases in other._aliases.items():
             self._aliases.setdefault(path, []).extend(aliases)

@@ -2,7 +2,7 @@
 
 Each line that runs is looked at for the globals, imports and attributes that it names. Whatever
 cannot be rechecked is noted as unseen, and the graph is then found by tracing again. Where that
-would also escape the check of each call, it is noted as unchecked or as doubtful too.
+would also escape the check of each call, it is noted as unchecked too.
 """
 
 import contextlib
@@ -54,8 +54,7 @@ class ReadRecorder:
     def __init__(self, snapshot: ModelSnapshot) -> None:
         self.reads: dict[str, None] = {}  # names, in their order
         self.unseen: list[str] = []  # each says what cannot be rechecked
-        self.unchecked: list[str] = []  # of those, what the model has surely read
-        self.doubtful: list[str] = []  # and what it may have read
+        self.unchecked: list[str] = []  # what the model may have read, and no call could check
         self.has_gaps = False  # whether something was left undescribed, which may hold tensors
         self.seeded_at: str | None = None  # where the model set torch's random state
         self.branches: list[Any] = []  # what its Python asked of the batch size
@@ -95,12 +94,14 @@ class ReadRecorder:
                 self._is_recording = False
                 self._lookups.unmark()
         self._note_caches()
-        self._note_reached_unknowns()
+        for unknown in self._unknown:
+            if self._reach.reaches(unknown.path, self._looked_up):
+                self.unchecked.append(str(unknown))
         reached = {nested for code in self._ran for nested in list(bytecode.with_nested(code))[1:]}
         for code, where in self._ran.items():
             if code not in self._known_code and code not in reached:
                 self.unseen.append(f"{code.co_name} at {where} is called indirectly")
-                self.doubtful.append(self.unseen[-1])
+                self.unchecked.append(self.unseen[-1])
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For torch's own work, which is most of a trace's calls."""
@@ -133,8 +134,11 @@ class ReadRecorder:
         if code in self._waiting:
             self._note_waiting(code)
         if owner in origin.VERSIONED:
-            if module.startswith("torch.nn.modules."):  # people do edit its layers in place
+            # People do edit torch's layers in place, and the key has no version of einops.
+            if module.startswith(("torch.nn.modules.", "einops.")):
                 self._note(f"source:{module}")
+            elif module.startswith("numpy.") and _model_caller(frame):
+                self._note("global:numpy:__version__")
             self._on_library_call(frame, owner)
             return None
         if code not in self._ran:
@@ -287,16 +291,6 @@ class ReadRecorder:
             if self._reach.reaches(deferred.path, self._looked_up):
                 self._note(f"value:{deferred.path}")
 
-    def _note_reached_unknowns(self) -> None:
-        for unknown in self._unknown:
-            if self._reach.reaches(unknown.path, self._looked_up):
-                # The trace may have moved an iterator on, so eager calls would not be right either.
-                is_read = unknown.path not in self._reach.items or hasattr(
-                    type(unknown.value), "__next__"
-                )
-                is_sure = unknown.value is not None and is_read
-                (self.unchecked if is_sure else self.doubtful).append(str(unknown))
-
     def _note_waiting(self, trigger: CodeType | str) -> None:
         for deferred in self._waiting.pop(trigger, ()):
             self._note(f"value:{deferred.path}")
@@ -317,7 +311,7 @@ class ReadRecorder:
 
     def _note_gap(self, sentence: str) -> None:
         self.unseen.append(sentence)
-        self.doubtful.append(sentence)
+        self.unchecked.append(sentence)
         self.has_gaps = True
 
     def _note_failure(self, frame: FrameType, error: Exception) -> None:

@@ -25,7 +25,16 @@ from graph_backend.graphs.key.classes import Shared
 from graph_backend.graphs.key.describe import PLAIN, Deferred, Description, is_constant
 from graph_backend.graphs.key.exemptions import EXEMPT_GLOBALS, EXEMPTIONS, Exemption
 from graph_backend.graphs.key.origin import Origin
-from graph_backend.graphs.key.places import Attributes, Held, Place, Probe, Slot, owner_of, restore
+from graph_backend.graphs.key.places import (
+    Attributes,
+    Held,
+    Place,
+    Probe,
+    Slot,
+    changes,
+    owner_of,
+    restore,
+)
 
 # A read of this name says that the code asks whether two objects are the same one.
 IDENTITY = "code:is"
@@ -37,6 +46,13 @@ class Reading(NamedTuple):
     value: str
     description: Description | None = None
     is_users: bool = False  # libraries change their own state as a process runs
+
+
+class Writes(NamedTuple):
+    """The paths that a forward pass has written to."""
+
+    undone: list[str]
+    in_place: list[str]  # these cannot be put back
 
 
 class ModelSnapshot:
@@ -100,32 +116,46 @@ class ModelSnapshot:
         return [place for description in self.descriptions() for place in description.places]
 
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[set[str]]:
-        """Undo what a forward pass writes to Python's objects. The set then holds their paths."""
-        written: set[str] = set()
+    def preserved(self) -> Iterator[Writes]:
+        """Undo what a forward pass writes to Python's objects, and tell what that was."""
+        writes = Writes([], [])
         # Globals may have been read in another state, such as inside an engine's step.
-        before = {
-            description: [place.now() for place in _restorable(description)]
-            for description in self.descriptions()
-        }
+        before = [place.now() for place in self.places() if not _is_torchs(place)]
+        count = len(self.descriptions())
         try:
-            yield written
+            yield writes
         finally:
             earliest: dict[Any, Slot | Held] = {}
-            # A trace adds descriptions, and the last may be of what it has changed already.
-            for description in reversed(self.descriptions()):
-                for place in before.get(description) or _restorable(description):
+            probes = []
+            for place in (*before, *self._places_found_since(count)):
+                if isinstance(place, Probe):
+                    probes.append(place)
+                else:
                     key = place.key if isinstance(place, Slot) else Held
-                    earliest[id(owner_of(place.container)), key] = place
-            written |= restore(earliest.values())
+                    earliest.setdefault((id(owner_of(place.container)), key), place)
+            writes.undone.extend(sorted(restore(earliest.values())))
             for cache in self._empty_caches:
                 cache.cache_clear()
+            writes.in_place.extend(changes(probes))
 
     def again(self, model: object = None) -> "ModelSnapshot":
         """Of the model as it is by now, or of a copy of it."""
         snapshot = ModelSnapshot(self.model if model is None else model, self.exemptions)
         snapshot._empty_caches += self._empty_caches
         return snapshot
+
+    def _places_found_since(self, count: int) -> Iterator[Place]:
+        """Not those in an object that was known before, which the trace may have been changing."""
+        descriptions = self.descriptions()
+        known = {identity for description in descriptions[:count] for identity in description.paths}
+        for description in descriptions[count:]:
+            again = tuple(f"{description.paths[at][0]}." for at in known & description.paths.keys())
+            for place in description.places:
+                # A slot has the path of its value, and lies in what is above that.
+                path = place.path if isinstance(place, Slot) else f"{place.path}."
+                if not (path.startswith(again) or _is_torchs(place)):
+                    yield place
+            known |= description.paths.keys()
 
     def _take(self, description: Description) -> None:
         self.tensors |= description.tensors
@@ -223,15 +253,11 @@ def _summarized(description: Description, *, is_users: bool = False) -> Reading:
     return Reading(value, description, is_users)
 
 
-def _restorable(description: Description) -> list[Slot | Held]:
-    """Not torch's own functions and classes, which it patches as more of it is imported."""
-
-    def is_torchs(owner: Any) -> bool:
-        is_class = isinstance(owner, type) and classes.owner_of(owner) is Origin.FRAMEWORK
-        return is_class or owner is vars(torch) or owner is vars(torch.nn.functional)
-
-    found = (place for place in description.places if not isinstance(place, Probe))
-    return [place for place in found if not is_torchs(owner_of(place.container))]
+def _is_torchs(place: Place) -> bool:
+    """torch patches its own functions and classes as more of it is imported."""
+    owner = None if isinstance(place, Probe) else owner_of(place.container)
+    is_class = isinstance(owner, type) and classes.owner_of(owner) is Origin.FRAMEWORK
+    return is_class or owner is vars(torch) or owner is vars(torch.nn.functional)
 
 
 def _changeable_results(cache: Any) -> list[Any]:
