@@ -16,7 +16,7 @@ from graph_backend.graphs.key import origin
 _HARMLESS = (
     *("_distutils_hack", "_virtualenv", "__editable__*", "editables.*", "_*_editable*"),
     *("six", "*.six", "importlib_metadata", "*.importlib_metadata", "_pytest.assertion.rewrite"),
-    *("pkg_resources.extern", "setuptools.extern"),
+    *("pkg_resources.extern", "setuptools.extern", "transformers.*"),
 )
 _MACHINERY = (machinery.PathFinder, machinery.FileFinder, machinery.SourceFileLoader)
 
