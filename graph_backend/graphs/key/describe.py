@@ -32,6 +32,7 @@ from graph_backend.graphs.key.places import MISSING, Attributes, Held, Ignores, 
 from graph_backend.graphs.key.reach import Reach, Unknown
 
 PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
+CACHE = ".<cache>"  # how the path ends of what a `functools.cache` holds
 MAX_VALUES = 500_000
 MAX_PATH_LENGTH = 2000
 _LARGE_BUFFER_BYTES = 2**16  # the content of a larger one counts only if a trace can reach it
@@ -265,7 +266,7 @@ class Description:
             # It fills its private attributes as it is used.
             return f"{fact} {str(value)!r}"
         if base is native_types.MEMOIZED:
-            self._defer("cache", f"{path}.<cache>", value, value.cache_info().currsize == 0)
+            self._defer("cache", path + CACHE, value, value.cache_info().currsize == 0)
         if classes.is_mutable(type(value)):
             self.places.append(Slot.of(path, Attributes(value), "__class__"))
         for name in (each.__name__ for each in slots):

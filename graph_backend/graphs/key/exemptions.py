@@ -61,7 +61,7 @@ EXEMPTIONS = (
     ),
 )
 
-# Globals that stay out, as module:name.
+# Globals whose content stays out, as module:name.
 EXEMPT_GLOBALS = (
     # It grows with every model that is made, and only repeats what each one's class has.
     "transformers.utils.output_capturing:_CAN_RECORD_REGISTRY",

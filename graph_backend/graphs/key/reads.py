@@ -71,7 +71,7 @@ class ReadRecorder:
         self._to_mark: list[tuple[Any, str]] = []
         self._is_recording = False
         self._known_code: set[CodeType] = set()
-        self._caches: list[tuple[Deferred, Any]] = []  # with `cache_info` before the trace
+        self._caches: dict[str, tuple[Deferred, Any]] = {}  # with `cache_info` before the trace
         self._skipping: FrameType | None = None
         self._queue: deque[str] = deque()
         self._size = 0
@@ -109,7 +109,7 @@ class ReadRecorder:
 
     def forget_memoized(self) -> None:
         """Empty each `functools.cache` that the run filled: a trace leaves fake tensors there."""
-        for deferred, before in self._caches:
+        for deferred, before in self._caches.values():
             if deferred.owner.cache_info().currsize != before.currsize:
                 deferred.owner.cache_clear()
 
@@ -268,9 +268,7 @@ class ReadRecorder:
                 self._large.append(deferred)
                 self._to_mark += self._reach.attributes_above(deferred.path)
             elif deferred.kind == "cache":
-                if deferred.detail:  # it was empty, so only our own runs have filled it since
-                    deferred.owner.cache_clear()
-                self._caches.append((deferred, deferred.owner.cache_info()))
+                self._watch_cache(deferred)
             else:
                 trigger = deferred.detail or deferred.owner.__code__
                 self._waiting[trigger].append(deferred)
@@ -280,6 +278,20 @@ class ReadRecorder:
                     self._note_waiting(trigger)
         self._mark_attributes()
         self._note_reached_arrays()
+
+    def _watch_cache(self, deferred: Deferred) -> None:
+        """What it holds counts only if it is called, but is described before it can be changed."""
+        if deferred.path in self._caches or queries.is_memoized_query(deferred.owner):
+            return
+        if deferred.detail:  # it was empty, so only our own runs have filled it since
+            deferred.owner.cache_clear()
+        self._caches[deferred.path] = deferred, deferred.owner.cache_info()
+        if not deferred.detail:
+            with private.without_function_modes():
+                contents = self._snapshot.reading(f"value:{deferred.path}").description
+            for inner in contents.deferred.values() if contents else ():
+                if inner.kind == "cache":
+                    self._watch_cache(inner)
 
     def _mark_attributes(self) -> None:
         if self._is_recording:
@@ -296,12 +308,8 @@ class ReadRecorder:
             self._note(f"value:{deferred.path}")
 
     def _note_caches(self) -> None:
-        used = [
-            deferred
-            for deferred, before in self._caches
-            if deferred.owner.cache_info() != before
-            and not queries.is_memoized_query(deferred.owner)
-        ]
+        watched = self._caches.values()
+        used = [deferred for deferred, before in watched if deferred.owner.cache_info() != before]
         self.forget_memoized()
         for deferred in used:
             self._note(f"value:{deferred.path}")

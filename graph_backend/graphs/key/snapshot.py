@@ -22,7 +22,7 @@ from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.graphs.key import bytecode, classes, native_types, origin, queries
 from graph_backend.graphs.key.classes import Shared
-from graph_backend.graphs.key.describe import PLAIN, Deferred, Description, is_constant
+from graph_backend.graphs.key.describe import CACHE, PLAIN, Deferred, Description, is_constant
 from graph_backend.graphs.key.exemptions import EXEMPT_GLOBALS, EXEMPTIONS, Exemption
 from graph_backend.graphs.key.origin import Origin
 from graph_backend.graphs.key.places import (
@@ -129,7 +129,7 @@ class ModelSnapshot:
             probes = []
             for place in (*before, *self._places_found_since(count)):
                 if isinstance(place, Probe):
-                    probes.append(place)
+                    probes += [] if place.path.endswith(CACHE) else [place]
                 else:
                     key = place.key if isinstance(place, Slot) else Held
                     earliest.setdefault((id(owner_of(place.container)), key), place)
@@ -175,8 +175,6 @@ class ModelSnapshot:
             description = Description(self._shared)
             description.add_answer(name, queries.asking(what))
             return _summarized(description)
-        if kind == "global" and what.startswith(EXEMPT_GLOBALS):
-            return Reading("exempt")
         if kind == "global":
             return self._global(name, *what.rsplit(":", 1))
         if kind == "value" and what in self._deferred:
@@ -188,6 +186,9 @@ class ModelSnapshot:
         description.places.append(Slot.of(path, sys.modules, module))
         if not dotted:  # the module itself, from an import inside a function
             description.add(path, found)
+            return _summarized(description)
+        if f"{module}:{(name := dotted.partition('.')[0])}" in EXEMPT_GLOBALS:
+            description.add(path, type(getattr(found, name, None)))  # its methods may run
             return _summarized(description)
         value, owner = _add_global(description, path, getattr(found, "__dict__", {}), dotted)
         # A library's registries and caches fill as a process runs, mostly with no effect.
