@@ -102,6 +102,13 @@ def is_faking_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def default_device() -> str:
+    """As `torch.get_default_device`, which takes long enough to show in a short call."""
+    if torch._C._len_torch_function_stack():
+        return str(torch.get_default_device())
+    return str(torch._C._get_default_device())
+
+
 def transform_in_effect() -> str | None:
     """What must see each operator that runs, and would not see those of native code."""
     if torch._C._are_functorch_transforms_active():

@@ -29,7 +29,7 @@ def signature(call: Call) -> Signature:
         else repr(leaf)  # tells 1 from 1.0 and True, and 0.0 from -0.0
         for leaf in call.leaves
     ]
-    return (call.tree and repr(call.tree), *leaves)
+    return (call.names or (call.tree and repr(call.tree)), *leaves)
 
 
 def describe_call(call: Call, axes: Axes | None = None) -> list[str]:

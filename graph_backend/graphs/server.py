@@ -149,6 +149,6 @@ def _torch_settings() -> dict[str, object]:
     """Those of the key, but for autocast, which `CheckedGraphs` checks."""
     return {
         "default dtype": torch.get_default_dtype(),
-        "default device": torch.get_default_device(),
+        "default device": private.default_device(),
         "use of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
     }

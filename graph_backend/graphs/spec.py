@@ -1,5 +1,6 @@
 """What is to be captured, and one call of it."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,12 +26,15 @@ class Call:
 
     leaves: Sequence[Any]
     tree: Any = None
+    names: tuple[str, ...] | None = None  # of the keywords, where no argument is a container
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> "Call":
-        if not kwargs and all(isinstance(each, _LEAVES) for each in args):
-            return cls(args)
         by_name = dict(sorted((kwargs or {}).items()))
+        leaves = [*args, *by_name.values()]
+        if all(isinstance(each, _LEAVES) for each in leaves):
+            names = tuple(by_name)
+            return cls(leaves, _flat_tree(len(args), names), names) if names else cls(args)
         return cls(*pytree.tree_flatten((tuple(args), by_name)))
 
     def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
@@ -60,6 +64,11 @@ class Call:
                     f"argument {index} is a {type(leaf).__name__} that a graph cannot take; use "
                     "dense tensors, numbers, strings and None, alone or in tuples, lists or dicts"
                 )
+
+
+@functools.lru_cache(maxsize=256)
+def _flat_tree(positional: int, names: tuple[str, ...]) -> Any:
+    return pytree.tree_structure(((0,) * positional, dict.fromkeys(names, 0)))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

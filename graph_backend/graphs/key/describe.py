@@ -160,6 +160,7 @@ class Description:
     def add_bound(self, path: str, function: FunctionType) -> None:
         """A function's defaults and closure."""
         self.places.append(Slot.of(path, Attributes(function), "__code__"))
+        self.hold(path, vars(function), functools.partial(_is_deferred, {}))
         self.add_slot(f"{path}.<defaults>", Attributes(function), "__defaults__")
         self.add_slot(f"{path}.<keyword defaults>", Attributes(function), "__kwdefaults__")
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -242,7 +243,10 @@ class Description:
             self.add(f"{path}.registry", vars(function)["registry"])
             return "functools.singledispatch"
         self._defer("function", f"{path}()", function)
-        self._attributes(path, vars(function), {})
+        # Libraries' classes have hundreds of methods, which are given no attributes later.
+        is_users = origin.of_namespace(function.__globals__) is Origin.USER
+        if is_users or vars(function) or not path.startswith("<"):
+            self._attributes(path, vars(function), {})
         code, module = code_digest(function.__code__)[:16], function.__globals__.get("__name__")
         return f"{function.__name__} {code} in {module}"
 
@@ -268,7 +272,8 @@ class Description:
         if base is native_types.MEMOIZED:
             self._defer("cache", path + CACHE, value, value.cache_info().currsize == 0)
         if classes.is_mutable(type(value)):
-            self.places.append(Slot.of(path, Attributes(value), "__class__"))
+            slot = Slot.of(path, Attributes(value), "__class__")
+            self.places += [slot] if slot.value is type(value) else []  # a proxy shows another
         for name in (each.__name__ for each in slots):
             if not self._is_exempt(path, Attributes(value), name, info.exempt):
                 self.add_slot(f"{path}.{name}", Attributes(value), name)
@@ -331,8 +336,6 @@ class Description:
             for index, key in enumerate(attributes[group]):
                 options = [name for name in private.MODULE_HOOK_OPTIONS if key in attributes[name]]
                 self.facts[f"{path}.{group}.{index}.<options>"] = " ".join(options)
-        for name in private.MODULE_HOOK_OPTIONS:
-            self.hold(f"{path}.{name}", attributes[name])
 
     def _attributes(
         self,

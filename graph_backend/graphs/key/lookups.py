@@ -46,7 +46,7 @@ class Lookups:
     def unmark(self) -> None:
         while self._marked:
             _, container = self._marked.popitem()
-            _replace_keys(container, plain, lambda key: True)
+            _replace_keys(container, _plain, lambda key: True)
 
     @staticmethod
     def name_in(frame: FrameType) -> str | None:
@@ -67,7 +67,11 @@ def dict_of(kind: type) -> dict[str, Any]:
     return members  # type: ignore[no-any-return]
 
 
-def plain(key: Any) -> Any:
+def all_plain(keys: list[Any]) -> list[Any]:
+    return list(map(_plain, keys)) if _Name in set(map(type, keys)) else keys
+
+
+def _plain(key: Any) -> Any:
     return sys.intern(str.__str__(key)) if type(key) is _Name else key
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graph_backend.graphs.key.lookups import plain
+from graph_backend.graphs.key.lookups import all_plain
 
 # A subclass comes before its base.
 CONTAINERS = (collections.OrderedDict, dict, tuple, list, set, frozenset, collections.deque)
 _BY_REPR = (int, float, complex, str, bytes, torch.device, torch.Size)
 MAX_HASHED_BYTES = 2**22  # of one array, at each call
+_FIRST, _SECOND = operator.itemgetter(0), operator.itemgetter(1)
 MISSING: Any = object()  # what a place holds that has no value
 Ignores = Callable[[Any, Any], bool]  # from a key and its value
 
@@ -121,6 +122,8 @@ class Held(NamedTuple):
 
     @classmethod
     def of(cls, path: str, container: Any, ignores: Ignores | None = None) -> "Held":
+        if type(container) in (dict, collections.OrderedDict) and not container:  # as most are
+            return cls(path, container, [], [], ignores)
         owner = owner_of(container)
         if type(container) is Attributes:
             items = list(vars(owner).items())
@@ -132,13 +135,15 @@ class Held(NamedTuple):
             items = list(container.items())
         else:
             return cls(path, container, None, list(container))
-        keys, values = [plain(key) for key, _ in items], [value for _, value in items]
-        return cls(path, container, keys, values, ignores)
+        keys, values = list(map(_FIRST, items)), list(map(_SECOND, items))
+        return cls(path, container, all_plain(keys), values, ignores)
 
     def now(self) -> "Held":
         return Held.of(self.path, self.container, self.ignores)
 
     def changes(self) -> list[str]:
+        if not self.values and type(self.container) in CONTAINERS and not self.container:
+            return []
         now = self.now()
         if self.keys is None or now.keys is None:
             return [] if are_identical(self.values, now.values) else [self.path]

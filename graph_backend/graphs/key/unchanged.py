@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable
+from types import WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -29,14 +30,13 @@ class Unchanged:
         self._lengths: list[int] = []
         self._entries: tuple[list[Any], ...] = [], [], []  # dicts, keys and values
         self._attributes: tuple[list[Any], ...] = [], [], []  # objects, names and values
+        self._instances: tuple[list[Any], list[type]] = [], []  # objects and their classes
         self._others: list[Place] = []
         seen = set()
         for place in watched:
-            if not isinstance(place, Slot):
-                self._add(place)
-            elif (identity := (id(place.container), place.key, id(place.value))) not in seen:
+            if (identity := _identity(place)) not in seen:
                 seen.add(identity)
-                self._add_slot(place)
+                self._add(place)
         self._tensors = tuple({id(each): each for each in tensors if is_plain(each)}.values())
         self._layouts = list(map(layout, self._tensors))
         self._layouts_hold = private.layout_check(self._tensors)
@@ -47,7 +47,10 @@ class Unchanged:
         except Exception:
             return False
 
-    def _add(self, place: Held | Probe) -> None:
+    def _add(self, place: Place) -> None:
+        if isinstance(place, Slot):
+            self._add_slot(place)
+            return
         if isinstance(place, Probe):
             # A model that reads a larger one is captured only if `extra_key` stands for it.
             self._others += [place] if place.size <= places.MAX_HASHED_BYTES else []
@@ -75,11 +78,15 @@ class Unchanged:
 
     def _add_slot(self, slot: Slot) -> None:
         owner = places.owner_of(slot.container)
+        if type(slot.container) is Attributes and slot.key == "__class__":
+            self._instances[0].append(owner)
+            self._instances[1].append(slot.value)
+            return
         if type(slot.container) is dict:
             columns = self._entries
         elif isinstance(owner, type) and slot.key != "__mro__":
             owner, columns = dict_of(owner), self._entries
-        elif type(slot.container) is Attributes and slot.value is not MISSING:
+        elif type(slot.container) is Attributes and slot.value is not MISSING and _is_native(owner):
             columns = self._attributes
         else:
             self._others.append(slot)
@@ -91,10 +98,11 @@ class Unchanged:
         (dicts, keys, values), (owners, names, attributes) = self._entries, self._attributes
         return (
             not any(self._empty)
+            and list(map(type, self._instances[0])) == self._instances[1]
             and all(
                 map(operator.is_, map(dict.get, dicts, keys, itertools.repeat(MISSING)), values)
             )
-            and all(map(operator.is_, map(object.__getattribute__, owners, names), attributes))
+            and all(map(operator.is_, map(getattr, owners, names), attributes))
             and list(map(len, self._sequences)) == self._lengths
             and all(map(operator.is_, itertools.chain.from_iterable(self._sequences), self._items))
             and not places.changes(self._others)
@@ -117,6 +125,20 @@ class Unchanged:
             return False
         self._layouts_hold = private.layout_check(self._tensors)
         return True
+
+
+def _is_native(owner: object) -> bool:
+    """Whether `getattr` finds its attributes with no Python of its class."""
+    return isinstance(type(owner).__getattribute__, WrapperDescriptorType)
+
+
+def _identity(place: Place) -> object:
+    """Several reads may lead to one place."""
+    if isinstance(place, Slot):
+        return id(places.owner_of(place.container)), place.key, id(place.value)
+    if isinstance(place, Held) and not place.values:
+        return id(places.owner_of(place.container))
+    return id(place)
 
 
 def layout(tensor: torch.Tensor) -> tuple[TensorSpec, torch.device] | None:
