@@ -182,9 +182,10 @@ def test_the_graph_is_then_found_by_its_trace_with_one_message(make, reason, cou
     assert len(message) < 400
 
 
-@pytest.mark.parametrize("kind", [*sorted(NODES.keys() - {"doubled", "class"}), "large array"])
+@pytest.mark.parametrize("kind", [*sorted(NODES.keys() - {"doubled"}), "large array"])
 def test_what_is_held_and_never_read_needs_no_extra_key(kind, counts):
     model = Model([])
+    model.call = tuple  # its closure has the same code as those in NODES
     with patch.object(describe, "MAX_VALUES", 20_000):
         model.unread = [numpy.ones(2**20) if kind not in NODES else NODES[kind]([iter([])])]
         assert limit_of(capture(model, extra_key=None)) == 6

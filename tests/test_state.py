@@ -7,11 +7,12 @@
 import contextlib
 import os
 import tempfile
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 from support.values import (
     CHANGES,
@@ -78,9 +79,7 @@ def by_dynamo_alone(model, cache):
 def results(route, source, event, call="plain"):
     """Of each call in turn, until the first refusal."""
     got, x = [], torch.tensor([[99.0, 0.5], [-99.0, 99.0]])
-    # Dynamo fails on some Python. It then fails with any backend, which is checked.
-    refusals = Exception if route in (compiled, by_dynamo_alone) else GraphError
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(refusals):
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(GraphError):
         for limit in (6, 8) if event == "between starts" else (6,):
             if route in (compiled, by_dynamo_alone):
                 torch.compiler.reset()
@@ -125,6 +124,11 @@ def test_what_a_functools_cache_holds(event):
     assert_like_eager(captured, "instance's dict", ["cache", "cache"], "global", DEEPEST, event)
 
 
+@pytest.mark.parametrize("holders", [["closure"], ["thread local", "cache"]], ids=str)
+def test_what_no_call_can_check_is_found_behind_a_function(holders):
+    assert_like_eager(captured, "module", holders, "attribute", DEEPEST, "between calls")
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("route", ["capture", "torch.compile"])
 def test_each_kind_of_call_of_native_code(route):
@@ -151,4 +155,11 @@ def test_each_kind_of_call_of_native_code(route):
     st.sampled_from(list(CALLS)),
 )
 def test_any_change_anywhere(route, value, holders, place, depth, event, call):
-    assert_like_eager(route, value, holders, place, depth, event, call)
+    try:
+        assert_like_eager(route, value, holders, place, depth, event, call)
+    except Exception as error:
+        # Dynamo itself fails on some of this Python, before it calls any backend.
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        is_ours = any("graph_backend" in file for file in files)
+        assume(is_ours or not any("_dynamo" in file for file in files))
+        raise

@@ -106,13 +106,10 @@ class Description:
             self._walk()
         return path
 
-    def add_slot(self, path: str, container: Any, key: Any, parent: str | None = None) -> None:
-        """`parent` is the path that leads to it, if another description has that."""
+    def add_slot(self, path: str, container: Any, key: Any) -> None:
         self.places.append(slot := Slot.of(path, container, key))
         if slot.value is not MISSING:
-            added = self.add(path, slot.value)
-            if parent:
-                self.reach.add(added, parent)
+            self.add(path, slot.value)
 
     def add_answer(self, path: str, ask: Callable[[], Any]) -> None:
         probe = Probe.of(path, ask)
@@ -165,7 +162,7 @@ class Description:
         self.add_slot(f"{path}.<keyword defaults>", Attributes(function), "__kwdefaults__")
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
-            self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents", path[: -len("()")])
+            self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents")
 
     def add_parts(self, path: str, value: Any) -> None:
         """What an instance of a type that is written in C holds."""

@@ -26,6 +26,10 @@ class Reach:
         self._parents: dict[str, str] = {}
         self._aliases: dict[str, list[str]] = {}
 
+    @property
+    def has_aliases(self) -> bool:
+        return bool(self._aliases)
+
     def add(self, path: str, parent: str) -> None:
         self._parents[path] = parent
 

@@ -69,7 +69,7 @@ class ReadRecorder:
         self._unknown: list[Unknown] = []
         self._large: list[Deferred] = []  # arrays that the trace has not reached yet
         self._to_mark: list[tuple[Any, str]] = []
-        self._is_recording = False
+        self._is_recording = self._has_ended = False
         self._known_code: set[CodeType] = set()
         self._caches: dict[str, tuple[Deferred, Any]] = {}  # with `cache_info` before the trace
         self._skipping: FrameType | None = None
@@ -91,7 +91,7 @@ class ReadRecorder:
                     if sys.gettrace() != self._on_call:
                         self._note_gap("a debugger or the model has turned off Python's tracing")
             finally:
-                self._is_recording = False
+                self._is_recording, self._has_ended = False, True
                 self._lookups.unmark()
         self._note_caches()
         for unknown in self._unknown:
@@ -250,32 +250,36 @@ class ReadRecorder:
             self._take(description)
 
     def _take(self, description: Description) -> None:
-        self._reach.update(description.reach)
+        if not self._has_ended:  # what is found afterwards was not marked, and counts as reached
+            self._reach.update(description.reach)
+        large = [each for each in description.deferred.values() if each.kind == "content"]
         self._unknown += description.unknown
+        self._large += large
         self.unseen += map(str, description.unknown)
         self.has_gaps |= bool(description.unknown)
         for probe in description.places:
             if isinstance(probe, Probe) and probe.size > MAX_HASHED_BYTES:
                 self.unchecked.append(f"{probe.path} has {probe.size} bytes, too many to compare")
-        for unknown in description.unknown:
-            self._to_mark += self._reach.attributes_above(unknown.path)
         for deferred in description.deferred.values():
             if deferred.kind == "attribute" and type(deferred.owner) is dict:
                 self._to_mark.append((deferred.owner, deferred.detail))
             if deferred.kind == "class":
                 self._note(f"value:{deferred.path}")
-            elif deferred.kind == "content":
-                self._large.append(deferred)
-                self._to_mark += self._reach.attributes_above(deferred.path)
             elif deferred.kind == "cache":
                 self._watch_cache(deferred)
-            else:
+            elif deferred.kind != "content":
                 trigger = deferred.detail or deferred.owner.__code__
                 self._waiting[trigger].append(deferred)
                 if deferred.kind == "function":
                     self._known_code.add(trigger)
                 if trigger in self._ran or trigger in self._words:
                     self._note_waiting(trigger)
+        # An alias is a new way to what was found before.
+        is_all = description.reach.has_aliases
+        for unknown in self._unknown if is_all else description.unknown:
+            self._to_mark += self._reach.attributes_above(unknown.path)
+        for deferred in self._large if is_all else large:
+            self._to_mark += self._reach.attributes_above(deferred.path)
         self._mark_attributes()
         self._note_reached_arrays()
 
