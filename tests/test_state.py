@@ -111,6 +111,7 @@ def assert_like_eager(route, value, holders, place, depth, event, call="plain"):
         *((value, [], "attribute", DEEPEST) for value in CHANGES),
         *(("int", [holder], "attribute", DEEPEST) for holder in REPLACEMENTS),
         *(("int", [], place, 0) for place in PLACES),
+        ("large array", [], "an exempt attribute", DEEPEST),
     ],
     ids=str,
 )

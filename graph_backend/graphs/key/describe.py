@@ -259,7 +259,8 @@ class Description:
             text = base.__repr__(value)  # type: ignore[call-arg]
             fact = text if type(value) is base else f"{fact} {text}"
         elif native_types.size(value) > _LARGE_BUFFER_BYTES:
-            self._defer("content", path, value)
+            self._defer("content", f"{path}.<content>", value)
+            self.reach.add(f"{path}.<content>", path)
         else:
             self.add_parts(path, value)
             fact += self._items(path, value)
