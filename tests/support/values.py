@@ -38,6 +38,8 @@ VALUES = {
     "memoryview": ("memoryview(bytearray([{}]))", "{}[0]"),
     "ctypes": ("ctypes.c_int({})", "{}.value"),
     "file": ("saved({})", "int(open({}).read())"),
+    "torch's file": ("pickled({})", "torch.load({})"),
+    "file's size": ("functools.partial(os.stat, padded({}))", "{}().st_size"),
     "variable": ("exported({})", "int(os.environ[{}])"),
     "all variables": ("exported({})", "int(dict(os.environ)[{}])"),
     "module": ("as_module({})", "{}.limit"),
@@ -60,6 +62,7 @@ VALUES = {
 # What no call can check. `capture` takes it only with an `extra_key`.
 UNCHECKED = {
     *("exception", "iterator", "generator", "buffer", "memoryview", "ctypes", "file", "module"),
+    *("torch's file", "file's size"),
     *("all variables", "huge array", "computed global", "sys.modules", "import_module"),
 }
 # How to change a value in place, to the limit `new`.
@@ -76,6 +79,8 @@ CHANGES = {
     "buffer": "{0}.seek(0); {0}.write(str(new))",
     "ctypes": "{}.value = new",
     "file": "saved(new)",
+    "torch's file": "pickled(new)",
+    "file's size": "padded(new)",
     "module": "{}.limit = new",
     "set": "{0}.clear(); {0}.add(new)",
     "key": "{0}.clear(); {0}['a' * new] = None",
@@ -187,6 +192,10 @@ PROGRAM = """
     def saved(limit):
         pathlib.Path(__file__).with_name("limit").write_text(str(limit))
         return str(pathlib.Path(__file__).with_name("limit"))
+    def pickled(limit):
+        torch.save(limit, path := saved(limit))
+        return path
+    def padded(limit): return saved("a" * limit)
     def exported(limit):
         os.environ["LIMIT"] = str(limit)
         return "LIMIT"

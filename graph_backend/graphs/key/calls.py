@@ -110,6 +110,10 @@ def is_pure(function: BuiltinFunctionType) -> bool:
     return name in _PURE or (package in _PURE_MODULES and name not in _IMPURE)
 
 
+def is_impure_builtin(function: object) -> bool:
+    return isinstance(function, BuiltinFunctionType) and not is_pure(function)
+
+
 def asks_torch_for_state(function_name: str) -> bool:
     """Such as the rank, or the number of threads."""
     return bool(_ASKS_FOR_STATE.match(function_name)) and function_name not in _KNOWN_ANSWERS

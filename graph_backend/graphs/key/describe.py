@@ -23,7 +23,7 @@ from graph_backend import devices
 from graph_backend.cache import harmless
 from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
-from graph_backend.graphs.key import classes, exemptions, native_types, origin, places
+from graph_backend.graphs.key import calls, classes, exemptions, native_types, origin, places
 from graph_backend.graphs.key.bytecode import code_digest
 from graph_backend.graphs.key.classes import Shared, qualified_name
 from graph_backend.graphs.key.exemptions import Exemption
@@ -38,7 +38,7 @@ MAX_PATH_LENGTH = 2000
 _LARGE_BUFFER_BYTES = 2**16  # the content of a larger one counts only if a trace can reach it
 _NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
-_MODULES_WITH_STATE = ("sys", "os", "builtins")
+_MODULES_WITH_STATE = ("sys", "os", "builtins", "numpy.random")
 # What `functools.wraps` and its like leave on a wrapper.
 _METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
 # A set's items are sorted by this. A full repr of nested containers can be of any length.
@@ -254,6 +254,8 @@ class Description:
                 return repr(value)
             return self._unknown(path, f"is a {info.name}")
         base, slots = info.layout
+        if base is functools.partial and calls.is_impure_builtin(value.func):
+            return self._unknown(path, f"calls {value.func.__name__}")  # where no profiler sees it
         fact = self._class(type(value))
         if base not in native_types.PARTS:
             text = base.__repr__(value)  # type: ignore[call-arg]

@@ -188,6 +188,9 @@ class ReadRecorder:
         if function.__name__ in _SEEDING and type(function.__self__) is torch.Generator:
             self.seeded_at = self.seeded_at or model_line(frame)
         is_torchs = origin.of_namespace(frame.f_globals) is Origin.FRAMEWORK
+        if is_torchs and function is open:  # as `torch.load` does
+            self.unseen.append(f"{model_line(frame)} calls open")
+            self.unchecked.append(self.unseen[-1])
         if is_torchs or calls.is_pure(function):
             return
         if (query := queries.of_native_call(frame, function)) and _model_caller(frame):
