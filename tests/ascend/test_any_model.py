@@ -131,7 +131,7 @@ def test_a_call_that_no_graph_can_hold_runs_between_two_with_one_message(
         [x] = rows(4)
         assert_close(graphs(x), model(x))
         [message] = (each.message for each in caplog.records if each.levelname == "WARNING")
-        assert f"{operator} at {__file__}:{model.__code__.co_firstlineno + 1} " in message
+        assert f"{operator} at test_any_model.py:{model.__code__.co_firstlineno + 1} " in message
     assert counts("hits") == counts("compiles")
 
 

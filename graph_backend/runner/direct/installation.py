@@ -161,7 +161,7 @@ def _home(package: str, search_path: tuple[str, ...]) -> str | None:
 def _packages() -> Iterator[tuple[str, str]]:
     """From the folders' names: reading their metadata takes a hundred times as long."""
     for folder in reversed(sys.path):
-        for path in sorted(Path(folder).glob("*.*-info")):
+        for path in sorted(Path(folder).glob("*-*.*-info")):  # a checkout's own has no version
             name, _, version = path.stem.partition("-")
             yield name.lower(), version
 
