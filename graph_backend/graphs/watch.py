@@ -117,8 +117,12 @@ class ModelWatch:
             path = name.removeprefix("value:").removeprefix("global:")
             changes.append((f"{path} is not what it was", snapshot.reading(name).is_users))
         for path, then in self._layouts.items():
-            if path not in snapshot.tensors or layout(snapshot.tensors[path]) != then:
-                changes.append((f"{path} has another kind or device", path.startswith("model")))
+            tensor = snapshot.tensors.get(path)
+            if tensor is None or layout(tensor) != then:
+                how = "is of another kind"
+                if tensor is not None and then and tensor.device != then[1]:
+                    how = f"has moved to {tensor.device}"
+                changes.append((f"{path} {how}", path.startswith("model")))
         if changes:
             change, is_users = max(changes, key=operator.itemgetter(1))
             raise ChangedError(change, is_users=is_users)
