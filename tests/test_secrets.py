@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 from support import caches
+from support.leaks import MARK, PIN, leaks, stored_and_shipped
 from support.processes import NO_BUILDING, cli, script, write
-from support.secrets import MARK, PIN, leaks, stored_and_shipped
 
 import graph_backend
 from graph_backend.cache.key import digest, digest_json

@@ -1,7 +1,7 @@
 import pytest
 from support import caches
+from support.leaks import MARK, leaks
 from support.processes import script, write
-from support.secrets import MARK, leaks
 
 PROGRAM = """
     import sys, torch, torch_npu, graph_backend

@@ -1,8 +1,8 @@
 import vllm
 from support.engine_models import edit_config
+from support.leaks import MARK, leaks, stored_and_shipped
 from support.models import save_tiny
 from support.processes import cli
-from support.secrets import MARK, leaks, stored_and_shipped
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 

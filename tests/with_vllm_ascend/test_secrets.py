@@ -3,7 +3,7 @@ import shutil
 import pytest
 from support.engine import ON, generate
 from support.engine_models import edit_config
-from support.secrets import MARK, leaks, stored_and_shipped
+from support.leaks import MARK, leaks, stored_and_shipped
 
 
 @pytest.mark.long
