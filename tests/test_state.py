@@ -24,6 +24,7 @@ from support.values import (
     program,
     started,
 )
+from torch._dynamo import symbolic_convert
 from torch.autograd import forward_ad
 
 import graph_backend
@@ -83,6 +84,7 @@ def results(route, source, event, call="plain"):
         for limit in (6, 8) if event == "between starts" else (6,):
             if route in (compiled, by_dynamo_alone):
                 torch.compiler.reset()
+                symbolic_convert._import_module.cache_clear()  # or it keeps the last `library`
             with started(folder, source, limit) as model:
                 function = route(model, Path(folder, "cache")) if route else model
                 for index, kind in enumerate(("plain", call, "plain", call)):
