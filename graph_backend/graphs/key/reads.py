@@ -100,8 +100,7 @@ class ReadRecorder:
         reached = {nested for code in self._ran for nested in list(bytecode.with_nested(code))[1:]}
         for code, where in self._ran.items():
             if code not in self._known_code and code not in reached:
-                self.unseen.append(f"{code.co_name} at {where} is called indirectly")
-                self.unchecked.append(self.unseen[-1])
+                self._note_unchecked(f"{code.co_name} at {where} is called indirectly")
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """For torch's own work, which is most of a trace's calls."""
@@ -189,8 +188,7 @@ class ReadRecorder:
             self.seeded_at = self.seeded_at or model_line(frame)
         is_torchs = origin.of_namespace(frame.f_globals) is Origin.FRAMEWORK
         if is_torchs and function is open:  # as `torch.load` does
-            self.unseen.append(f"{model_line(frame)} calls open")
-            self.unchecked.append(self.unseen[-1])
+            self._note_unchecked(f"{model_line(frame)} calls open")
         if is_torchs or calls.is_pure(function):
             return
         if (query := queries.of_native_call(frame, function)) and _model_caller(frame):
@@ -324,9 +322,12 @@ class ReadRecorder:
                 name = getattr(deferred.owner, "__qualname__", deferred.path)
                 self.unseen.append(f"{name} has results in a functools cache")
 
-    def _note_gap(self, sentence: str) -> None:
+    def _note_unchecked(self, sentence: str) -> None:
         self.unseen.append(sentence)
         self.unchecked.append(sentence)
+
+    def _note_gap(self, sentence: str) -> None:
+        self._note_unchecked(sentence)
         self.has_gaps = True
 
     def _note_failure(self, frame: FrameType, error: Exception) -> None:
@@ -336,8 +337,7 @@ class ReadRecorder:
 
     def _note_unseen(self, frame: FrameType | None, predicate: str) -> None:
         if caller := _model_caller(frame):
-            self.unseen.append(f"{caller.f_code.co_filename}:{caller.f_lineno} {predicate}")
-            self.unchecked.append(self.unseen[-1])
+            self._note_unchecked(f"{caller.f_code.co_filename}:{caller.f_lineno} {predicate}")
 
 
 # A global of generated code: from each of its line numbers to the line that it was made from.
