@@ -20,8 +20,8 @@ from support.processes import cli
 from tokenizers import Tokenizer, decoders, models
 
 from graph_backend import GraphError, ModelRunner
-from graph_backend.runner.request import Sampling
-from graph_backend.runner.sampling import Sampler
+from graph_backend.runner.serve.request import Sampling
+from graph_backend.runner.serve.sampling import Sampler
 
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 PROMPTS = token_prompts(5, 17, 9)

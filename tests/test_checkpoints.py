@@ -15,7 +15,7 @@ from support.models import save_tiny, stock_tokens
 from support.processes import CLI, fresh
 
 from graph_backend import GraphError, ModelRunner
-from graph_backend.runner.safetensors_file import StoredTensor
+from graph_backend.runner.start.safetensors_file import StoredTensor
 
 WEIGHTS = "model.safetensors"
 

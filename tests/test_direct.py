@@ -20,8 +20,8 @@ from support.processes import cli
 
 from graph_backend.cache.layout import Layout
 from graph_backend.compilers.fx import FxCompiler
-from graph_backend.runner.checkpoint import Checkpoint
-from graph_backend.runner.direct.tokenizer import PlainTokenizer
+from graph_backend.runner.start.checkpoint import Checkpoint
+from graph_backend.runner.start.direct.tokenizer import PlainTokenizer
 
 
 @pytest.fixture(scope="module")

@@ -133,7 +133,7 @@ def test_a_user_who_cannot_write_the_locks_still_waits(tiny, warmed):
 def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
     prelude = """
         import time
-        from graph_backend.graphs.loading import Loader
+        from graph_backend.graphs.load import Loader
         Loader._serve = lambda *given: time.sleep(600)
         """
     warm = start_cli("warm", *tiny, prelude=prelude)

@@ -30,7 +30,7 @@ def runner(model, tmp_path_factory):
     ("call", "error", "folders"),
     [
         (interrupts.generating, KeyboardInterrupt, ["runner", "graphs/graph.py"]),
-        (interrupts.streaming, RuntimeError, ["runner/serving.py", "runner/reply.py"]),
+        (interrupts.streaming, RuntimeError, ["runner/serve/serving.py", "runner/serve/reply.py"]),
     ],
 )
 def test_raising_at_each_line(runner, call, error, folders):
@@ -50,12 +50,12 @@ def test_an_interrupt_at_each_line_after_the_model_has_failed(runner, monkeypatc
             patch.setattr(serving, "decode", fail)
             runner.generate([OWN], 3)
 
-    raising = interrupts.Raising(["runner/serving.py"])
+    raising = interrupts.Raising(["runner/serve/serving.py"])
     with pytest.raises(MemoryError):
         attempt()
     assert len(raising.lines) > raised[0]
     for number in range(raised[0], len(raising.lines)):
-        raising = interrupts.Raising(["runner/serving.py"], number, KeyboardInterrupt)
+        raising = interrupts.Raising(["runner/serve/serving.py"], number, KeyboardInterrupt)
         attempt()
         assert serving.scheduler.free_blocks == blocks
         assert in_thread(lambda: runner.generate([OWN], 3)).result(60) == expected

@@ -18,7 +18,7 @@ from graph_backend.cache.key import GraphKey
 from graph_backend.cache.layout import Layout
 from graph_backend.compilers.fx import FxCompiler
 from graph_backend.graphs.graph import Graph
-from graph_backend.runner.direct.recipe import RECIPE, Recipe
+from graph_backend.runner.start.direct.recipe import RECIPE, Recipe
 
 STORED = Path(__file__).with_name("stored")
 versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -9,7 +9,7 @@ from support import direct
 from support.models import save_tiny
 from tokenizers import decoders
 
-from graph_backend.runner.direct.tokenizer import PlainTokenizer
+from graph_backend.runner.start.direct.tokenizer import PlainTokenizer
 
 WORDS = ["▁", "a", "b", "c", "d", "▁a", "▁b", "▁c", "▁d", "▁▁"]
 PIECES = ["<unk>", "<s>", "<|end|>", "</s>", *WORDS, *(f"<0x{byte:02X}>" for byte in range(256))]

@@ -47,8 +47,8 @@ def start(name: str, folder: str, model: str) -> float:
     from mock_cann import graph_engine
 
     from graph_backend.compilers.ascend import converters
-    from graph_backend.runner import attention, model_steps
     from graph_backend.runner.engine import Engine
+    from graph_backend.runner.model import attention, model_steps
     from graph_backend.settings import load, parse_options
 
     given = {"model": model, "batch_sizes": SIZES, "max_model_len": 2048, "cache_dir": folder}

@@ -16,7 +16,7 @@ from graph_backend.cache.key import GraphKey, digest
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import Blob, Entry
 from graph_backend.cache.store import GraphStore
-from graph_backend.runner.request import Sampling
+from graph_backend.runner.serve.request import Sampling
 
 COUNTS = (100, 1000, 10000)
 

@@ -34,9 +34,9 @@ def open_engine(**options: Any) -> Any:
 
 def stepper(engine: Any, size: int) -> Callable[[int], object]:
     """Prefills `size` sequences, and returns their n-th decode step, up to the chosen tokens."""
-    from graph_backend.runner.request import Sampling
-    from graph_backend.runner.sampling import Sampler
-    from graph_backend.runner.steps import Chunk
+    from graph_backend.runner.model.steps import Chunk
+    from graph_backend.runner.serve.request import Sampling
+    from graph_backend.runner.serve.sampling import Sampler
 
     width = -(-(CONTEXT + STEPS) // engine.steps.block_size)
     tables = [list(range(row * width, (row + 1) * width)) for row in range(size)]

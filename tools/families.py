@@ -25,8 +25,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from graph_backend import GraphError, ModelRunner
 from graph_backend._errors import CompileError, summary
-from graph_backend.runner import architecture
-from graph_backend.runner.direct import installation
+from graph_backend.runner.model import architecture
+from graph_backend.runner.start.direct import installation
 
 FORK = multiprocessing.get_context("fork")
 NEW_TOKENS = 12

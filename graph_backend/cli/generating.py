@@ -11,7 +11,7 @@ from graph_backend._errors import InputError, SettingError
 from graph_backend.cli import output, serving
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.cli.prompts import GivenPrompt, read_prompts
-from graph_backend.runner.request import Completion, Sampling
+from graph_backend.runner.serve.request import Completion, Sampling
 from graph_backend.settings import load, parse_options
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 from graph_backend._errors import InputError, SettingError
 from graph_backend._log import warn_once
-from graph_backend.runner.text import checked_message
+from graph_backend.runner.serve.text import checked_message
 from graph_backend.settings import text_file
 
 MAX_PROMPTS_BYTES = 64 * 2**20

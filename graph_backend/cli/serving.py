@@ -16,12 +16,12 @@ from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import GRAPH_KINDS
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
-from graph_backend.runner.direct.host_memory import HostMemory
+from graph_backend.runner.start.direct.host_memory import HostMemory
 from graph_backend.settings import Settings, load, parse_options
 from graph_backend.settings import parsing as parse
 
 if TYPE_CHECKING:
-    from graph_backend.graphs.loading import Progress
+    from graph_backend.graphs.load import Progress
     from graph_backend.runner.engine import Engine
 
 EngineName = Annotated[

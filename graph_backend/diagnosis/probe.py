@@ -14,9 +14,9 @@ from graph_backend.settings import from_variable
 
 def facts() -> dict[str, Any]:
     found: dict[str, Any] = {"torch": str(torch.__version__)}
-    if error := _import_error("graphs.build", _requirements.require_torch):
+    if error := _import_error("graphs.build.builder", _requirements.require_torch):
         return found | {"graphs_error": error}
-    if error := _import_error("runner.full_start", _requirements.require_transformers):
+    if error := _import_error("runner.start.full", _requirements.require_transformers):
         found["runner_error"] = error
     return found | _compilers_and_devices()
 

@@ -14,9 +14,9 @@ import transformers
 
 from graph_backend._log import logger
 from graph_backend.diagnosis.finding import answer
-from graph_backend.graphs.rounding import mismatch_with
+from graph_backend.graphs.build.rounding import mismatch_with
 from graph_backend.runner.engine import Engine
-from graph_backend.runner.steps import Chunk
+from graph_backend.runner.model.steps import Chunk
 from graph_backend.settings import load, parse_options
 
 _LENGTH = 256

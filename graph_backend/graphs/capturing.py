@@ -18,7 +18,7 @@ from graph_backend.graphs.checked import NoGraphError
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.dynamic import DynamicGraphSet
 from graph_backend.graphs.key import ingredients
-from graph_backend.graphs.loading import LoadedGraphs
+from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.server import Server
 from graph_backend.graphs.shapes import Shapes, Size, Sizes, TensorShape

@@ -12,11 +12,11 @@ from graph_backend import devices
 from graph_backend._errors import InputError
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets, locking
-from graph_backend.graphs.effects import autocast_dtype
+from graph_backend.graphs.build.effects import autocast_dtype
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.key.snapshot import UNDESCRIBED
-from graph_backend.graphs.loading import LoadedGraphs
+from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import Call
 from graph_backend.graphs.watch import ModelWatch, Unwatched

@@ -16,7 +16,7 @@ from graph_backend.graphs.checked import (
     keywords_of,
     require_keywords,
 )
-from graph_backend.graphs.loading import LoadedGraphs
+from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.shapes import predicate
 from graph_backend.graphs.spec import Call
 

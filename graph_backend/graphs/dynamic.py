@@ -18,7 +18,7 @@ from graph_backend.graphs.checked import (
     require_keywords,
 )
 from graph_backend.graphs.graph import Graph
-from graph_backend.graphs.loading import LoadedGraphs
+from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.shapes import Sizes
 from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec
 

@@ -24,12 +24,12 @@ from graph_backend.cache.manifest import Entry, Manifest
 from graph_backend.cache.store import GraphStore
 from graph_backend.compilers import choice
 from graph_backend.compilers.base import Compiler
+from graph_backend.graphs.build.specialize import graph_digest
+from graph_backend.graphs.build.trace import Traces
 from graph_backend.graphs.key.ingredients import Keys
 from graph_backend.graphs.key.snapshot import ModelSnapshot
 from graph_backend.graphs.shapes import predicate
 from graph_backend.graphs.spec import GraphSpec
-from graph_backend.graphs.specialize import graph_digest
-from graph_backend.graphs.trace import Traces
 from graph_backend.settings import Settings, from_variable
 
 Status = Literal["hit", "compiled", "miss"]

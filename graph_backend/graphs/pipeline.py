@@ -4,7 +4,7 @@ from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs import locking
-from graph_backend.graphs.loading import LoadedGraphs, Loader, Progress
+from graph_backend.graphs.load import LoadedGraphs, Loader, Progress
 from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.settings import Settings
@@ -39,7 +39,7 @@ def _load_or_build(lookup: Lookup, loader: Loader, settings: Settings) -> Loaded
             return loader.finish()
         lookup.report_misses(missing)
 
-        from graph_backend.graphs.build import Builder  # a warm start never imports it
+        from graph_backend.graphs.build.builder import Builder  # a warm start never imports it
 
         with Builder(lookup, len(missing)) as builder:
             for size in sorted(missing, reverse=True):  # size 1 can share a trace, but not give one

@@ -12,13 +12,13 @@ from graph_backend._counters import count
 from graph_backend._errors import CacheMissError, InputError, TraceError
 from graph_backend._log import warn_once
 from graph_backend.graphs import locking
+from graph_backend.graphs.build.trace import Trace
 from graph_backend.graphs.checked import NoGraphError, WritesError
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.dynamic import DynamicGraphSet
 from graph_backend.graphs.key.snapshot import IDENTITY
-from graph_backend.graphs.loading import LoadedGraphs
+from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.spec import Call, GraphSpec, is_plain
-from graph_backend.graphs.trace import Trace
 from graph_backend.graphs.watch import ChangedError
 
 Dispatcher = GraphSet | DynamicGraphSet

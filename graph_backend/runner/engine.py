@@ -15,27 +15,27 @@ from graph_backend.cache.key import digest_json
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs.dispatch import GraphSet
 from graph_backend.graphs.dynamic import DynamicGraphSet
-from graph_backend.graphs.loading import Progress
+from graph_backend.graphs.load import Progress
 from graph_backend.graphs.lookup import GraphReport, Lookup
 from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec
-from graph_backend.runner import location
-from graph_backend.runner.batching import Scheduler
-from graph_backend.runner.direct.host_memory import HostMemory
-from graph_backend.runner.direct.lookup import DirectLookup
-from graph_backend.runner.direct.start import DirectStart
-from graph_backend.runner.dummy_runs import DummyRuns
-from graph_backend.runner.kv_cache import KVLayout
-from graph_backend.runner.npu_decode import NpuDecode
-from graph_backend.runner.reply import Reply
-from graph_backend.runner.request import Completion, Sampling
-from graph_backend.runner.sampling import Sampler
-from graph_backend.runner.serving import Serving
-from graph_backend.runner.start import NotDirectError, Start, refusing
-from graph_backend.runner.text import Prompt
+from graph_backend.runner.model.kv_cache import KVLayout
+from graph_backend.runner.model.npu_decode import NpuDecode
+from graph_backend.runner.serve.batching import Scheduler
+from graph_backend.runner.serve.reply import Reply
+from graph_backend.runner.serve.request import Completion, Sampling
+from graph_backend.runner.serve.sampling import Sampler
+from graph_backend.runner.serve.serving import Serving
+from graph_backend.runner.serve.text import Prompt
+from graph_backend.runner.start import location
+from graph_backend.runner.start.base import NotDirectError, Start, refusing
+from graph_backend.runner.start.direct.host_memory import HostMemory
+from graph_backend.runner.start.direct.lookup import DirectLookup
+from graph_backend.runner.start.direct.start import DirectStart
+from graph_backend.runner.start.dummy_runs import DummyRuns
 from graph_backend.settings import Settings, from_variable
 
 if TYPE_CHECKING:
-    from graph_backend.runner.full_start import FullStart
+    from graph_backend.runner.start.full import FullStart
 
 
 class Engine:
@@ -120,7 +120,7 @@ class Engine:
         if self.why_not_direct and all(graph.status == "hit" for graph in self.graphs):
             logger.info("this start was a full one, since %s", self.why_not_direct)
         if self._full and self._lookup.can_record():
-            from graph_backend.runner.direct.recording import record
+            from graph_backend.runner.start.direct.recording import record
 
             limits = self.max_prefill_tokens, self.max_rows
             record(self._lookup, self._full, self._dummy_runs, limits)
@@ -155,7 +155,7 @@ class Engine:
             gc.collect()  # or its weights would stay beside the new ones
         _requirements.require_transformers()
         self._before_import()
-        from graph_backend.runner.full_start import FullStart
+        from graph_backend.runner.start.full import FullStart
 
         self._full = FullStart(self.settings, self.device, self._store)
         self._open(self._full)

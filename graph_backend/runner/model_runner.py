@@ -8,9 +8,9 @@ from typing import Any
 from graph_backend import _requirements
 from graph_backend._errors import InputError
 from graph_backend._gc import without_garbage_collection
-from graph_backend.runner.direct.host_memory import HostMemory
-from graph_backend.runner.request import Completion, Sampling
-from graph_backend.runner.text import Prompt
+from graph_backend.runner.serve.request import Completion, Sampling
+from graph_backend.runner.serve.text import Prompt
+from graph_backend.runner.start.direct.host_memory import HostMemory
 from graph_backend.settings import load, parse_options
 from graph_backend.settings import parsing as parse
 

@@ -18,7 +18,7 @@ processes.PRELOADED[1:1] = ["torch_npu", "torchair._ge_concrete_graph.ge_convert
 def unused_device():
     from graph_backend.compilers.ascend import probing
     from graph_backend.kernels.library import absence, eager_fault
-    from graph_backend.runner.device_weights import nz_fault
+    from graph_backend.runner.model.device_weights import nz_fault
 
     graph_engine.events.clear()
     graph_engine.loaded.clear()

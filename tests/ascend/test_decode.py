@@ -26,7 +26,7 @@ from torch.testing import assert_close
 
 from graph_backend import GraphError, ModelRunner
 from graph_backend.graphs.graph import Graph
-from graph_backend.runner.steps import Chunk
+from graph_backend.runner.model.steps import Chunk
 
 ATTENTION = ["paged_attention", "prefill_attention"]
 

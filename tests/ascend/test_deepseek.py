@@ -17,7 +17,7 @@ from support.npu_runner import (
 from torch.testing import assert_close
 
 from graph_backend.kernels import head_linear
-from graph_backend.runner.steps import Chunk
+from graph_backend.runner.model.steps import Chunk
 
 MODELS = {
     "deepseek_v2": FULL_LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},

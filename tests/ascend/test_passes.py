@@ -14,10 +14,10 @@ from graph_backend import kernels
 from graph_backend.cache.store import GraphStore
 from graph_backend.compilers.ascend.passes import fusion
 from graph_backend.compilers.source import execute, render
+from graph_backend.graphs.build.specialize import specialize
 from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.spec import Call, GraphSpec
-from graph_backend.graphs.specialize import specialize
-from graph_backend.runner import experts as interface
+from graph_backend.runner.model import experts as interface
 from graph_backend.settings import load
 
 

@@ -9,9 +9,9 @@ from support import interrupts
 from support.models import FULL_LATENT, save_family, save_tiny, token_prompts
 from support.npu_runner import both_compilers, runner
 
-from graph_backend.runner.device_sampling import sample
-from graph_backend.runner.request import Sampling
-from graph_backend.runner.sampling import Sampler
+from graph_backend.runner.serve.device_sampling import sample
+from graph_backend.runner.serve.request import Sampling
+from graph_backend.runner.serve.sampling import Sampler
 
 PROMPT = [0, 1, 2]
 
@@ -43,7 +43,7 @@ def test_only_tokens_and_logprobs_come_back_once_a_step(tmp_path, compiler):
 def test_an_interrupt_at_each_line_of_sampling_changes_no_other_reply(tmp_path):
     model = save_tiny(tmp_path, num_hidden_layers=1)
     served = runner(model, compiler="fx", **interrupts.LIMITS)
-    files = ["runner/device_sampling.py"]
+    files = ["runner/serve/device_sampling.py"]
     interrupts.assert_no_line_harms_others(served, interrupts.generating, KeyboardInterrupt, files)
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from graph_backend import ModelRunner
-from graph_backend.runner.direct import installation
+from graph_backend.runner.start.direct import installation
 from support.models import token_prompts
 
 

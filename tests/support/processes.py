@@ -23,9 +23,9 @@ PRELOADED = [
     "torch._inductor.compile_fx",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
-    "graph_backend.graphs.build",
+    "graph_backend.graphs.build.builder",
     "graph_backend.runner.engine",
-    "graph_backend.runner.full_start",
+    "graph_backend.runner.start.full",
     "typer",
 ]
 _context.set_forkserver_preload(PRELOADED)

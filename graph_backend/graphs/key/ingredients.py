@@ -19,7 +19,7 @@ from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.compilers.base import Compiler
 from graph_backend.devices import npu
 from graph_backend.graphs import buckets
-from graph_backend.graphs.effects import autocast_dtype
+from graph_backend.graphs.build.effects import autocast_dtype
 from graph_backend.graphs.key import origin
 from graph_backend.graphs.key.classes import Shared
 from graph_backend.graphs.key.describe import Description

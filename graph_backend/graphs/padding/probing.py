@@ -15,13 +15,13 @@ from torch import Tensor, fx
 from graph_backend import _torch_private as private
 from graph_backend._torch_private import pytree
 from graph_backend.graphs import buckets
+from graph_backend.graphs.build.rounding import first_mismatch
+from graph_backend.graphs.build.verify import Verifier
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.padding import operators
 from graph_backend.graphs.padding.operators import name_of
 from graph_backend.graphs.padding.rows import RowFlow, RowsMixError, UndecidedError
-from graph_backend.graphs.rounding import first_mismatch
 from graph_backend.graphs.spec import Call
-from graph_backend.graphs.verify import Verifier
 
 # Far beyond ordinary activations, so that padding wins any maximum; and far within an additive
 # attention mask, so that what is masked stays so.

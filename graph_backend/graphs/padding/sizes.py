@@ -14,6 +14,9 @@ from graph_backend import _torch_private as private
 from graph_backend._errors import GraphError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
+from graph_backend.graphs.build.specialize import specialize
+from graph_backend.graphs.build.trace import Trace, Traces
+from graph_backend.graphs.build.verify import Verifier
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.padding import probing
 from graph_backend.graphs.padding.independence import rows_are_independent
@@ -24,9 +27,6 @@ from graph_backend.graphs.padding.rows import (
     follow_rows,
 )
 from graph_backend.graphs.spec import DYNAMIC
-from graph_backend.graphs.specialize import specialize
-from graph_backend.graphs.trace import Trace, Traces
-from graph_backend.graphs.verify import Verifier
 
 _MOST_PROBED = 32  # of one bucket's sizes
 _MANY_TRACES = 16

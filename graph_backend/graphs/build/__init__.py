@@ -1,0 +1,1 @@
+"""From a model to an entry: trace, specialize, partition, compile and verify."""

@@ -1,0 +1,106 @@
+"""An example's arguments as a trace sees them: without data, and with symbols for open sizes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from graph_backend import _torch_private as private
+from graph_backend.compilers.sizes import Symbols
+from graph_backend.graphs.build import conditions
+from graph_backend.graphs.shapes import TensorShape, evaluate
+from graph_backend.graphs.spec import Call, Dynamic, GraphSpec
+
+
+class FakeInputs:
+    """`values` are the tensors, and then the symbols in `sizes`."""
+
+    def __init__(
+        self,
+        tracer: private.FakeTracer,
+        spec: GraphSpec,
+        bucket: int,
+        example: Call,
+        *,
+        symbolic: bool,
+    ) -> None:
+        self._example, self._dynamic = example, spec.dynamic_of(bucket)
+        self.sizes = _open_sizes(self._dynamic) if self._dynamic and symbolic else {}
+        self.symbols = Symbols(tracer, self.sizes)
+        self._batch = tracer.symbol(bucket) if symbolic and not self._dynamic else None
+        shapes: list[TensorShape | None] = [None] * len(example.tensors)
+        values: Mapping[str, Any] = {"batch": self._batch}
+        if self._dynamic:
+            shapes = [leaf for leaf in self._dynamic.shapes.leaves if isinstance(leaf, TensorShape)]
+            values = self._by_name(list(self.symbols.values.values()))
+        elif self._batch is not None and spec.axes:
+            shapes = list(map(_with_batch, example.tensors, spec.axes))
+        fakes = [_fake(*pair, values) for pair in zip(example.tensors, shapes, strict=True)]
+        self.values: list[Any] = [*fakes, *self.symbols.values.values()]
+
+    @property
+    def batch_symbol(self) -> Any:
+        """None if the trace has turned out to be for one batch size."""
+        is_open = self._batch is not None and not self._batch.node.expr.is_number
+        return self._batch.node.expr if self._batch is not None and is_open else None
+
+    def call(self, given: Sequence[Any]) -> Call:
+        """From the tracer's versions of `values`."""
+        count = len(self._example.tensors)
+        call = self._example.with_tensors(given[:count])
+        if not self._dynamic:
+            return call
+        values = self._by_name(given[count:])
+        pairs = zip(call.leaves, self._dynamic.shapes.leaves, strict=True)
+        leaves = [evaluate(size, values) if isinstance(size, str) else leaf for leaf, size in pairs]
+        return Call(leaves, call.tree)
+
+    def conditions(self, traced: fx.Graph, branches: Sequence[Any]) -> list[str]:
+        """`branches` are what the model's own Python has asked of the symbols."""
+        if not self._dynamic:
+            return []
+        shapes, left_open = self._dynamic.shapes, {symbol.name for symbol in self.sizes}
+        pairs = zip(shapes.symbols, self._dynamic.sizes, strict=True)
+        values = {traced: self.sizes[symbol] for traced, symbol in self.symbols.by_traced.items()}
+        asked = (each for each in branches if each.free_symbols <= values.keys())
+        taken = [each if each.subs(values) else ~each for each in asked]
+        return [
+            *(f"{name} == {size}" for name, size in pairs if name not in left_open),
+            *(f"{symbol.name} >= 1" for symbol in self.sizes if symbol.is_positive),
+            *self.symbols.conditions([*taken, *conditions.unrecorded(traced)]),
+        ]
+
+    def _by_name(self, open_values: Sequence[Any]) -> dict[str, Any]:
+        assert self._dynamic
+        values = dict(zip(self._dynamic.shapes.symbols, self._dynamic.sizes, strict=True))
+        return values | {s.name: value for s, value in zip(self.sizes, open_values, strict=True)}
+
+
+def _open_sizes(dynamic: Dynamic) -> dict[Any, int]:
+    """A length of 0 or 1 stays a number: a trace there would say nothing of other lengths."""
+    import sympy
+
+    sizes = {}
+    for name, size in zip(dynamic.shapes.symbols, dynamic.sizes, strict=True):
+        is_length = dynamic.shapes.is_length(name)
+        if size > 1 or not is_length:
+            sizes[sympy.Symbol(name, integer=True, positive=is_length or None)] = size
+    return sizes
+
+
+def _with_batch(tensor: torch.Tensor, axes: Sequence[int]) -> TensorShape | None:
+    with private.without_function_modes():
+        sizes = tuple("batch" if axis in axes else size for axis, size in enumerate(tensor.shape))
+    return TensorShape(sizes) if axes else None
+
+
+def _fake(like: torch.Tensor, shape: TensorShape | None, values: Mapping[str, Any]) -> torch.Tensor:
+    with private.without_function_modes():
+        shape = shape or TensorShape(tuple(like.shape), like.stride())
+        dtype, device = like.dtype, like.device
+    sizes = [evaluate(size, values) for size in shape.sizes]
+    if shape.strides is None:
+        return torch.empty(sizes, dtype=dtype, device=device)
+    strides = [evaluate(stride, values) for stride in shape.strides]
+    return torch.empty_strided(sizes, strides, dtype=dtype, device=device)

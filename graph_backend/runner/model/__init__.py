@@ -1,0 +1,1 @@
+"""A model of transformers, with paged attention in place of its own."""

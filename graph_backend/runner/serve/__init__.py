@@ -1,0 +1,1 @@
+"""Requests, batches, sampling and text."""

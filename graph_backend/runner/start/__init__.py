@@ -1,0 +1,1 @@
+"""How the runner gets its weights, its tokenizer and its graphs."""
