@@ -156,3 +156,12 @@ def test_another_url_is_no_folder(url, monkeypatch):
         with pytest.raises(GraphError, match="is the URL") as refused:
             read()
         assert "SECRET" not in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"), [("utf-16", 1), ("utf-16-be", 1), ("utf-32", 1), ("gb18030", 2)]
+)
+def test_a_file_that_is_not_utf_8_is_refused_with_the_fix(encoding, line, tmp_path):
+    (path := tmp_path / "serve.yaml").write_bytes("dtype: auto\rmodel: 昇腾\r".encode(encoding))
+    with pytest.raises(GraphError, match=f"line {line} of .* not UTF-8; save the file as UTF-8"):
+        parse_options({"config": path})
