@@ -19,8 +19,8 @@ def test_problems_come_with_their_fixes(cache):
     next(cache.glob("objects/*/*")).write_bytes(b"x")
     done = cli("doctor", "--json", env={"CXX_COMPILER": "no-such-compiler"})
     assert done.code == 1
-    assert "graph-cache prune" in findings(done)["cache"]["mend"]
-    assert "install g++" in findings(done)["C++ compiler"]["mend"]
+    assert "graph-cache prune" in findings(done)["cache"]["fix"]
+    assert "install g++" in findings(done)["C++ compiler"]["fix"]
 
 
 @pytest.fixture
@@ -49,5 +49,5 @@ def test_a_cann_that_does_not_pair(without_cann, tmp_path):
     (tmp_path / "compiler").mkdir()
     write(tmp_path / "compiler/version.info", "Version=8.2.RC1\n")
     assert (
-        findings(cli("doctor", "--json", env=without_cann))["CANN"]["mend"] == "install CANN 8.5.0"
+        findings(cli("doctor", "--json", env=without_cann))["CANN"]["fix"] == "install CANN 8.5.0"
     )

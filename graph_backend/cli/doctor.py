@@ -1,5 +1,6 @@
 """The `doctor` command. Whatever needs torch runs in another process, since its import may fail."""
 
+import dataclasses
 from typing import Annotated
 
 import typer
@@ -28,7 +29,7 @@ def doctor(
             findings += self_test.of_operators()
     is_sound = all(finding.status != "broken" for finding in findings)
     if json:
-        reports = [each.report() for each in findings]
+        reports = list(map(dataclasses.asdict, findings))
         output.as_json({"ok": is_sound, "checks": reports, "system": checks.system(facts)})
     else:
         for finding in findings:

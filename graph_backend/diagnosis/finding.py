@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 PATIENCE = 1800
@@ -23,10 +23,6 @@ class Finding:
     detail: str
     fix: str | None = None
     data: Any = None  # for a bug report
-
-    def report(self) -> dict[str, Any]:
-        # Scripts may read the fix under the name that it was first released with.
-        return asdict(self) | {"mend": self.fix}
 
 
 def answer(value: dict[str, Any]) -> None:
