@@ -117,8 +117,9 @@ def chip() -> str:
 
 
 def has_bfloat16() -> bool:
-    """A2, A3 and later chips do. The first 910 and the 310s do not."""
-    return bool(torch_npu().npu.is_bf16_supported())
+    """Whether the chip is an A2 or a later one. The first 910 and the 310s have no bfloat16."""
+    # torch-npu says yes for any chip that its list has after the A2, which includes the 310B.
+    return bool(torch_npu().npu.is_bf16_supported()) and "310" not in chip()
 
 
 def internal_format(tensor: torch.Tensor) -> int | None:

@@ -143,8 +143,8 @@ def first_broken(operator: str, limits: Mapping[str, bool]) -> str | None:
 
 
 def is_a2() -> bool:
-    """Whether the chip is an A2 or a later one. A 310B is not, though it reports bfloat16."""
-    return ascend.has_bfloat16() and "310" not in ascend.chip()
+    """Whether the chip is an A2 or a later one, which are exactly those with bfloat16."""
+    return ascend.has_bfloat16()
 
 
 def needs_a2(*older: str) -> dict[str, bool]:

@@ -257,16 +257,17 @@ def test_defaults_are_what_the_device_accepts(llama):
         runner(llama, compiler="inductor")
 
 
-@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910B"])
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend310B1", "Ascend910B"])
 def test_an_older_chip_has_no_bfloat16(llama, chip):
     options = ["--model", llama, "--dtype", "bfloat16"]
     assert "has no bfloat16" in cli("warm", *options, env={"MOCK_NPU_CHIP": chip}).err
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it would compile single operators")
-def test_an_older_chip_takes_float16(llama, cache):
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend310B1"])
+def test_an_older_chip_takes_float16(llama, cache, chip):
     options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"]
-    cli("warm", *options, env={"MOCK_NPU_CHIP": "Ascend310P3"}).ok()
+    cli("warm", *options, env={"MOCK_NPU_CHIP": chip}).ok()
     manifests = [json.loads(path.read_text()) for path in cache.glob("entries/*/*.json")]
     assert [manifest["settings"]["dtype"] for manifest in manifests] == ["float16"] * 2
 
