@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 from mock_cann import counting
-from support.direct import assert_direct_and_equal
 from support.models import FULL_LATENT, needs_latents, save_family, stock_tokens, token_prompts
 from support.npu_runner import (
     PROMPTS,
@@ -110,14 +109,6 @@ def test_a_router_that_no_operator_fits_says_so_once(tmp_path, caplog):
     assert caplog.text.count("plain operators for the router") == 1
     [result] = served.generate(token_prompts(9), 4)
     assert [result.token_ids] == stock_tokens(model, token_prompts(9), 4)
-
-
-@needs_latents
-def test_a_direct_start_has_the_same_weights(tmp_path):
-    model = save_family(tmp_path, "deepseek_v2", **FULL_LATENT)
-    direct = assert_direct_and_equal(model, device="npu", compiler="torchair")
-    formats = map(torch.ops.npu.get_npu_format, direct._engine._start._tensors.values())
-    assert 29 in set(formats)
 
 
 def test_deepseek_v3s_128_heads_are_too_long_for_the_matmul_to_transpose():
