@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +17,19 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 # Tests run side by side, where threads that spin would starve each other.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_configure(config):
+    """Writes byte code as an install does. Starts write none, so each would compile our source."""
+    if not hasattr(config, "workerinput"):  # once, and not in each of xdist's workers
+        tests = Path(__file__).parent
+        for folder in (*graph_backend.__path__, tests / "support", tests / "ascend/rig"):
+            compileall.compile_dir(folder, quiet=2)
+
+
+def pytest_collection_finish():
+    """Keeps each garbage collection from visiting all of torch and transformers."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

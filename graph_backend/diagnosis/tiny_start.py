@@ -17,7 +17,7 @@ from graph_backend.diagnosis.finding import answer
 from graph_backend.graphs.build.rounding import mismatch_with
 from graph_backend.runner.engine import Engine
 from graph_backend.runner.model.steps import Chunk
-from graph_backend.settings import load, parse_options
+from graph_backend.runner.model_runner import ModelRunner
 
 _LENGTH = 256
 _TIMED_STEPS = 15
@@ -38,9 +38,7 @@ def start(folder: Path, compiler: str, device: str) -> dict[str, Any]:
         transformers.LlamaForCausalLM(config).save_pretrained(model)
     given = {"model": model, "cache_dir": folder / "cache", "compiler": compiler, "device": device}
     given |= {"batch_sizes": "1,4", "max_model_len": _LENGTH, "no_compile": False}
-    engine = Engine(load(parse_options(given)))
-    engine.load()
-    engine.prepare()
+    engine = ModelRunner(**given, additional_config={"enable_graph_mode": True})._engine
     serving, steps, width = engine.serving, engine.steps, engine.steps.table_width
     # Three padded rows that grow across the end of a block, which the start's own check does not.
     rows = [

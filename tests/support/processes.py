@@ -28,7 +28,6 @@ PRELOADED = [
     "graph_backend.runner.start.full",
     "typer",
 ]
-_context.set_forkserver_preload(PRELOADED)
 
 
 @dataclass
@@ -73,6 +72,7 @@ class Done:
 
 class Started:
     def __init__(self, arguments, env=None, cwd=None, prelude=""):
+        _context.set_forkserver_preload([*PRELOADED, "support.warm_up"])
         self._folder = tempfile.TemporaryDirectory()
         given = list(map(str, arguments)), _environment(env), str(cwd or os.getcwd())
         self._process = _context.Process(
