@@ -36,9 +36,9 @@ def start(folder: Path, compiler: str, device: str) -> dict[str, Any]:
         )
         torch.manual_seed(0)
         transformers.LlamaForCausalLM(config).save_pretrained(model)
-    given = {"model": model, "cache_dir": folder / "cache", "compiler": compiler, "device": device}
+    given: dict[str, Any] = {"cache_dir": folder / "cache", "compiler": compiler, "device": device}
     given |= {"batch_sizes": "1,4", "max_model_len": _LENGTH, "no_compile": False}
-    engine = ModelRunner(**given, additional_config={"enable_graph_mode": True})._engine
+    engine = ModelRunner(model, additional_config={"enable_graph_mode": True}, **given)._engine
     serving, steps, width = engine.serving, engine.steps, engine.steps.table_width
     # Three padded rows that grow across the end of a block, which the start's own check does not.
     rows = [
