@@ -3,11 +3,11 @@
 Dynamo traces before it calls a backend, so this route skips compiling but not tracing or guards.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graph_backend import _requirements
-from graph_backend._counters import count
 from graph_backend._log import warn_once
 from graph_backend.settings import load
 from graph_backend.settings import parsing as parse
@@ -22,7 +22,6 @@ with _requirements.naming_the_tested_version():
 
     from graph_backend import _torch_private as private
     from graph_backend.graphs import dynamo
-    from graph_backend.graphs.dynamo_graphs import ByNumbers
 
 _OPTIONS = ("cache_dir", "compiler", "max_graphs")
 
@@ -45,14 +44,9 @@ def ascend_graph(
         dtype = torch.get_autocast_dtype(device)
         private.guard_in_dynamo(f"torch.get_autocast_dtype({device!r}) == {dtype}")
     if not dynamo.needs_autograd(module):
-        return ByNumbers(module, label, settings)
+        return dynamo.CompiledGraph(module, label, settings)
     warn_once(
         f"autograd is on, so ascend_graph runs {label} eagerly and skips the cache; "
         "call it under torch.no_grad() or torch.inference_mode() to get cached graphs"
     )
-
-    def eager(*inputs: Any) -> Any:
-        count("eager_calls")
-        return module.forward(*inputs)
-
-    return eager
+    return functools.partial(dynamo.run_eagerly, module)

@@ -1,7 +1,11 @@
+"""Which batch sizes get a graph, and which graph a batch gets."""
+
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graph_backend.graphs.buckets import smallest_bucket
+from graph_backend import GraphError, capture
 from graph_backend.settings import load
 
 
@@ -17,12 +21,12 @@ def test_listed_buckets_end_at_the_maximum(sizes, most):
     assert list(buckets) == sorted({size for size in sizes if size <= most} | {most})
 
 
-@given(st.sets(st.integers(1, 64), min_size=1), st.integers(1, 70))
-def test_the_smallest_bucket_that_fits_is_chosen(sizes, rows):
-    chosen = smallest_bucket(rows, {size: range(1, size) for size in sizes})
-    if rows > max(sizes):
-        assert chosen is None
-    else:
-        assert chosen in sizes
-        assert chosen >= rows
-        assert not sizes & set(range(rows, chosen))
+@pytest.mark.parametrize("sizes", [[1, 2, 4, 8], [3, 4, 11], [5]], ids=str)
+def test_the_smallest_bucket_that_fits_is_chosen(sizes):
+    graphs = capture(torch.Tensor.cos, lambda n: torch.rand(n, 2), sizes, compiler="fx")
+    for rows in range(1, sizes[-1] + 1):
+        result = graphs(torch.rand(rows, 2))  # a view of the bucket's rows
+        bucket = result.untyped_storage().nbytes() // result[0].nbytes
+        assert (len(result), bucket) == (rows, min(size for size in sizes if size >= rows))
+    with pytest.raises(GraphError, match="pass at least 1 row"):
+        graphs(torch.rand(0, 2))

@@ -12,22 +12,15 @@ import torch
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.cache.store import GraphStore
-from graph_backend.graphs import buckets
-from graph_backend.graphs.captured import Captured
-from graph_backend.graphs.checked import NoGraphError
-from graph_backend.graphs.dispatch import GraphSet
-from graph_backend.graphs.dynamic import DynamicGraphSet
+from graph_backend.graphs.captured import Captured, Server
 from graph_backend.graphs.key import ingredients
-from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.pipeline import load_or_build
-from graph_backend.graphs.server import Server
 from graph_backend.graphs.shapes import Shapes, Size, Sizes, TensorShape
 from graph_backend.graphs.spec import Call, Dynamic, GraphSpec
 from graph_backend.settings import load
 from graph_backend.settings import parsing as parse
 
 MakeInputs = Callable[..., Sequence[Any] | Mapping[str, Any] | torch.Tensor]
-_SYMBOLS = ("batch", "length")
 _EXAMPLE_LENGTH = 16  # short, since each start runs the model on it
 
 
@@ -50,23 +43,17 @@ def capture(
     spec = GraphSpec(model, _label(model), ingredients=extra, unseen=unseen)
     load_graphs = functools.partial(load_or_build, settings=settings, store=GraphStore.of(settings))
     if max_length is None:
-        example, axes = _examples(make_inputs, sizes)
+        example, axes = functools.partial(_call, make_inputs), _batch_axes(make_inputs, sizes)
         spec = replace(spec, batch_sizes=sizes, example=example, axes=axes)
-        return Captured(Server(spec, load_graphs, GraphSet, extra_key))
+        return Captured(Server(spec, load_graphs, extra_key))
 
     longest = parse.length("max_length", max_length)
-    spec = replace(spec, dynamic=(dynamic := _dynamic(make_inputs, longest)))
+    dynamic = _dynamic(make_inputs, longest)
     batch, length = dynamic.sizes
-
-    def dispatcher(loaded: LoadedGraphs) -> DynamicGraphSet:
-        graphs = DynamicGraphSet(loaded, load_graphs, {"length": longest})
-        # Now rather than while serving, if the model takes another path at one of these.
-        for edge in ((sizes[0], length), (sizes[-1], length), (batch, longest)):
-            with contextlib.suppress(NoGraphError):  # the first such call says so
-                graphs.cover(edge)
-        return graphs
-
-    return Captured(Server(spec, load_graphs, dispatcher, extra_key))
+    # If the model takes another path at one of these, it is compiled now and not while serving.
+    edges = (sizes[0], length), (sizes[-1], length), (batch, longest)
+    spec = replace(spec, dynamic=dynamic)
+    return Captured(Server(spec, load_graphs, extra_key, {"length": longest}, edges))
 
 
 def _call(make_inputs: MakeInputs, *sizes: int) -> Call:
@@ -86,54 +73,54 @@ def _call(make_inputs: MakeInputs, *sizes: int) -> Call:
     return call.with_tensors([tensor.contiguous() for tensor in call.tensors])
 
 
-def _outline(call: Call) -> Call:
-    """Without its memory: it may hold a whole KV cache."""
+def _outline(make_inputs: MakeInputs, *sizes: int) -> Call:
+    """Makes an example without its memory, since it may hold a whole KV cache."""
+    call = _call(make_inputs, *sizes)
     return call.with_tensors([t.new_empty(()).expand(t.shape) for t in call.tensors])
 
 
-def _examples(
-    make_inputs: MakeInputs, sizes: Sequence[int]
-) -> tuple[Callable[[int], Call], buckets.Axes | None]:
-    """A spec's `example` and `axes`."""
-    example = functools.partial(_call, make_inputs)
-    outlines = {size: _outline(example(size)) for size in sizes}
+def _open_shapes(symbols: tuple[str, ...], examples: Mapping[Sizes, Call]) -> Shapes | None:
+    """Finds the sizes that follow each symbol. Returns None if anything else changes with them."""
+    by_values = dict(zip(zip(*examples, strict=True), symbols, strict=True))
+
+    def size_of(*values: int) -> Size:
+        return by_values.get(values, values[0])
+
+    def shape_of(*leaves: Any) -> TensorShape | str | None:
+        if isinstance(leaves[0], torch.Tensor):
+            return TensorShape(tuple(map(size_of, *(getattr(x, "shape", ()) for x in leaves))))
+        return by_values.get(leaves) if type(leaves[0]) is int else None
+
+    shapes = Shapes(symbols, list(map(shape_of, *(call.leaves for call in examples.values()))))
+    is_regular = len({tuple(call.describe(shapes)) for call in examples.values()}) == 1
+    return shapes if is_regular and shapes.has_each_symbol else None
+
+
+def _batch_axes(make_inputs: MakeInputs, sizes: Sequence[int]) -> list[list[int]] | None:
+    """Finds each tensor's batch dimensions. Returns None if the arguments cannot be padded."""
+    examples: dict[Sizes, Call] = {(size,): _outline(make_inputs, size) for size in sizes}
     if len(sizes) == 1:  # it takes two sizes to tell a batch dimension from one of equal length
+        other = sizes[0] - 1 or 2
         try:
-            outlines[sizes[0] - 1 or 2] = _outline(example(sizes[0] - 1 or 2))
+            examples[other,] = _outline(make_inputs, other)
         except Exception:
-            return example, None  # make_inputs owes us only the listed size
-    return example, buckets.batch_axes(outlines)
+            return None  # make_inputs owes us only the listed size
+    shapes = _open_shapes(("batch",), examples)
+    return shapes.axes if shapes and "batch" not in shapes.leaves else None  # an int has no rows
 
 
 def _dynamic(make_inputs: MakeInputs, longest: int) -> Dynamic:
     length = min(_EXAMPLE_LENGTH, longest)
-    sizes, other_sizes = (2, length), (3, length - 1)
-    call, other = (_outline(_call(make_inputs, *each)) for each in (sizes, other_sizes))
-    symbols = dict(zip(zip(sizes, other_sizes, strict=True), _SYMBOLS, strict=True))
-
-    def open_size(*values: int) -> Size:
-        return symbols.get((values[0], values[1]), values[0])
-
-    def shape_of(leaf: Any, other_leaf: Any) -> TensorShape | str | None:
-        if isinstance(leaf, torch.Tensor):
-            other_shape = getattr(other_leaf, "shape", ())
-            return TensorShape(tuple(map(open_size, leaf.shape, other_shape)))
-        return symbols.get((leaf, other_leaf)) if type(leaf) is int else None
-
-    shapes = Shapes(_SYMBOLS, list(map(shape_of, call.leaves, other.leaves)))
-    is_regular = buckets.describe_dynamic(call, shapes) == buckets.describe_dynamic(other, shapes)
-    if not (is_regular and shapes.has_each_symbol):
-        given = (buckets.signature_text(c, buckets.describe_call(c)) for c in (call, other))
+    sizes, others = (2, length), (3, length - 1)
+    examples: dict[Sizes, Call] = {at: _outline(make_inputs, *at) for at in (sizes, others)}
+    if not (shapes := _open_shapes(("batch", "length"), examples)):
+        given = (f"make_inputs{at} gives ({call.text()})" for at, call in examples.items())
         raise InputError(
-            f"make_inputs{sizes} gives ({next(given)}), and make_inputs{other_sizes} gives "
-            f"({next(given)}); each size must be fixed, the batch size or the length, and both "
-            "of those must occur"
+            f"{', and '.join(given)}; each size must be fixed, the batch size or the length, "
+            "and both of those must occur"
         )
-
-    def example(at: Sizes) -> Call:
-        return _call(make_inputs, *at)
-
-    return Dynamic(shapes, sizes, example, trials=[(3, min(2 * length + 5, longest))])
+    trial = 3, min(2 * length + 5, longest)
+    return Dynamic(shapes, sizes, lambda at: _call(make_inputs, *at), [trial])
 
 
 def _require_arguments(make_inputs: MakeInputs, *, with_length: bool) -> None:

@@ -1,4 +1,4 @@
-"""The sizes that a dynamic graph leaves open, and where a call has them. Needs no sympy."""
+"""The sizes that graphs leave open, and where a call has them. Needs no sympy."""
 
 import functools
 import math
@@ -18,26 +18,38 @@ class TensorShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Shapes:
-    """`leaves` has an item for each leaf of a call: a str for an int that varies, and None for
-    a constant. Each symbol stands alone in at least one place."""
+    """Says which sizes of a call may vary, each under the name of a symbol.
+
+    `leaves` has an item for each leaf of the call: a str for an int that varies, and None for a
+    constant. Each symbol stands alone in at least one place.
+    """
 
     symbols: tuple[str, ...]
     leaves: Sequence[TensorShape | str | None]
 
     def sizes_of(self, leaves: Sequence[Any]) -> Sizes:
-        return tuple(_read(leaves, place) for place in self._first_places)
+        return tuple([_read(leaves, place) for place in self._first_places])
 
     def fit(self, leaves: Sequence[Any]) -> bool:
-        """For leaves of the right types and ranks: whether each symbol has one value throughout."""
+        """Tells whether each symbol has one value throughout. Types and ranks must be right."""
         values = dict(zip(self.symbols, self.sizes_of(leaves), strict=True))
         return all(_read(leaves, place) == evaluate(size, values) for size, place in self._places())
+
+    @property
+    def axes(self) -> list[list[int]]:
+        """Lists the open dimensions of each tensor whose layout is ours to choose."""
+        tensors = (leaf for leaf in self.leaves if isinstance(leaf, TensorShape))
+        return [
+            [at for at, size in enumerate(sizes) if isinstance(size, str) and strides is None]
+            for sizes, strides in tensors
+        ]
 
     @property
     def has_each_symbol(self) -> bool:
         return {size for size, _ in self._places()}.issuperset(self.symbols)
 
     def is_length(self, symbol: str) -> bool:
-        """Otherwise it is only an int argument, which may be negative."""
+        """Tells a size or a stride from a mere int argument, which may be negative."""
         return any(size == symbol and place[1] != "value" for size, place in self._places())
 
     @functools.cached_property
@@ -61,7 +73,7 @@ def evaluate(size: Size, values: Mapping[str, Any]) -> Any:
 
 
 def predicate(symbols: Sequence[str], conditions: Sequence[str]) -> Callable[..., bool]:
-    """From the symbols' values to whether all conditions hold. An earlier one guards the next."""
+    """Makes a function of the symbols that tells whether all conditions hold, tried in order."""
     body = " and ".join(f"({condition})" for condition in conditions) or "True"
     function: Callable[..., bool] = eval(f"lambda {', '.join(symbols)}: {body}", {"math": math})
     return function

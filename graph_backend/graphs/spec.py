@@ -1,6 +1,7 @@
-"""What is to be captured, and one call of it."""
+"""What is to be compiled (`GraphSpec`), and the arguments of one call of it (`Call`)."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,8 +10,11 @@ from typing import Any
 
 import torch
 
+from graph_backend import _torch_private as private
+from graph_backend import devices
 from graph_backend._errors import InputError
-from graph_backend._torch_private import has_operator_overrides, is_zero_tensor, pytree
+from graph_backend._torch_private import pytree
+from graph_backend.cache import harmless
 from graph_backend.cache.explain import batch_sizes_text
 from graph_backend.graphs.key.exemptions import Exemption
 from graph_backend.graphs.shapes import Shapes, Sizes, TensorShape
@@ -20,7 +24,7 @@ _SCALARS = (type(None), bool, int, float, complex, str, torch.dtype, torch.devic
 _LEAVES = (torch.Tensor, torch.SymInt, *_SCALARS)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would triple the cost of making one at each call
 class Call:
     """A call's arguments as a flat list. `tree` is None where they are flat and positional."""
 
@@ -30,9 +34,9 @@ class Call:
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> "Call":
-        by_name = dict(sorted((kwargs or {}).items()))
+        by_name = dict(sorted(kwargs.items())) if kwargs else {}
         leaves = [*args, *by_name.values()]
-        if all(isinstance(each, _LEAVES) for each in leaves):
+        if all(map(isinstance, leaves, itertools.repeat(_LEAVES))):
             names = tuple(by_name)
             return cls(leaves, _flat_tree(len(args), names), names) if names else cls(args)
         return cls(*pytree.tree_flatten((tuple(args), by_name)))
@@ -65,6 +69,76 @@ class Call:
                     "dense tensors, numbers, strings and None, alone or in tuples, lists or dicts"
                 )
 
+    def signature(self) -> tuple[Any, ...]:
+        """Returns all of the call that a graph is fixed to, apart from strides, as a table key."""
+        leaves = [
+            (leaf.shape, leaf.dtype, leaf.device, leaf.layout, type(leaf))
+            if isinstance(leaf, torch.Tensor)
+            else repr(leaf)  # tells 1 from 1.0 and True, and 0.0 from -0.0
+            for leaf in self.leaves
+        ]
+        return (self.names or (self.tree and repr(self.tree)), *leaves)
+
+    def keywords(self) -> dict[str, str]:
+        """Gives each keyword's value as text, which says of a tensor only that it is one."""
+        leaves = [torch.Tensor if torch.is_tensor(leaf) else leaf for leaf in self.leaves]
+        return {name: repr(value) for name, value in Call(leaves, self.tree).arguments()[1].items()}
+
+    def describe(self, shapes: Shapes | None = None) -> list[str]:
+        """Describes each leaf and then the structure, with symbols in place of the open sizes."""
+        fits = shapes and len(shapes.leaves) == len(self.leaves)
+        open_sizes = shapes.leaves if shapes and fits else itertools.repeat(None)
+        structure = [] if self.tree is None else [repr(self.tree)]
+        return [*map(_describe, self.leaves, open_sizes), *structure]
+
+    def text(self, shapes: Shapes | None = None) -> str:
+        """Writes the arguments as in Python's source, for a message."""
+
+        class Unquoted(str):
+            __repr__ = str.__str__
+
+        leaves = [*map(Unquoted, self.describe(shapes)[: len(self.leaves)])]
+        args, kwargs = Call(leaves, self.tree).arguments()
+        given = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+        return harmless.message(", ".join(given))
+
+    def data_shapes(self, shapes: Shapes | None) -> str:
+        """Describes the tensors for a listing, but for the weights, which Dynamo passes too."""
+        return " ".join(
+            text.partition(" on ")[0]
+            for leaf, text in zip(self.leaves, self.describe(shapes), strict=False)
+            if isinstance(leaf, torch.Tensor) and not private.has_fixed_address(leaf)
+        )
+
+    def batch_size(self) -> int:
+        """Guesses it for a listing, from the first tensor that is no parameter."""
+        data = (t for t in self.tensors if t.ndim and not isinstance(t, torch.nn.Parameter))
+        return next((tensor.shape[0] for tensor in data), 1) or 1
+
+
+def _describe(leaf: Any, shape: TensorShape | str | None) -> str:
+    """A leaf that does not fit its shape is described as it is."""
+    if not isinstance(leaf, torch.Tensor):
+        return shape if isinstance(shape, str) and type(leaf) is int else repr(leaf)
+    sizes, strides = list(map(str, leaf.shape)), ""
+    if isinstance(shape, TensorShape) and len(shape.sizes) == leaf.ndim:
+        sizes = [s if isinstance(s, str) else n for s, n in zip(shape.sizes, sizes, strict=True)]
+        strides = "" if shape.strides is None else f" strides {list(shape.strides)}"
+    dtype, device = str(leaf.dtype).removeprefix("torch."), leaf.device.type
+    return f"{dtype}[{', '.join(sizes)}] on {device}{devices.format_note(leaf)}{strides}"
+
+
+def batch_shapes(call: Call, axes: Sequence[Sequence[int]] | None) -> Shapes:
+    """Returns the call's shapes, with the symbol `batch` in each of these dimensions."""
+    remaining = iter(axes or itertools.repeat(()))
+
+    def shape_of(tensor: torch.Tensor) -> TensorShape:
+        dims = next(remaining)
+        return TensorShape(tuple("batch" if d in dims else n for d, n in enumerate(tensor.shape)))
+
+    leaves = [shape_of(leaf) if torch.is_tensor(leaf) else None for leaf in call.leaves]
+    return Shapes(("batch",) if axes else (), leaves)
+
 
 @functools.lru_cache(maxsize=256)
 def _flat_tree(positional: int, names: tuple[str, ...]) -> Any:
@@ -72,16 +146,16 @@ def _flat_tree(positional: int, names: tuple[str, ...]) -> Any:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Dense memory that native code can read as it is."""
+    """Tells whether it is dense memory that native code can read as it is."""
     special = tensor.is_quantized or tensor.is_nested or tensor.is_neg() or tensor.is_conj()
     if special or tensor.layout != torch.strided:
         return False
-    return not (has_operator_overrides(tensor) or is_zero_tensor(tensor))
+    return not (private.has_operator_overrides(tensor) or private.is_zero_tensor(tensor))
 
 
 @dataclass(frozen=True)
 class Dynamic:
-    """A graph for any `shapes`. The one that is wanted holds for `sizes`, and is traced there.
+    """Asks for a graph that leaves `shapes` open. It must hold for `sizes`, and is traced there.
 
     With `trials`, `example` takes any sizes. A new graph is then also compared with eager at those
     of them that it holds for, and with each length at 1.
@@ -95,12 +169,7 @@ class Dynamic:
 
     @property
     def axes(self) -> list[list[int]]:
-        """The open dimensions of each tensor whose layout is ours to choose."""
-        tensors = (leaf for leaf in self.shapes.leaves if isinstance(leaf, TensorShape))
-        return [
-            [at for at, size in enumerate(sizes) if isinstance(size, str) and strides is None]
-            for sizes, strides in tensors
-        ]
+        return self.shapes.axes
 
 
 @dataclass(frozen=True)
@@ -153,3 +222,7 @@ class GraphSpec:
     def example_of(self, bucket: int) -> Call:
         dynamic = self.dynamic_of(bucket)
         return dynamic.example(dynamic.sizes) if dynamic else self.example(bucket)
+
+    def shapes_of(self, bucket: int, example: Call) -> Shapes:
+        dynamic = self.dynamic_of(bucket)
+        return dynamic.shapes if dynamic else batch_shapes(example, self.axes)

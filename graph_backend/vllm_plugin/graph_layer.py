@@ -11,7 +11,7 @@ from graph_backend import kernels
 from graph_backend._counters import count
 from graph_backend._log import warn_once
 from graph_backend.cache.store import GraphStore
-from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.dispatch import Dispatcher
 from graph_backend.graphs.lookup import GraphReport, Lookup
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
@@ -29,6 +29,8 @@ class _Step(torch.nn.Module):
 
 
 class GraphLayer:
+    """Takes over a worker's `forward`, and sends each step that fits to the dispatcher."""
+
     def __init__(
         self, worker: Any, settings: Settings, store: GraphStore, sizes: Sequence[int]
     ) -> None:
@@ -42,7 +44,7 @@ class GraphLayer:
         self.has_run_eagerly = False  # in this step. A replayed ACL graph never calls the model
 
     def check(self, kv_plan: str | None) -> None:
-        """In place of a start."""
+        """Find out what `prepare` would load, and the reason for each miss."""
         with dummy_run.alone(self._vllm_config):
             lookup = Lookup(self._spec(kv_plan), self._settings, self._store)
             self.reports, self.misses = lookup.check()
@@ -51,9 +53,8 @@ class GraphLayer:
         """Make every graph ready, and route the model's calls to them."""
         with dummy_run.alone(self._vllm_config):
             loaded = load_or_build(self._spec(kv_plan), self._settings, self._store)
-        self._graphs = GraphSet(loaded, watch="weights")
-        for rows in range(1, self._sizes[-1]):
-            self._graphs.bucket_for(rows)
+        self._dispatcher = Dispatcher(loaded, watch="weights")
+        self._dispatcher.require_padding()
         self._model.forward = functools.partial(self._forward, self._model.forward)
         self.kernels = loaded.graphs[self._sizes[-1]].kernels
         self.reports = loaded.reports
@@ -96,7 +97,7 @@ class GraphLayer:
         if unknown := [name for name, value in others.items() if value is not None]:
             warn_once(f"steps that pass {', '.join(unknown)} to the model run without a graph")
         if fits and not unknown:
-            return self._graphs(input_ids.int(), positions.long())
+            return self._dispatcher(input_ids.int(), positions.long())
         self.has_run_eagerly = True
         count("eager_calls")
         return eager(input_ids=input_ids, positions=positions, **others)
