@@ -39,14 +39,14 @@ each causal-LM family: three prompts of up to 41 tokens in one padded batch, pas
 of 8.
 
 - **On a CPU,** from `fx` graphs in float32. *Right* means transformers' own greedy tokens, from a
-  full start and then from a [direct start](usage.md#direct-start).
-- **On the [mock NPU](ascend.md#what-has-been-checked),** in bfloat16 with `torchair` and with
+  full start and then from a [direct start](runner.md#direct-start).
+- **On the [mock NPU](testing.md#the-mock-npu),** in bfloat16 with `torchair` and with
   `npugraph_ex`: cold on `npu:0`, then warm on `npu:1` in a new process. *Right* means the same
   tokens from both starts, as close to float32's best as transformers' own in bfloat16. A decode
   step is one graph, unless the table names operators between graphs. This is no run on a device.
 
 Each model is its family's default configuration, made small. A checkpoint that turns on more, such
-as LFM2's convolutions, may still be refused: see [Usage](usage.md#models).
+as LFM2's convolutions, may still be refused: see [The runner](runner.md#models).
 
 | On a CPU | On the mock NPU | Count | Families |
 |---|---|---|---|
