@@ -47,6 +47,8 @@ def start(name: str, folder: str, model: str) -> float:
     from mock_cann import graph_engine
 
     from graph_backend.compilers.ascend import converters
+    from graph_backend.kernels.kv_write import on_npu as kv_write_on_npu
+    from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
     from graph_backend.runner.engine import Engine
     from graph_backend.runner.model import attention, model_steps
     from graph_backend.settings import load, parse_options
@@ -62,11 +64,9 @@ def start(name: str, folder: str, model: str) -> float:
         return clock.seconds()
 
     # The same model and KV cache, calling the vendor's attention as its users do.
-    attend, write = torch.ops.air.npu_fused_infer_attention_score, converters.kv_write_on_npu
+    attend, write = torch.ops.air.npu_fused_infer_attention_score, kv_write_on_npu
     attention.paged_kv_write = functools.partial(write, scatter=converters._scatter)
-    attention.paged_attention = lambda *a: converters.attention_on_npu(
-        *a, attend=attend, lengths=a[4]
-    )
+    attention.paged_attention = lambda *a: attention_on_npu(*a, attend=attend, lengths=a[4])
     config = torchair.CompilerConfig()
     config.experimental_config.tiling_schedule_optimize = True
     for size in SIZES:

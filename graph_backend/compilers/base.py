@@ -30,10 +30,12 @@ class TensorSpec(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
 
     def empty(self, symbols: Mapping[Any, torch.SymInt]) -> torch.Tensor:
+        """Allocates such a tensor, with these values for its symbolic sizes."""
         shape, stride = symbolic.resolved((self.shape, self.stride), symbols)
         return torch.empty_strided(shape, stride, dtype=self.dtype, device=self.device)
 
     def outline(self) -> torch.Tensor:
+        """Returns such a tensor on the meta device, for questions about its layout."""
         shape, stride = ([*map(symbolic.at_arbitrary_values, each)] for each in self[:2])
         return torch.empty_strided(shape, stride, dtype=self.dtype, device="meta")
 
@@ -72,7 +74,7 @@ class Piece:
 
     @classmethod
     def cut_out(cls, nodes: Sequence[fx.Node]) -> tuple["Piece", list[fx.Node], list[fx.Node]]:
-        """A copy of these nodes, with the nodes that are its inputs and its outputs."""
+        """Copies these nodes into a piece. Also returns the nodes that it reads and provides."""
         inside = set(nodes)
         used = (source for node in nodes for source in node.all_input_nodes)
         inputs = list(dict.fromkeys(source for source in used if source not in inside))
@@ -87,12 +89,13 @@ class Piece:
         return cls(graph), inputs, outputs
 
     def with_sizes(self, examples: Mapping[Any, int]) -> "Piece":
+        """Returns this piece with those of a dynamic graph's symbols that it uses."""
         used = symbolic.symbols_in(self.graph) if examples else set()
         return Piece(self.graph, sizes={s: value for s, value in examples.items() if s in used})
 
     @staticmethod
     def is_operator(files: Files) -> bool:
-        """From the `source` that a compiled piece keeps."""
+        """Tells from its files whether a compiled piece is one operator's kernel."""
         return b"def forward(" not in files["graph.py"]
 
     @cached_property
@@ -101,7 +104,7 @@ class Piece:
 
     @cached_property
     def source(self) -> str:
-        """Equal for equal pieces, wherever they stand in a model."""
+        """The piece as Python. Equal pieces have equal text, wherever they stand in a model."""
         if self.operator:
             return f"import torch\n\nforward = {function_name(self.operator)}\n"
         header = ""
@@ -122,19 +125,20 @@ class Piece:
         return graph
 
     def module(self, changed: fx.Graph | None = None) -> fx.GraphModule:
-        """For torch's compilers. Takes over `changed`, a copy that passes have worked on."""
+        """Wraps a copy of the graph for torch's compilers, or `changed` if passes have made one."""
         graph = self.copy_of_graph() if changed is None else changed
         symbolic.make_inputs_of(self.sizes, graph)
         return fx.GraphModule(torch.nn.Module(), graph)
 
 
 class NewRefusalsError(Exception):
-    """From `lower`: the compiler has found more calls to refuse, so partition the graph again."""
+    """`lower` raises this when it has found more calls to refuse, to get a new partition."""
 
 
 class Compiler(ABC):
-    """One that takes whole graphs gets every operator, and the writes to the model's own state."""
+    """Turns pieces into files, and files into functions. Only `lower` and `load` are required."""
 
+    # If true, it also gets other libraries' operators, and the writes to the model's own state.
     whole_graph: bool = False
     own_kernels: Collection[Any] = ()  # the operators that it has tuned versions of
 
@@ -142,11 +146,11 @@ class Compiler(ABC):
         self.name, self.options = name, options or {}
 
     def identity(self) -> dict[str, str]:
-        """Key ingredients: all that its files depend on, beyond torch and the piece."""
+        """Returns all that its files depend on, beyond torch and the piece. It joins the key."""
         return {}
 
     def why_unavailable(self) -> str | None:
-        """Why it cannot build on this machine, with the fix. It may still be able to load."""
+        """Says why it cannot build on this machine, with the fix. It may still be able to load."""
         return None
 
     def binds_weights(self) -> bool:
@@ -157,11 +161,11 @@ class Compiler(ABC):
         return False
 
     def rewrite(self, graph: fx.Graph) -> None:
-        """Change a bucket's whole graph before it is partitioned. New nodes need their `meta`."""
+        """Changes a whole graph before it is partitioned. New nodes need their `meta`."""
         return None
 
     def refusal(self, node: fx.Node) -> str | None:
-        """Why this call must run between graphs. Empty if that is not worth a message."""
+        """Says why this call must run between graphs, or "" if that is not worth a message."""
         return None
 
     def has_kernel_for(self, node: fx.Node) -> bool:
@@ -170,21 +174,27 @@ class Compiler(ABC):
 
     @abstractmethod
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
-        """Do the work that needs Python now, and return the rest as a job for another thread.
+        """Does the work that needs Python now, and returns the rest as a job for another thread.
 
         What it assumes of a piece's `sizes` goes into the file `sizes.CONDITIONS`.
         """
 
     def link(
-        self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int] | None = None
+        self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int]
     ) -> list[Files]:
-        """More pieces, numbered after these, which the program has been changed to call."""
+        """May join compiled pieces into new ones, and change the program to call those.
+
+        Returns the new pieces' files, which are numbered after the `compiled` ones.
+        """
         return []
 
     @abstractmethod
     def load(self, files: Files) -> Function:
-        """Must not trace or compile. `files` also holds the piece's source, as `graph.py`."""
+        """Makes a function of a piece's files, which include its source as `graph.py`.
+
+        A warm start calls only this, so it must not trace or compile.
+        """
 
     def files_after_run(self, function: Function) -> Files:
-        """More files to store, which a loaded piece has made in its first run."""
+        """Returns more files to store, which a loaded piece has made in its first run."""
         return {}

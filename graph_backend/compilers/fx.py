@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
-from graph_backend.compilers.source import execute
+from graph_backend.compilers.source import load_forward
 
 
 class FxCompiler(Compiler):
@@ -11,5 +11,4 @@ class FxCompiler(Compiler):
         return lambda: [{} for _ in pieces]
 
     def load(self, files: Files) -> Function:
-        forward: Function = execute(files["graph.py"], "piece", {})["forward"]
-        return forward
+        return load_forward(files["graph.py"])

@@ -9,7 +9,7 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 
-CONDITIONS = "conditions.txt"  # of a compiled piece: Python, one a line
+CONDITIONS = "conditions.txt"  # what a compiled piece assumes, one Python expression a line
 
 
 def is_symbolic(size: Any) -> bool:
@@ -28,14 +28,14 @@ def symbols_in(graph: fx.Graph) -> set[Any]:
 
 
 def resolved(arguments: Any, values: Mapping[Any, Any]) -> Any:
-    """With each symbolic size computed from these values, which may be SymInts or FX proxies."""
+    """Computes each symbolic size in `arguments` from `values`: ints, SymInts or FX proxies."""
     return fx.node.map_aggregate(
         arguments, lambda each: private.compute_size(each, values) if is_symbolic(each) else each
     )
 
 
 def at_arbitrary_values(size: Any) -> int:
-    """For questions of layout, which no symbol's value decides."""
+    """Gives a size some fixed value, for questions of layout that no symbol's value decides."""
     if not is_symbolic(size):
         return int(size)
     values = {each: 101 + zlib.crc32(each.name.encode()) % 400 for each in size.free_symbols}
@@ -43,7 +43,7 @@ def at_arbitrary_values(size: Any) -> int:
 
 
 def make_inputs_of(symbols: Iterable[Any], graph: fx.Graph) -> None:
-    """The form that torch's compilers know: a last input for each, and nodes that compute sizes."""
+    """Adds an input for each symbol and nodes that compute sizes, as torch's compilers expect."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     calls = [node for node in graph.nodes if node.op != "placeholder"]
     with graph.inserting_before(calls[0]):
@@ -67,8 +67,12 @@ class Symbols:
         }
         self.by_traced = {value.node.expr: symbol for symbol, value in self.values.items()}
 
+    def fake_inputs(self, specs: Iterable[Any]) -> list[Any]:
+        """Makes a piece's arguments under the active tracer: its tensors, and then its sizes."""
+        return [*(spec.empty(self.values) for spec in specs), *self.values.values()]
+
     def conditions(self, more: Sequence[Any] = ()) -> list[str]:
-        """As Python. `more` are further ones, on the tracer's symbols.
+        """Returns the conditions as Python, with `more` that are on the tracer's symbols.
 
         torch asks whether a length is 1 only to choose layouts. That is left out, and lengths of 1
         are settled by comparing with eager.
@@ -87,6 +91,7 @@ class Symbols:
 
 
 def _holds_from_two(condition: Any) -> bool:
+    """Whether the condition is true whenever each length is at least 2."""
     lengths = {symbol: symbol + 1 for symbol in condition.free_symbols if symbol.is_positive}
     shifted = condition.xreplace(lengths)
     if shifted.is_Relational:

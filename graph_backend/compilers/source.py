@@ -13,14 +13,14 @@ from graph_backend._torch_private import OpOverload, size_source
 from graph_backend.compilers.sizes import is_symbolic
 
 _HEADER = "import math\nimport operator\n\nimport torch\n\n"
-# For an engine's own types of argument: from a value to the source that makes it.
+# An engine registers its own types of argument here, with a function that writes their source.
 CONSTANT_WRITERS: dict[type, Callable[[Any], str]] = {}
 
 
 def render(graph: fx.Graph, symbols: Iterable[Any] = ()) -> str:
-    """A module that defines `forward`. Names follow position, so equal graphs give equal text.
+    """Returns a module that defines `forward`, with a dynamic graph's `symbols` as last arguments.
 
-    A dynamic graph's `symbols` are its last arguments.
+    Names follow position, so equal graphs give equal text.
     """
     inputs = graph.find_nodes(op="placeholder")
     names = {node: f"a{index}" for index, node in enumerate(inputs)}
@@ -48,9 +48,16 @@ def render(graph: fx.Graph, symbols: Iterable[Any] = ()) -> str:
 
 
 def execute(source: str | bytes, label: str, names: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs source with these global `names`, and returns its globals."""
     namespace = dict(names)
     exec(compile(source, f"<ascend_graph {label}>", "exec"), namespace)
     return namespace
+
+
+def load_forward(source: str | bytes, names: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    """Returns the `forward` of a rendered graph. `names` are the pieces that it calls."""
+    forward: Callable[..., Any] = execute(source, "piece", names or {})["forward"]
+    return forward
 
 
 def function_name(target: Any) -> str:
@@ -70,6 +77,7 @@ def function_name(target: Any) -> str:
 
 
 def literal(value: Any, names: Mapping[fx.Node, str] | None = None) -> str:
+    """Returns source that evaluates to `value`. `names` are the variables that hold nodes."""
     if isinstance(value, fx.Node) and names is not None:
         return names[value]
     if value is None or type(value) in (bool, int, str):

@@ -9,10 +9,11 @@ from torch import fx
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
 from graph_backend.compilers.ascend import vendor
-from graph_backend.compilers.ascend.expansion import Expanded, Fault, expand
+from graph_backend.compilers.ascend.expansion import Expanded
+from graph_backend.compilers.ascend.loaded import LoadedGraph
 from graph_backend.compilers.ascend.passes.fusion import fuse
 from graph_backend.compilers.base import Files, Function, Piece
-from graph_backend.compilers.source import execute, render
+from graph_backend.compilers.source import load_forward, render
 from graph_backend.devices import npu
 
 # Passes that assume a graph without writes are off, since ours writes in place already. Outputs are
@@ -47,9 +48,13 @@ _FROZEN = {"npugraph_ex": "frozen_parameter", "torchair": "experimental_config.f
 class AclGraphCompiler(vendor.VendorCompiler):
     kind = "an ACL graph"
 
+    @property
+    def _captured_by_engine(self) -> bool:
+        return bool(self.options.get("captured_by_engine"))
+
     def binds_weights(self) -> bool:
         """For other weights the vendor captures again, and then updates only the last capture."""
-        return not self.options.get("captured_by_engine")
+        return not self._captured_by_engine
 
     def refusal(self, node: fx.Node) -> str | None:
         """A capture allows nothing that waits for the device."""
@@ -75,47 +80,41 @@ class AclGraphCompiler(vendor.VendorCompiler):
         return {_UNCAPTURED: render(graph, piece.sizes).encode()}
 
     def load(self, files: Files) -> Function:
-        if _UNCAPTURED not in files:
-            return super().load(files)
-        forward: Function = execute(files[_UNCAPTURED], "piece", {})["forward"]
-        return forward
-
-    def expand(self, piece: Piece, fault: Fault) -> Expanded:
-        return expand(piece, fault)
+        return load_forward(files[_UNCAPTURED]) if _UNCAPTURED in files else super().load(files)
 
     def generate(self, expanded: Expanded) -> Files:
         settings = vendor.package(self.name).CompilerConfig()
         frozen = {_FROZEN[self.name]: self.freezes(expanded)}
-        inside = _INSIDE_A_CAPTURE if self.options.get("captured_by_engine") else {}
+        inside = _INSIDE_A_CAPTURE if self._captured_by_engine else {}
         for path, value in (_SETTINGS[self.name] | frozen | inside).items():
             *groups, name = path.split(".")
             group = functools.reduce(getattr, groups, settings)
             if hasattr(group, name):  # an older release lacks some passes
                 setattr(group, name, value)
-        return {"kernel.py": vendor.without_device_index(self.source(expanded, settings, {}))}
+        return self.run_compiler(expanded, settings, {})
 
-    def kernel(self, names: dict[str, Any], files: Files) -> Function:
-        if not self.options.get("captured_by_engine"):
+    def wrap(self, names: dict[str, Any], files: Files) -> LoadedGraph:
+        device = npu.torch_npu().npu.current_device()
+        if not self._captured_by_engine:
             settings = names["aclgraph_cache_info"]
-            settings.stream, settings.pool, _ = _shared(npu.torch_npu().npu.current_device())
+            settings.stream, settings.pool, _ = _capture_stream_and_pool(device)
             names["acl_graph"].load(settings)
-        if names["LENGTH_INPUTS"] and _updated_device() != npu.torch_npu().npu.current_device():
+        if names["LENGTH_INPUTS"] and _attention_device() != device:
             raise InputError(
-                f"this process serves paged attention from ACL graphs on npu:{_updated_device()} "
+                f"this process serves paged attention from ACL graphs on npu:{_attention_device()} "
                 "already; start another process for each device"
             )
-        kernel: Function = names["kernel"]
-        return kernel
+        return LoadedGraph(names, captured_by_engine=self._captured_by_engine)
 
 
 @functools.cache
-def _updated_device() -> int:
+def _attention_device() -> int:
     """The vendor updates attention's lengths through one stream for the whole process."""
     return int(npu.torch_npu().npu.current_device())
 
 
 @functools.cache
-def _shared(device_index: int) -> tuple[Any, Any, Any]:
+def _capture_stream_and_pool(device_index: int) -> tuple[Any, Any, Any]:
     """Graphs share a pool's memory only if they were captured on one stream.
 
     A pool ends with its last graph, so a graph of one kernel keeps it for those to come.

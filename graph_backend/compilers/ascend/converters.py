@@ -14,12 +14,8 @@ from graph_backend import kernels
 from graph_backend._errors import CompileError
 from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.decompositions import DECOMPOSITIONS, first_fusion_attention
-from graph_backend.compilers.ascend.expansion import Expanded, Fault, expand
+from graph_backend.compilers.ascend.expansion import Expanded, Fault, ForGe, expand
 from graph_backend.compilers.base import Piece
-from graph_backend.kernels.kv_write import on_npu as kv_write_on_npu
-from graph_backend.kernels.latent_attention import on_npu as latent_attention_on_npu
-from graph_backend.kernels.latent_kv_write import on_npu as latent_kv_write_on_npu
-from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
 
 
 class NotConvertibleError(CompileError):
@@ -30,18 +26,6 @@ class NotConvertibleError(CompileError):
             "write it with other operators, or use the compiler 'npugraph_ex'"
         )
         self.cause = cause
-
-
-def _attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
-    # This form takes the lengths as a tensor, so growing sequences do not recompile the graph.
-    attend = vendor.package("torchair").ops.npu_fused_infer_attention_score
-    return attention_on_npu(*arguments, **keywords, attend=attend, lengths=arguments[4].long())
-
-
-def _latent_attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
-    attend = vendor.package("torchair").ops.npu_fused_infer_attention_score
-    lengths = arguments[5].long()
-    return latent_attention_on_npu(*arguments, **keywords, attend=attend, lengths=lengths)
 
 
 def _scatter(cache: torch.Tensor, indices: torch.Tensor, rows: torch.Tensor) -> None:
@@ -59,17 +43,20 @@ def _write_latent(*arguments: Any, **keywords: Any) -> None:
 
 
 def convertible(piece: Piece, fault: Fault) -> Expanded:
+    """Expands a piece, with more decompositions until each operator has a converter."""
     importlib.import_module("torchair._ge_concrete_graph.ge_converter.custom")
     importlib.import_module("torchair.ops._npu_fused_infer_attention_score")
-    versions: dict[Any, Callable[..., Any]] = {
-        kernels.paged_attention: _attention,
-        kernels.latent_attention: _latent_attention,
-        kernels.latent_kv_write: functools.partial(latent_kv_write_on_npu, write=_write_latent),
-        kernels.paged_kv_write: functools.partial(kv_write_on_npu, scatter=_scatter),
+    # This form takes the lengths as a tensor, so growing sequences do not recompile the graph.
+    attend = vendor.package("torchair").ops.npu_fused_infer_attention_score
+    keywords: dict[Any, dict[str, Any]] = {
+        kernels.paged_attention: {"attend": attend},
+        kernels.latent_attention: {"attend": attend},
+        kernels.latent_kv_write: {"write": _write_latent},
+        kernels.paged_kv_write: {"scatter": _scatter},
     }
     table = dict(_decompositions())
     while True:
-        expanded = expand(piece, fault, versions=versions, decompositions=table)
+        expanded = expand(piece, fault, ForGe(keywords, table))
         lacking = [node for node in expanded.module.graph.nodes if _lacks_converter(node.target)]
         if not lacking:
             return expanded

@@ -73,7 +73,10 @@ def _index_put(
 
 
 def first_fusion_attention(*arguments: Any, **keywords: Any) -> Any:
-    """The third version, which attention is traced to, differs in dropout and packed batches."""
+    """Calls the operator's first version in place of the third, which attention is traced to.
+
+    They differ only in dropout and packed batches.
+    """
     given = private.by_name(torch.ops.npu.npu_fusion_attention_v3.default, arguments, keywords)
     first = torch.ops.npu.npu_fusion_attention.default
     unusual = ("pse", "sink", "actual_seq_qlen", "actual_seq_kvlen")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -20,32 +20,34 @@ from graph_backend.devices.npu_strides import with_device_strides
 from graph_backend.kernels.library import KERNELS, Case
 from graph_backend.settings import from_variable
 
-Fault = Callable[[Case], str | None]
+Fault = Callable[[Case], str | None]  # says why a vendor's operator fails in this case
 _WITH_LENGTHS = {kernels.paged_attention: 4, kernels.latent_attention: 5}  # the place of seq_lens
 
 
 @dataclass(frozen=True)
 class Expanded:
-    """After the piece's tensors come numbers: its sizes, or the values of its `length_inputs`."""
+    """A graph for the vendor. It takes the piece's tensors and then numbers: a dynamic piece's
+    sizes, or the values of the tensors at `length_inputs`.
+    """
 
     module: fx.GraphModule
     inputs: list[Any]
     fixed_inputs: list[int]
     length_inputs: list[int]
-    layouts: dict[str, Any]
+    layouts: layouts.Layouts
     notes: list[str]
     symbols: Symbols
 
 
-def expand(
-    piece: Piece,
-    fault: Fault,
-    *,
-    versions: Mapping[Any, Callable[..., Any]] | None = None,
-    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
-) -> Expanded:
-    """With `decompositions` the result is pure, for GE. `versions` override our NPU kernels."""
-    in_ge = decompositions is not None
+class ForGe(NamedTuple):
+    """GE takes a graph without writes, and only the operators that it has converters for."""
+
+    keywords: Mapping[Any, Mapping[str, Any]]  # by our operator, for its NPU version
+    decompositions: Mapping[Any, Callable[..., Any]]
+
+
+def expand(piece: Piece, fault: Fault, ge: ForGe | None = None) -> Expanded:
+    """Fuses a piece, and traces it again with the vendor's operators in place of ours."""
     graph = piece.copy_of_graph()
     fuse(graph)
     Rewriter(graph).apply(simplify.moved_at_the_edge)
@@ -54,8 +56,8 @@ def expand(
     module = piece.module(graph)
     inputs = graph.find_nodes(op="placeholder")
     lengths = {n.args[_WITH_LENGTHS[n.target]] for n in graph.nodes if n.target in _WITH_LENGTHS}
-    length_inputs = [index for index, node in enumerate(inputs) if not in_ge and node in lengths]
-    expander = _Expander(module, versions or {}, fault, in_ge)
+    length_inputs = [index for index, node in enumerate(inputs) if not ge and node in lengths]
+    expander = _Expander(module, fault, ge)
 
     def run(*given: Any) -> Any:
         numbers = iter(given[len(inputs) :])
@@ -64,19 +66,16 @@ def expand(
         return expander.run(*given[: len(inputs)])
 
     def record_pure(function: Callable[..., Any], given: Sequence[Any]) -> fx.GraphModule:
-        return tracer.record(torch.func.functionalize(function), given, decompositions)
+        return tracer.record(torch.func.functionalize(function), given, ge and ge.decompositions)
 
     tracer = private.FakeTracer()
     tracer.correct_results(with_device_strides)
     with tracer.active():
         symbols = Symbols(tracer, piece.sizes)
-        fakes: list[Any] = [
-            *(each.empty(symbols.values) for each in specs),
-            *symbols.values.values(),
-        ]
+        fakes = symbols.fake_inputs(specs)
         rows = sum(len(fakes[index]) for index in length_inputs)
         fakes += [tracer.symbol(2, f"length_{row}") for row in range(rows)]
-        if decompositions is None:
+        if not ge:
             traced = tracer.record(run, fakes)
         elif piece.sizes:
             traced = record_pure(run, fakes)
@@ -84,12 +83,12 @@ def expand(
             spliced = splice(module.graph, fakes, expander.call_function, record_pure)
             traced = spliced or record_pure(run, fakes)
     if not piece.sizes:
-        if in_ge:
+        if ge:
             simplify.for_ge(traced.graph)
         simplify.share_equal_calls(traced.graph, simplify.traced_storages)
     traced.graph.eliminate_dead_code()
     traced.recompile()
-    fixed = sorted(piece.fixed_inputs.difference(edges["copied"]))
+    fixed = sorted(piece.fixed_inputs.difference(edges.copied))
     notes = list(dict.fromkeys(expander.notes))
     if from_variable("use_vendor_kernels"):
         notes += unfused_routers(graph)
@@ -97,26 +96,27 @@ def expand(
 
 
 class _Expander(fx.Interpreter):
-    def __init__(
-        self, module: fx.GraphModule, versions: Mapping[Any, Any], fault: Fault, in_ge: bool
-    ) -> None:
+    """Runs each operator of ours as the vendor's, or as its reference where that is unusable."""
+
+    def __init__(self, module: fx.GraphModule, fault: Fault, ge: ForGe | None) -> None:
         super().__init__(module)
         self.notes: list[str] = []
         self.lengths: dict[int, list[torch.SymInt]] = {}
-        self._versions, self._fault, self._in_ge = versions, fault, in_ge
+        self._fault, self._ge = fault, ge
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if (kernel := KERNELS.get(target)) is None:
             return super().call_function(target, args, kwargs)
-        if not (npu := kernel.for_npu(args, self.notes.append, self._fault, in_ge=self._in_ge)):
+        if not (npu := kernel.for_npu(args, self.notes.append, self._fault, in_ge=bool(self._ge))):
             return kernel.static_reference(*args, **kwargs)
-        if target in _WITH_LENGTHS and not self._in_ge:
+        keywords = dict(self._ge.keywords.get(target, {})) if self._ge else {}
+        if target in _WITH_LENGTHS:
             seq_lens = args[_WITH_LENGTHS[target]]
-            if id(seq_lens) not in self.lengths:
+            keywords["lengths"] = seq_lens.long() if self._ge else self.lengths.get(id(seq_lens))
+            if keywords["lengths"] is None:
                 self.notes.append(
                     f"using the slower reference kernel for {kernel.name}: in an ACL graph, "
                     "seq_lens must be an argument of the model"
                 )
                 return kernel.static_reference(*args, **kwargs)
-            kwargs = {**kwargs, "lengths": self.lengths[id(seq_lens)]}
-        return self._versions.get(target, npu.run)(*args, **kwargs)
+        return npu.run(*args, **kwargs, **keywords)

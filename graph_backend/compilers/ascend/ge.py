@@ -1,6 +1,5 @@
 """One whole GE graph for each piece, through torchair."""
 
-import ast
 import importlib
 import operator
 import re
@@ -21,10 +20,11 @@ from graph_backend.compilers.ascend import vendor
 from graph_backend.compilers.ascend.acl import AclGraphCompiler
 from graph_backend.compilers.ascend.converters import NotConvertibleError, convertible
 from graph_backend.compilers.ascend.expansion import Expanded, Fault
+from graph_backend.compilers.ascend.loaded import LoadedGraph
 from graph_backend.compilers.base import Files, Function, NewRefusalsError, Piece
 from graph_backend.devices import npu, vendor_output
 
-RECOMPILED = (
+_RECOMPILED = (
     "GE did not take its stored results, and compiled again; "
     "report the output of `graph-cache doctor --self-test --json`"
 )
@@ -33,7 +33,7 @@ _FOLDER = "@ascend_graph_folder@"
 
 
 def for_mode(name: str, options: Mapping[str, Any]) -> vendor.VendorCompiler:
-    """torchair builds ACL graphs too."""
+    """Chooses by torchair's `mode`, since it builds ACL graphs too."""
     kind = AclGraphCompiler if options.get("mode") == "reduce-overhead" else GeCompiler
     return kind(name, options)
 
@@ -68,6 +68,7 @@ class GeCompiler(vendor.VendorCompiler):
             raise NewRefusalsError from error
 
     def _try_alone(self, node: fx.Node, whole: Piece) -> str | None:
+        """Converts this one call, and returns why torchair refuses it, if it does."""
         parts = [user for user in node.users if user.target is operator.getitem]
         try:
             super().convert(Piece.cut_out([node, *parts])[0].with_sizes(whole.sizes))
@@ -90,32 +91,31 @@ class GeCompiler(vendor.VendorCompiler):
         tuning.tiling_schedule_optimize = True  # attention's lengths stay on the device
         tuning.pattern_fusion_pass = False  # done already
         try:
-            source = self.source(expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER})
+            return self.run_compiler(expanded, settings, {"ge.graph_compiler_cache_dir": _FOLDER})
         except Exception as error:
             failed = re.search(r"While executing %(\w+)", str(error))
             for node in expanded.module.graph.nodes:
                 if failed and node.name == failed[1]:
                     raise NotConvertibleError(node, str(error).splitlines()[0]) from error
             raise
-        return _with_graph_apart(source)
 
     def load(self, files: Files) -> Function:
         _require_own_device()
         return super().load(files)
 
-    def kernel(self, names: dict[str, Any], files: Files) -> Function:
+    def wrap(self, names: dict[str, Any], files: Files) -> LoadedGraph:
         return _GeGraph(names, files)
 
     def files_after_run(self, function: Function) -> Files:
-        graph: _GeGraph = function.__wrapped__  # type: ignore[attr-defined]
-        return graph.results()
+        assert isinstance(function, _GeGraph)
+        return function.results()
 
 
-class _GeGraph:
+class _GeGraph(LoadedGraph):
     """GE writes to its cache folder and indexes it by path, so each graph gets a private copy."""
 
     def __init__(self, names: dict[str, Any], files: Files) -> None:
-        self._kernel: Function = names["kernel"]
+        super().__init__(names)
         self._folder = Path(tempfile.mkdtemp(dir=vendor_output.workspace().path))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         for name, content in files.items():
@@ -124,21 +124,19 @@ class _GeGraph:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(_relocated(path, content, _FOLDER, str(self._folder)))
         names["_update_ge_cache_dir"](str(self._folder))
-        self._stored_binaries = self._binaries()
         self._addresses: list[int] = []
         self._formats: list[int | None] = []
 
-    def __call__(self, *inputs: Any) -> Sequence[Any]:
-        self._require_same_formats([each for each in inputs if type(each) is not int])
-        outputs = self._kernel(*inputs)
-        if self._stored_binaries:
-            if self._binaries() != self._stored_binaries:
-                warn_once(RECOMPILED)
-            self._stored_binaries = {}
+    def _run_first(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        stored = self._binaries()
+        outputs = super()._run_first(inputs)
+        if stored and self._binaries() != stored:
+            warn_once(_RECOMPILED)
         return outputs
 
-    def _require_same_formats(self, inputs: Sequence[torch.Tensor]) -> None:
+    def _check_inputs(self, inputs: Sequence[Any]) -> None:
         """GE reads each input in the format of the first run. A cast always moves a tensor."""
+        inputs = [each for each in inputs if type(each) is not int]
         addresses = list(map(torch.Tensor.data_ptr, inputs))
         if not self._addresses:
             self._formats = list(map(npu.internal_format, inputs))
@@ -157,6 +155,7 @@ class _GeGraph:
         return {path: path.stat().st_mtime_ns for path in self._folder.rglob("*.om")}
 
     def results(self) -> Files:
+        """Returns the files that GE has compiled into its folder."""
         return {
             _RESULT + "+".join(path.relative_to(self._folder).parts): _relocated(
                 path, path.read_bytes(), str(self._folder), _FOLDER
@@ -178,18 +177,9 @@ def _require_own_device() -> None:
 
 
 def _kind_of_call(node: fx.Node) -> tuple[Any, ...]:
-    """Equal for the same call in each layer, and at each batch size."""
+    """Returns a key that is equal for the same call in each layer, and at each batch size."""
     specs = (source.meta["spec"] for source in node.all_input_nodes)
     return node.target, node.meta.get("stack_trace"), *(spec and spec.dtype for spec in specs)
-
-
-def _with_graph_apart(source: str) -> Files:
-    """The graph is a literal of megabytes in the source, which would be slow to parse."""
-    found = re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source)
-    if not found:
-        return {"kernel.py": vendor.without_device_index(source)}
-    rest = source[: found.start()] + source[found.end() :]
-    return {"kernel.py": vendor.without_device_index(rest), "graph.pb": ast.literal_eval(found[1])}
 
 
 def _relocated(path: Path, content: bytes, old: str, new: str) -> bytes:

@@ -7,7 +7,7 @@ from graph_backend import _torch_private as private
 
 
 def why_on_host(node: fx.Node) -> str | None:
-    """Empty for work on the host's own tensors, which is no slower for standing outside."""
+    """Says why a call needs the host, or "" if all of it is host work, which loses nothing."""
     sources = [source.meta["spec"] for source in node.all_input_nodes if source.meta["spec"]]
     on_host = [spec for spec in sources if spec.device == "cpu"]
     result = node.meta["spec"]
@@ -23,7 +23,7 @@ def why_on_host(node: fx.Node) -> str | None:
 
 
 def hoist_host_work(graph: fx.Graph) -> None:
-    """To the front, where it cuts the graph nowhere. Only what depends on no other work."""
+    """Moves host work that depends on no other work to the front, where it cuts no graph."""
     # `torch.tensor(...)` leaves this behind. It changes nothing, but counts as a write.
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach_.default):
         node.replace_all_uses_with(node.all_input_nodes[0])

@@ -1,22 +1,48 @@
-"""The edge of a vendor's graph, which takes and gives only contiguous tensors on the device.
+"""A vendor's graph takes and gives only contiguous tensors on the device, so others are adapted.
 
-A transposed tensor crosses it with its dimensions in memory's order, which needs no copy.
+A transposed tensor is passed with its dimensions in memory's order, which needs no copy.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from graph_backend import _torch_private as private
-from graph_backend.compilers.base import Function, TensorSpec
+from graph_backend.compilers.base import TensorSpec
 
 Orders = dict[int, list[int]]  # by position, for the tensors that are transposed
 
 
-def make_contiguous(graph: fx.Graph) -> dict[str, Any]:
-    """Changes the graph's inputs and outputs. Returns the keywords for `adapted`."""
+class Layouts(NamedTuple):
+    """What each call does to its tensors, after `make_contiguous` has changed the graph."""
+
+    input_orders: Orders
+    copied: list[int]
+    output_orders: Orders
+
+    def to_graph(self, given: Sequence[Any]) -> list[Any]:
+        inputs = _in_order(given, self.input_orders)
+        for index in self.copied:
+            # An ACL graph would keep the first value of a tensor that stayed on the host.
+            tensor = inputs[index]
+            inputs[index] = (tensor.to("npu") if tensor.is_cpu else tensor).contiguous()
+        return inputs
+
+    def from_graph(self, outputs: Sequence[Any]) -> list[Any]:
+        return _in_order(outputs, self.output_orders)
+
+
+def _in_order(given: Sequence[Any], orders: Orders) -> list[Any]:
+    tensors = list(given)
+    for index, order in orders.items():
+        tensors[index] = tensors[index].permute(order)
+    return tensors
+
+
+def make_contiguous(graph: fx.Graph) -> Layouts:
+    """Changes the graph so that its inputs and outputs are contiguous."""
     written = private.written_storages(graph)
     inputs = graph.find_nodes(op="placeholder")
     input_orders: Orders = {}
@@ -47,33 +73,11 @@ def make_contiguous(graph: fx.Graph) -> dict[str, Any]:
             with graph.inserting_before(output):
                 results[index] = _permuted(graph, node, order)
     output.args = (tuple(results),)
-    return {"input_orders": input_orders, "copied": copied, "output_orders": output_orders}
-
-
-def adapted(
-    kernel: Function,
-    input_orders: Orders,
-    copied: Sequence[int],
-    output_orders: Orders,
-) -> Function:
-    def run(*given: torch.Tensor) -> Sequence[Any]:
-        inputs = list(given)
-        for index, order in input_orders.items():
-            inputs[index] = inputs[index].permute(order)
-        for index in copied:
-            # An ACL graph would keep the first value of a tensor that stayed on the host.
-            tensor = inputs[index]
-            inputs[index] = (tensor.to("npu") if tensor.is_cpu else tensor).contiguous()
-        outputs = list(kernel(*inputs))
-        for index, order in output_orders.items():
-            outputs[index] = outputs[index].permute(order)
-        return outputs
-
-    return run
+    return Layouts(input_orders, copied, output_orders)
 
 
 def _memory_order(spec: TensorSpec) -> list[int]:
-    """From the outermost dimension to the innermost. One that takes no memory keeps its place."""
+    """Sorts dimensions from outermost to innermost. One that takes no memory keeps its place."""
     dimensions, outline = range(len(spec.shape)), spec.outline()
     movable = [each for each in dimensions if outline.shape[each] > 1 and outline.stride(each)]
     by_stride = iter(sorted(movable, key=lambda each: -outline.stride()[each]))

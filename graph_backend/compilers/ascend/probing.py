@@ -17,7 +17,10 @@ FAULTS: dict[tuple[str, Case], str | None] = {}  # by the kind of graph
 
 
 class Prober:
-    """A case counts as sound until it has been tried, so that all can share one compile."""
+    """Compares fused operators with their references, in graphs that `build` compiles.
+
+    A case counts as sound until it has been tried, so that all can share one compile.
+    """
 
     def __init__(self, kind: str, build: Build) -> None:
         self._kind, self._build = kind, build
@@ -29,11 +32,12 @@ class Prober:
         return FAULTS.get((self._kind, case))
 
     def try_new_cases(self) -> bool:
-        """Whether all were sound."""
+        """Tries the cases that `fault` was asked about, and returns whether all were sound."""
         cases, self._untried = list(self._untried), {}
         return not (cases and any(self.try_all(cases)))
 
     def try_all(self, cases: Sequence[Case]) -> list[str | None]:
+        """Returns the fault of each case, or None, and remembers it for this process."""
         for case, fault in zip(cases, self._faults(cases), strict=True):
             FAULTS[self._kind, case] = fault and case.failure(f"in {self._kind}", fault)
         return [FAULTS[self._kind, case] for case in cases]
@@ -59,7 +63,7 @@ class Prober:
 def _piece(
     cases: Sequence[Case], samples: Sequence[Sequence[Any]]
 ) -> tuple[Piece, list[torch.Tensor], list[int]]:
-    """A graph of one call for each case. With its inputs, and each call's number of results."""
+    """Returns a graph of one call for each case, its inputs, and each call's number of results."""
     graph = fx.Graph()
     operators = {kernel: target for target, kernel in KERNELS.items()}
     inputs = [value for sample in samples for value in sample if isinstance(value, torch.Tensor)]

@@ -12,15 +12,16 @@ from graph_backend.compilers.base import TensorSpec
 from graph_backend.kernels.library import KERNELS
 
 Record = Callable[[Callable[..., Any], Sequence[Any]], fx.GraphModule]
-Run = Callable[[Any, Any, Any], Any]  # from a call's target, arguments and keywords
+Run = Callable[[Any, Any, Any], Any]  # makes a call, given its target, arguments and keywords
 
 
 def splice(
     graph: fx.Graph, inputs: Sequence[Any], run: Run, record: Record
 ) -> fx.GraphModule | None:
-    """`record` must give pure graphs that end by copying new values into written inputs.
+    """Traces each distinct call once, and joins copies of those traces into one graph.
 
-    None where only a trace of the whole will do: for writes that a view may see, and constants.
+    `record` must give pure graphs that end by copying new values into written inputs. Returns None
+    where only a trace of the whole will do: for writes that a view may see, and for constants.
     """
     if not _has_plain_writes(graph):
         return None

@@ -1,5 +1,6 @@
 """What the vendor's two compilers have in common."""
 
+import ast
 import functools
 import importlib
 import re
@@ -13,10 +14,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from graph_backend._errors import CompileError, InputError, summary
+from graph_backend._errors import CompileError, summary
 from graph_backend._log import warn_once
-from graph_backend.compilers.ascend import host, layouts, streams
+from graph_backend.compilers.ascend import expansion, host
 from graph_backend.compilers.ascend.expansion import Expanded, Fault
+from graph_backend.compilers.ascend.loaded import LoadedGraph
 from graph_backend.compilers.ascend.passes.fusion import remove_complex_numbers
 from graph_backend.compilers.ascend.probing import Prober
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
@@ -31,7 +33,7 @@ from graph_backend.settings import from_variable
 
 @functools.cache
 def package(name: str) -> Any:
-    """torchair or npugraph_ex. Both ship inside torch-npu."""
+    """Imports torchair or npugraph_ex. Both ship inside torch-npu."""
     version = ascend.torch_npu().__version__
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -53,10 +55,10 @@ def package(name: str) -> Any:
 
 
 class VendorCompiler(Compiler):
-    """The artifact is the Python source that the vendor generates, which defines `kernel`."""
+    """Stores the Python source that the vendor generates, which defines `kernel`."""
 
     whole_graph = True
-    kind: str  # of graph, for messages
+    kind: str  # what messages call its graphs
 
     def identity(self) -> dict[str, str]:
         npu = ascend.torch_npu().npu
@@ -88,6 +90,7 @@ class VendorCompiler(Compiler):
         return lambda: files
 
     def convert(self, piece: Piece) -> Files:
+        """Builds a piece's files. If a fused operator fails its probe, its reference is used."""
         prober = self.prober()
         expanded = self.expand(piece, prober.fault)
         if not prober.try_new_cases():
@@ -98,29 +101,30 @@ class VendorCompiler(Compiler):
     def prober(self) -> Prober:
         return Prober(self.kind, lambda p: self.load(self.generate(self.expand(p, lambda _: None))))
 
-    @abstractmethod
-    def expand(self, piece: Piece, fault: Fault) -> Expanded: ...
+    def expand(self, piece: Piece, fault: Fault) -> Expanded:
+        return expansion.expand(piece, fault)
 
     @abstractmethod
-    def generate(self, expanded: Expanded) -> Files: ...
+    def generate(self, expanded: Expanded) -> Files:
+        """Chooses the vendor's settings, and passes them to `run_compiler`."""
 
     @abstractmethod
-    def kernel(self, names: dict[str, Any], files: Files) -> Function:
-        """From the names that the stored source has defined."""
+    def wrap(self, names: dict[str, Any], files: Files) -> LoadedGraph:
+        """Makes a callable graph of the names that `kernel.py` has defined."""
 
     def freezes(self, expanded: Expanded) -> bool:
         # The layers of a dynamic graph share their pieces, each with its own weights.
         return self.options.get("enable_frozen_parameter", False) and not expanded.symbols.values
 
-    def source(self, expanded: Expanded, settings: Any, extra: Mapping[str, str]) -> str:
+    def run_compiler(self, expanded: Expanded, settings: Any, extra: Mapping[str, str]) -> Files:
+        """Compiles with these settings, and puts what `LoadedGraph` needs before the source."""
         for index in expanded.fixed_inputs:
             expanded.inputs[index]._torchair_is_parameter = True
         mode = next(value.fake_mode for value in expanded.inputs) if expanded.inputs else None
         compile_graph = package(self.name).get_compiler(settings)
         with vendor_output.diverted(), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "When enable frozen_parameter"
-            )  # we check at each call
+            # It warns that weights must not move, which `LoadedGraph` checks at each call.
+            warnings.filterwarnings("ignore", "When enable frozen_parameter")
             with torch.no_grad(), mode or torch.no_grad():
                 compiled = compile_graph(expanded.module, expanded.inputs)
             source: str = compiled.get_code(dict(extra))
@@ -129,9 +133,17 @@ class VendorCompiler(Compiler):
             "FIXED_INPUTS": expanded.fixed_inputs,
             "IS_FROZEN": self.freezes(expanded),
             "LENGTH_INPUTS": expanded.length_inputs,
-            "LAYOUTS": expanded.layouts,
+            "LAYOUTS": expanded.layouts._asdict(),
         }
-        return "".join(f"{name} = {value!r}\n" for name, value in facts.items()) + source
+        header = "".join(f"{name} = {value!r}\n" for name, value in facts.items())
+        files = {}
+        # GE's graph is a literal of megabytes in the source, which would be slow to parse.
+        if found := re.search(r"(?m)^serialized_graph = (b['\"].*)\n", source):
+            source = source[: found.start()] + source[found.end() :]
+            files["graph.pb"] = ast.literal_eval(found[1])
+        # Stored code runs on the current device, whichever it was built on.
+        source = re.sub(r"(?<=type='npu'), index=\d+|(?<='npu):\d+(?=')", "", header + source)
+        return {"kernel.py": source.encode(), **files}
 
     def load(self, files: Files) -> Function:
         package(self.name)
@@ -140,63 +152,9 @@ class VendorCompiler(Compiler):
             names = execute(files["kernel.py"], self.name, given)
         for note in names["NOTES"]:
             warn_once(note)
-        own = self.kernel(names, files)
-        kernel = _quiet_at_first(own)
-        if names["IS_FROZEN"]:
-            kernel = _at_first_addresses(kernel, names["FIXED_INPUTS"])
-        if not self.options.get("captured_by_engine"):
-            kernel = streams.serialized(kernel)
-        kernel = layouts.adapted(kernel, **names["LAYOUTS"])
-        if names["LENGTH_INPUTS"]:
-            kernel = _with_lengths(kernel, names["LENGTH_INPUTS"])
-        kernel.__wrapped__ = own  # type: ignore[attr-defined]
-        return kernel
+        return self.wrap(names, files)
 
 
 def _is_dynamic(node: fx.Node) -> bool:
     specs = (each.meta["spec"] for each in node.all_input_nodes)
     return any(is_symbolic(size) for spec in specs if spec for size in spec.shape)
-
-
-def without_device_index(source: str) -> bytes:
-    """Stored code runs on the current device, whichever it was built on."""
-    return re.sub(r"(?<=type='npu'), index=\d+|(?<='npu):\d+(?=')", "", source).encode()
-
-
-def _quiet_at_first(kernel: Function) -> Function:
-    """The vendor compiles or captures a graph in its first run."""
-    has_run = False
-
-    def run(*inputs: Any) -> Sequence[Any]:
-        nonlocal has_run
-        if has_run:
-            return kernel(*inputs)
-        with vendor_output.diverted():
-            outputs = kernel(*inputs)
-        has_run = True
-        return outputs
-
-    return run
-
-
-def _with_lengths(kernel: Function, places: Sequence[int]) -> Function:
-    """The vendor updates attention with numbers. They are read before any move to the device."""
-
-    def run(*inputs: torch.Tensor) -> Sequence[Any]:
-        return kernel(*inputs, *(length for at in places for length in inputs[at].tolist()))
-
-    return run
-
-
-def _at_first_addresses(kernel: Function, fixed: Sequence[int]) -> Function:
-    """A frozen graph would go on reading a replaced weight's old memory."""
-    first: list[int] = []
-
-    def run(*inputs: Any) -> Sequence[Any]:
-        addresses = [inputs[index].data_ptr() for index in fixed]
-        first[:] = first or addresses
-        if addresses != first:
-            raise InputError("a weight has moved; update it in place, or unset frozen parameters")
-        return kernel(*inputs)
-
-    return run

@@ -13,6 +13,7 @@ import xxhash
 from graph_backend import _torch_private as private
 from graph_backend._errors import CompileError, TraceError
 from graph_backend.compilers.base import Files, Piece
+from graph_backend.compilers.cpu.pieces import WRAPPER
 from graph_backend.compilers.sizes import Symbols
 from graph_backend.compilers.source import function_name, literal
 
@@ -65,6 +66,10 @@ class Generated:
     kernels: dict[str, str]
     conditions: Files
 
+    @property
+    def files(self) -> dict[str, bytes]:
+        return {WRAPPER: self.wrapper.encode(), **self.conditions}
+
 
 def generate(piece: Piece) -> Generated:
     threading = _ANY_SIZE if piece.sizes else _THREADED if _is_large(piece) else _SERIAL
@@ -108,7 +113,7 @@ def _run_inductor(
     tracer = private.FakeTracer()
     with tracer.active():
         symbols = Symbols(tracer, piece.sizes)
-        inputs = [*(spec.empty(symbols.values) for spec in piece.inputs), *symbols.values.values()]
+        inputs = symbols.fake_inputs(piece.inputs)
     settings = {**_SETTINGS, **threading}
     given = piece.module(), inputs, tracer.mode, settings
     return *private.inductor_source(*given, size_oblivious=size_oblivious), symbols
@@ -129,7 +134,7 @@ def _is_large(piece: Piece) -> bool:
 
 
 def _needed_by_call(module: ast.Module) -> list[ast.stmt]:
-    """The top-level statements that `call` depends on. The others import all of Inductor."""
+    """Returns the top-level statements that `call` depends on. Others import all of Inductor."""
     wanted, kept = {"call"}, []
     for statement in reversed(module.body):
         if _defined_names(statement) & wanted:
@@ -163,7 +168,7 @@ def _kernel_definition(statement: ast.stmt) -> tuple[str, list[str], str] | None
 
 
 def _exported(name: str, argument_types: list[str], code: str) -> str:
-    """The kernel under a name of its own, taking one array of pointers and sizes."""
+    """Wraps a kernel in a C function of this name, which takes one array of pointers and sizes."""
     code, found = re.subn(r'extern "C"\s+void\s+kernel\(', "static void run(", code)
     if found != 1 or not all(kind.endswith(("*", " int64_t")) for kind in argument_types):
         raise CompileError(

@@ -1,5 +1,6 @@
 """Native CPU code. Inductor writes it; we build it, and load it without Inductor."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,19 @@ from graph_backend._identity import this_start
 from graph_backend._log import warn_once
 from graph_backend.compilers.base import Compiler, Files, Function, Piece
 from graph_backend.compilers.cpu import tape, toolchain
-from graph_backend.compilers.cpu.pieces import LIBRARY, WRAPPER, load_piece
+from graph_backend.compilers.cpu.pieces import LIBRARY, load_piece
 from graph_backend.devices import cpu
 from graph_backend.kernels.cpu import CPU_KERNELS
 
+_TUNED_FLAGS = ["-ffp-contract=fast"]
+
 
 class InductorCompiler(Compiler):
-    """What only building needs is imported then, so that a warm start does not pay for it."""
+    """Imports what only building needs when it builds, so that a warm start does not pay for it."""
 
     own_kernels = CPU_KERNELS
 
-    def __init__(self, name: str = "inductor", options: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         super().__init__(name, options)
         self._takes: dict[str, bool] = {}
 
@@ -57,12 +60,8 @@ class InductorCompiler(Compiler):
     def lower(self, pieces: Sequence[Piece]) -> Callable[[], list[Files]]:
         from graph_backend.compilers.cpu import codegen
 
-        generated = {
-            index: codegen.generate(piece)
-            for index, piece in enumerate(pieces)
-            if not piece.operator
-        }
-        kernels = {name: code for each in generated.values() for name, code in each.kernels.items()}
+        generated = [codegen.generate(piece) for piece in pieces if not piece.operator]
+        kernels = {name: code for each in generated for name, code in each.kernels.items()}
         flags = _torch_flags()
         flags += private.inductor_vector_flags() if kernels else []
 
@@ -70,26 +69,24 @@ class InductorCompiler(Compiler):
             # One library for all: parsing torch's headers costs more than the kernels do.
             source = codegen.library_source(kernels)
             library = {LIBRARY: toolchain.build_library(source, flags)} if kernels else {}
-            wrappers = {
-                index: {WRAPPER: each.wrapper.encode(), **each.conditions}
-                | (library if each.kernels else {})
-                for index, each in generated.items()
-            }
-            tuned = {CPU_KERNELS[piece.operator].source() for piece in pieces if piece.operator}
-            built = {code: toolchain.build_library(code, ["-ffp-contract=fast"]) for code in tuned}
+            wrappers = (each.files | (library if each.kernels else {}) for each in generated)
+            # Several operators share a source file.
+            tuned = functools.cache(lambda code: toolchain.build_library(code, _TUNED_FLAGS))
             return [
-                wrappers.get(index) or {LIBRARY: built[CPU_KERNELS[piece.operator].source()]}
-                for index, piece in enumerate(pieces)
+                {LIBRARY: tuned(CPU_KERNELS[piece.operator].source())}
+                if piece.operator
+                else next(wrappers)
+                for piece in pieces
             ]
 
         return build
 
     def link(
-        self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int] | None = None
+        self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int]
     ) -> list[Files]:
         from graph_backend.compilers.cpu import linking
 
-        return linking.link(program, compiled, sizes or {})
+        return linking.link(program, compiled, sizes)
 
     def load(self, files: Files) -> Function:
         return tape.Linked(files) if tape.TAPE in files else load_piece(files)

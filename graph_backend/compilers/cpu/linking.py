@@ -13,17 +13,17 @@ import torch
 from torch import fx
 
 from graph_backend.compilers.base import Files, Function, Piece
-from graph_backend.compilers.cpu import pieces, tape
+from graph_backend.compilers.cpu import tape
 from graph_backend.compilers.cpu.recording import NotNativeError, Recorder
 from graph_backend.compilers.cpu.tape_writing import tape_files
-from graph_backend.compilers.source import execute
+from graph_backend.compilers.source import load_forward
 
 
 @torch.inference_mode(False)
 def link(program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int]) -> list[Files]:
-    """`sizes` are a dynamic graph's symbols, with their values in the example."""
+    """Implements `Compiler.link`. `sizes` are a dynamic graph's symbols, with example values."""
     by_name = {f"piece_{n}": files for n, files in enumerate(compiled)}
-    tuned = {name for name, files in by_name.items() if pieces.WRAPPER not in files}
+    tuned = {name for name, files in by_name.items() if Piece.is_operator(files)}
     if not tuned:
         return []  # pieces then meet only across what stays in Python
     recorder = Recorder(sizes)
@@ -82,7 +82,7 @@ def _native_runs(
 
 
 def _files(piece: Piece, recorder: Recorder, functions: Mapping[str, Function]) -> dict[str, bytes]:
-    forward = execute(piece.source, "piece", functions)["forward"]
+    forward = load_forward(piece.source, functions)
     recording = recorder.record(forward, (*piece.graph.find_nodes(op="placeholder"), *piece.sizes))
     return {"graph.py": piece.source.encode(), **tape_files(piece, recording)}
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from graph_backend.compilers.base import Files, Function
+from graph_backend.compilers.base import Files, Function, Piece
 from graph_backend.compilers.cpu import toolchain
-from graph_backend.compilers.source import execute
+from graph_backend.compilers.source import execute, load_forward
 from graph_backend.kernels.cpu import CPU_KERNELS, native
 
 LIBRARY, WRAPPER = "kernels.so", "wrapper.py"
@@ -17,9 +17,9 @@ def bind(library: bytes, symbol: str, error: type[Exception]) -> native.Native:
 
 
 def load_piece(files: Files, binder: Binder = bind, **replaced: Any) -> Function:
-    """`replaced` take the place of the wrapper's own names."""
-    if WRAPPER not in files:
-        operator = execute(files["graph.py"], "piece", {})["forward"]
+    """Loads a piece whose native calls `binder` makes. `replaced` override the wrapper's names."""
+    if Piece.is_operator(files):
+        operator = load_forward(files["graph.py"])
         kernel = CPU_KERNELS[operator]
         return kernel.bind(binder(files[LIBRARY], kernel.symbol, IndexError), operator)
     given = {"kernel": lambda symbol: binder(files[LIBRARY], symbol, RuntimeError)}

@@ -49,7 +49,7 @@ def fuse_projections(graph: fx.Graph) -> None:
 
 
 def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
-    """The input, the weight and the bias."""
+    """Returns a matmul's input, weight and bias, or None if our `linear` should not take it."""
     given: Any = (None, *node.args)
     bias, x, transposed = given[-3:]
     if node.kwargs or not node.meta["static"] or transposed.target is not aten.t.default:

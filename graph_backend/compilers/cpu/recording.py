@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from graph_backend import _torch_private as private
 from graph_backend.compilers.base import Files, Function
 from graph_backend.compilers.cpu import pieces, tape
-from graph_backend.compilers.sizes import Symbols, is_symbolic, resolved
+from graph_backend.compilers.sizes import Symbols, resolved
 from graph_backend.kernels.cpu import native
 
 _ALLOCATIONS = (
@@ -48,14 +48,17 @@ class Recording:
     symbols: Symbols | None
 
     def size(self, size: Any) -> tape.Size:
-        if not isinstance(size, torch.SymInt):
-            return int(size)
-        assert self.symbols
-        return _source(size.node.expr.xreplace(self.symbols.by_traced))
+        """Returns a size as a number, or as Python that computes it from the graph's symbols."""
+        if self.symbols and isinstance(size, torch.SymInt):
+            size = size.node.expr.xreplace(self.symbols.by_traced)
+        try:
+            return private.size_source(size) if getattr(size, "free_symbols", ()) else int(size)
+        except NotImplementedError:
+            raise NotNativeError from None
 
 
 class Recorder:
-    """With a dynamic graph's `sizes`, tensors have symbols in their shapes, and so have words."""
+    """Records pieces' native calls. In a dynamic graph, shapes and words hold symbols."""
 
     def __init__(self, sizes: Mapping[Any, int]) -> None:
         self._calls: list[NativeCall] = []
@@ -69,7 +72,7 @@ class Recorder:
         return pieces.load_piece(files, self._bind, **names)
 
     def record(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Recording:
-        """Each node among the `arguments` stands for a tensor like its own."""
+        """Calls `function`, with a tensor without data for each node among the `arguments`."""
         self._calls, symbols = [], None
         with contextlib.ExitStack() as stack:
             if self._sizes:
@@ -116,12 +119,3 @@ def _require_layouts(
 ) -> None:
     for layout in zip(tensors, shapes, strides, strict=True):
         _require_layout(*layout)
-
-
-def _source(size: Any) -> tape.Size:
-    if not is_symbolic(size) or not size.free_symbols:
-        return int(size)
-    try:
-        return private.size_source(size)
-    except NotImplementedError:
-        raise NotNativeError from None

@@ -17,7 +17,7 @@ from graph_backend import _torch_private as private
 from graph_backend.compilers.base import Files, Function
 from graph_backend.compilers.cpu import toolchain
 from graph_backend.compilers.cpu.pieces import load_piece
-from graph_backend.compilers.source import execute
+from graph_backend.compilers.source import load_forward
 
 TAPE, PLAN = "tape", "tape.json"
 # The bases: these two, then the piece's inputs, then the buffers that it allocates, then `sizes`.
@@ -28,7 +28,7 @@ _ERRORS = {"IndexError": IndexError, "RuntimeError": RuntimeError}
 
 
 class Plan(BaseModel):
-    """What goes with a tape. A tensor's number counts the inputs, and then the buffers."""
+    """What replaying a tape needs to know. Tensors are numbered: the inputs, then the buffers."""
 
     functions: list[tuple[str, str, str]]  # file, symbol, and the error that it raises
     replay_library: str
@@ -41,11 +41,13 @@ class Plan(BaseModel):
 
 
 def with_pieces(pieces: Mapping[str, Files]) -> Files:
-    """The files with which a linked piece can call these itself."""
+    """Renames these pieces' files, so that a linked piece can hold them and call them itself."""
     return {f"{piece}+{name}": files[name] for piece, files in pieces.items() for name in files}
 
 
 class Linked:
+    """A loaded tape, called like any other piece."""
+
     def __init__(self, files: Files) -> None:
         self._plan = plan = Plan.model_validate_json(files[PLAN])
         self._tape = files[TAPE]
@@ -94,5 +96,4 @@ def _unlinked(files: Files) -> Function:
             piece, name = path.split("+")
             pieces.setdefault(piece, {})[name] = content
     functions = {piece: load_piece(own) for piece, own in pieces.items()}
-    forward: Function = execute(files["graph.py"], "piece", functions)["forward"]
-    return forward
+    return load_forward(files["graph.py"], functions)

@@ -18,6 +18,7 @@ _TUNED = {kernel.symbol for kernel in CPU_KERNELS.values()}  # their libraries h
 
 
 def tape_files(piece: Piece, recording: Recording) -> Files:
+    """Lays out a recording's tensors, and returns the tape, its plan and its libraries."""
     calls, results, size = recording.calls, recording.results, recording.size
     inputs = recording.inputs[: len(piece.inputs)]
     given = set(map(private.storage_id, inputs))
@@ -89,7 +90,10 @@ class _Use(NamedTuple):
 
 
 def _scratch_slots(uses: Sequence[_Use]) -> tuple[dict[int, int], list[tape.Size]]:
-    """For storages of open sizes: the buffer that each shares with dead ones, and their sizes."""
+    """Gives each storage of symbolic size a buffer, and returns that choice and their sizes.
+
+    Such sizes cannot be ordered, so a buffer is reused only for a storage of the same size.
+    """
     last_use = {key: time for time, key, _ in uses}
     slots: dict[int, int] = {}
     lengths: list[tape.Size] = []
@@ -107,7 +111,10 @@ def _scratch_slots(uses: Sequence[_Use]) -> tuple[dict[int, int], list[tape.Size
 
 
 def _scratch_offsets(uses: Sequence[_Use]) -> tuple[dict[int, int], int]:
-    """Where each storage lies in one buffer, and its size. Only the dead are overlapped."""
+    """Places storages of known size in one buffer, and returns their offsets and its size.
+
+    A storage overlaps only those that no later call uses.
+    """
     last_use = {key: time for time, key, _ in uses}
     offsets: dict[int, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end and last use

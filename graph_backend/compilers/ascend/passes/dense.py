@@ -13,13 +13,13 @@ from graph_backend.compilers.ascend.passes.matching import Rewriter, aten, call,
 
 def rms_norm(graph: Rewriter, node: fx.Node) -> None:
     def with_weight(weight: Any, scaled: Any) -> None:
-        x, epsilon = m.first_match(_normalised, m.either_way(m.factors(m.before_cast(scaled))))
+        x, epsilon = m.in_either_order(_normalised, m.factors(m.before_cast(scaled)))
         require(shape(weight) == shape(x)[-1:] and m.are_alike(node, x, weight))
         # Through a narrower dtype than the result's, it would be another function.
         require(m.spec(scaled).dtype == m.spec(x).dtype)
         graph.fuse(node, kernels.rms_norm, x, weight, epsilon)
 
-    m.first_match(with_weight, m.either_way(m.factors(node)))
+    m.in_either_order(with_weight, m.factors(node))
 
 
 def _normalised(wide: Any, root: Any) -> tuple[fx.Node, float]:
@@ -33,7 +33,7 @@ def _normalised(wide: Any, root: Any) -> tuple[fx.Node, float]:
 
 
 def add_rms_norm(graph: Rewriter, node: fx.Node) -> None:
-    """The sum is a result too, so it may be used elsewhere."""
+    """Fuses a norm with the sum before it. The sum is a result too, so it may have other users."""
     given = call(node, kernels.rms_norm)
     total, weight = given["x"], given["weight"]
     first, second = m.terms(total)
@@ -56,8 +56,8 @@ def swiglu(graph: Rewriter, node: fx.Node) -> None:
         require(shape(gate) == shape(up) != () and m.are_alike(node, gate, up))
         with contextlib.suppress(m.NoMatchError):
             return graph.fuse(node, kernels.swiglu, m.whole_of_halves(gate, up))
-        claimed = graph.claim([node], [gate, up])
-        graph.replace(node, graph.add(kernels.swiglu, graph.add(aten.cat.default, [gate, up], -1)))
-        graph.erase(claimed)
+        with graph.replacing([node], [gate, up]):
+            gate_up = graph.add(aten.cat.default, [gate, up], -1)
+            graph.replace(node, graph.add(kernels.swiglu, gate_up))
 
-    m.first_match(with_gate, m.either_way(m.factors(node)))
+    m.in_either_order(with_gate, m.factors(node))

@@ -14,8 +14,9 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.slice.Tensor)
 
 
 def routed(graph: Rewriter, node: fx.Node) -> None:
-    """Each token once for each of its experts; a linear layer, an activation and another; and the
-    weighted sum for each token."""
+    """Matches a layer's experts: each token repeated for its experts, two linear layers with an
+    activation between them, and the weighted sum for each token.
+    """
     total = m.before_cast(node)
     summed = call(total, aten.sum.dim_IntList)
     by_token, weights = m.factors(summed["self"])
@@ -29,15 +30,13 @@ def routed(graph: Rewriter, node: fx.Node) -> None:
     up = call(first, kernels.expert_linear)
     require(up["experts"] is down["experts"])
     x = up["x"] if k == 1 else _before_repeating(up["x"], tokens, k)
-    claimed = graph.claim([node], [x, up["weights"], down["weights"], up["experts"], weights])
-
-    with graph.graph.inserting_before(first):
-        rows, places, counts = _sorted(graph, graph.reshape(x, -1, shape(up["x"])[1]), up, k)
-        graph.replace(first, _grouped(graph, rows, up, counts))
-    rows = _grouped(graph, second.all_input_nodes[0], down, counts)
-    weights = graph.reshape(weights, -1, k)
-    graph.replace(node, graph.add(kernels.finalize_routing, rows, places, weights, None))
-    graph.erase(claimed)
+    with graph.replacing([node], [x, up["weights"], down["weights"], up["experts"], weights]):
+        with graph.graph.inserting_before(first):
+            rows, places, counts = _sorted(graph, graph.reshape(x, -1, shape(up["x"])[1]), up, k)
+            graph.replace(first, _grouped(graph, rows, up, counts))
+        rows = _grouped(graph, second.all_input_nodes[0], down, counts)
+        weights = graph.reshape(weights, -1, k)
+        graph.replace(node, graph.add(kernels.finalize_routing, rows, places, weights, None))
 
 
 def alone(graph: Rewriter, node: fx.Node) -> None:
@@ -50,22 +49,22 @@ def alone(graph: Rewriter, node: fx.Node) -> None:
 
 
 def shared(graph: Rewriter, node: fx.Node) -> None:
-    """The sum for each token takes one more term."""
+    """Fuses the addition of the shared experts' result into the weighted sum."""
 
     def with_terms(ours: Any, other: Any) -> None:
         finalized = m.before_reshapes(ours)
         *given, taken = call(finalized, kernels.finalize_routing).values()
         require(taken is None and shape(ours) == shape(other) and m.are_alike(node, ours, other))
-        claimed = graph.claim([node], [*given, other])
-        term = graph.reshape(other, -1, shape(finalized)[1])
-        total = graph.add(kernels.finalize_routing, *given, term)
-        graph.replace(node, graph.reshape(total, *shape(node)))
-        graph.erase(claimed)
+        with graph.replacing([node], [*given, other]):
+            term = graph.reshape(other, -1, shape(finalized)[1])
+            total = graph.add(kernels.finalize_routing, *given, term)
+            graph.replace(node, graph.reshape(total, *shape(node)))
 
-    m.first_match(with_terms, m.either_way(m.terms(node)))
+    m.in_either_order(with_terms, m.terms(node))
 
 
 def _sorted(graph: Rewriter, x: fx.Node, linear: dict[str, Any], k: int) -> list[fx.Node]:
+    """Adds the call that sorts rows by expert. Its results are the rows, places and counts."""
     experts = m.before_reshapes(linear["experts"])
     is_widened = m.is_cast(experts) and m.spec(experts.args[0]).dtype == torch.int32
     if is_widened and not any(map(graph.is_written, (experts, *experts.all_input_nodes))):
@@ -89,7 +88,7 @@ def _before_repeating(rows: Any, tokens: Any, k: int) -> Any:
 
 
 def _before_activation(node: Any) -> fx.Node:
-    """The one matmul that it comes from, by calls that do the same to each row wherever it is."""
+    """Looks through calls that treat each row alike, and returns the one matmul before them."""
     if m.is_call(node, kernels.expert_linear):
         return node
     if m.is_call(node, *_SPLITS):

@@ -16,14 +16,14 @@ _PATTERNS = (
 
 
 def remove_complex_numbers(graph: fx.Graph) -> None:
-    """Of a whole graph, which would otherwise be cut at each of them."""
+    """Rewrites complex rotary embeddings in a whole graph, which would be cut at each of them."""
     if any(node.meta.get("spec") and node.meta["spec"].dtype.is_complex for node in graph.nodes):
         Rewriter(graph).apply(rotary.OfComplexPairs())
         _remove_dead_code(graph)
 
 
 def fuse(graph: fx.Graph) -> None:
-    """Of a piece."""
+    """Puts our fused operators into a piece's graph."""
     simplify.share_equal_calls(graph)
     rewriter = Rewriter(graph)
     _remove_dead_code(graph)
@@ -33,7 +33,7 @@ def fuse(graph: fx.Graph) -> None:
 
 
 def unfused_routers(graph: fx.Graph) -> list[str]:
-    """A message, if experts are fed by a router that none of the vendor's operators fits."""
+    """Returns a warning if experts are fed by a router that no vendor's operator fits."""
     routings = graph.find_nodes(op="call_function", target=kernels.init_routing)
     # A piece that is given its experts, as in a probe, has no router.
     has_router = any(node.args[1].op != "placeholder" for node in routings)

@@ -9,7 +9,7 @@ from graph_backend.kernels.latent_kv_write import limits
 
 
 def kv_write(graph: Rewriter, node: fx.Node) -> None:
-    """Outside the fused operator's limits, its three parts are still the vendor's own."""
+    """Fuses the three only within the operator's limits, since each has a vendor's kernel too."""
     key, value, *caches, slots = call(node, kernels.paged_kv_write).values()
     turned = call(m.before_reshapes(key), kernels.interleaved_rotary)
     normed = call(m.before_reshapes(value), kernels.rms_norm)
@@ -24,6 +24,5 @@ def kv_write(graph: Rewriter, node: fx.Node) -> None:
     rest = normed["weight"], normed["epsilon"], turned["cos"], turned["sin"], *caches, slots
     outlines = fx.map_arg(rest, lambda each: m.spec(each).outline())
     require(not limits(m.spec(kv).outline().reshape(tokens, 1, 1, -1), *outlines))  # type: ignore[arg-type,misc]
-    claimed = graph.claim([node], [kv, *(each for each in rest if isinstance(each, fx.Node))])
-    graph.add(kernels.latent_kv_write, graph.reshape(kv, tokens, 1, 1, -1), *rest)
-    graph.erase(claimed)
+    with graph.replacing([node], [kv, *rest]):
+        graph.add(kernels.latent_kv_write, graph.reshape(kv, tokens, 1, 1, -1), *rest)

@@ -45,9 +45,10 @@ class Rewriter:
                     self._writers[storage].append(node)
 
     def apply(self, pattern: Callable[["Rewriter", fx.Node], None]) -> bool:
-        """From the end, so that its longest form is found first. Returns whether it matched.
+        """Tries a pattern on each call, and returns whether it matched any.
 
-        A pattern changes the graph only after `claim`, and raises no `NoMatchError` from then on.
+        It starts from the end, so that the pattern's longest form is found first. A pattern changes
+        the graph only inside `replacing`, and raises no `NoMatchError` from then on.
         """
         has_matched = False
         for node in reversed(self.graph.nodes):  # which skips those that are erased meanwhile
@@ -64,21 +65,26 @@ class Rewriter:
         for storage in node.meta["storages"]:
             yield from self._writers.get(storage, ())
 
-    def claim(self, results: Sequence[fx.Node], inputs: Iterable[fx.Node | None]) -> list[fx.Node]:
-        """The calls from `inputs` to `results`, if a fused operator can stand for them."""
-        given = {node for node in inputs if node is not None}
+    @contextlib.contextmanager
+    def replacing(self, results: Sequence[fx.Node], inputs: Iterable[Any]) -> Iterator[None]:
+        """Requires that one operator can stand for all calls from `inputs` to `results`.
+
+        The block adds that operator, and those calls are then erased.
+        """
+        given = {node for node in inputs if isinstance(node, fx.Node)}
         # Later views rely on the layout, and a fused operator gives a contiguous one.
         require(all(not each.meta["spec"] or is_contiguous(each) for each in results))
-        inside = between(results, given)
+        inside = _between(results, given)
         # It reads all of its inputs at once.
         first, last = min(inside), max(inside)
         require(not any(first < each < last for node in given for each in self._writers_of(node)))
         for node in inside.difference(results):
             require(all(user in inside or _is_unused(user) for user in node.users))
-        return sorted(inside)
+        yield
+        self.erase(sorted(inside))
 
     def add(self, target: Any, *arguments: Any, **keywords: Any) -> fx.Node:
-        """A call that no later pattern looks into, until it is `described`."""
+        """Adds a call. No later pattern looks into it, unless it is `described`."""
         node = self.graph.call_function(target, arguments, keywords)
         node.meta = {"spec": None, "storages": [id(node)], "static": True}
         node.meta["stack_trace"] = node.next.meta.get("stack_trace")
@@ -99,9 +105,9 @@ class Rewriter:
         new.meta = dict(old.meta)
         old.replace_all_uses_with(new)
 
-    def erase(self, claimed: Sequence[fx.Node]) -> None:
-        """Calls that write in place would outlive a search for dead code."""
-        for node in reversed(claimed):
+    def erase(self, nodes: Sequence[fx.Node]) -> None:
+        """Erases those that have no user. Writes in place would outlive a search for dead code."""
+        for node in reversed(nodes):
             for unused in [user for user in node.users if _is_unused(user)]:
                 self.graph.erase_node(unused)
             if not node.users:
@@ -109,12 +115,11 @@ class Rewriter:
 
     def fuse(self, result: fx.Node, target: Any, *arguments: Any) -> None:
         """Puts one call in place of all between its arguments and `result`."""
-        claimed = self.claim([result], [each for each in arguments if isinstance(each, fx.Node)])
-        self.replace(result, self.add(target, *arguments))
-        self.erase(claimed)
+        with self.replacing([result], arguments):
+            self.replace(result, self.add(target, *arguments))
 
 
-def between(results: Iterable[fx.Node], inputs: Collection[fx.Node]) -> set[fx.Node]:
+def _between(results: Iterable[fx.Node], inputs: Collection[fx.Node]) -> set[fx.Node]:
     inside, pending = set(), list(results)
     while pending:
         node = pending.pop()
@@ -130,6 +135,7 @@ def _is_unused(node: fx.Node) -> bool:
 
 
 def described(node: fx.Node, like: fx.Node, shape: Sequence[Any], dtype: torch.dtype) -> fx.Node:
+    """Gives a new node a contiguous spec, on the device of `like`."""
     node.meta["spec"] = TensorSpec(tuple(shape), (), dtype, spec(like).device).contiguous()
     return node
 
@@ -139,13 +145,13 @@ def is_call(node: Any, *targets: Any) -> TypeGuard[fx.Node]:
 
 
 def call(node: Any, *targets: Any) -> dict[str, Any]:
-    """Its arguments, by name."""
+    """Requires a call of one of these operators, and returns its arguments by name."""
     require(is_call(node, *targets))
     return private.named_arguments(node)
 
 
 def item(node: Any, index: int) -> Any:
-    """The call whose result it is, at this place."""
+    """Requires a call's result at this index, and returns that call."""
     require(is_call(node, operator.getitem) and node.args[1] == index)
     return node.args[0]
 
@@ -174,7 +180,7 @@ def are_alike(*nodes: Any) -> bool:
 
 
 def terms(node: Any, target: Any = aten.add.Tensor) -> tuple[Any, Any]:
-    """Of a plain sum, or of a difference."""
+    """Requires a sum with no `alpha`, or such a difference, and returns its operands."""
     given = call(node, target)
     require(given["alpha"] == 1)
     return given["self"], given["other"]
@@ -185,16 +191,11 @@ def factors(node: Any) -> tuple[Any, Any]:
     return given["self"], given["other"]
 
 
-def either_way(pair: tuple[Any, Any]) -> Iterator[tuple[Any, Any]]:
-    yield pair
-    yield pair[::-1]
-
-
-def first_match(pattern: Callable[..., Any], candidates: Iterable[Sequence[Any]]) -> Any:
-    for arguments in candidates:
-        with contextlib.suppress(NoMatchError):
-            return pattern(*arguments)
-    raise NoMatchError
+def in_either_order(pattern: Callable[[Any, Any], Any], pair: tuple[Any, Any]) -> Any:
+    """Matches the operands of a sum or a product as they stand, or else swapped."""
+    with contextlib.suppress(NoMatchError):
+        return pattern(*pair)
+    return pattern(*pair[::-1])
 
 
 def is_cast(node: Any) -> TypeGuard[fx.Node]:
@@ -205,7 +206,7 @@ def is_cast(node: Any) -> TypeGuard[fx.Node]:
 
 
 def before_cast(node: Any) -> Any:
-    """Of a cast between floats."""
+    """Looks through one cast between floating-point dtypes, if there is one."""
     if is_cast(node) and all(spec(each).dtype.is_floating_point for each in (node, node.args[0])):
         return node.args[0]
     return node
@@ -228,6 +229,7 @@ def keeps_order(target: Any, arguments: Sequence[Any], before: Any, after: Any) 
 
 
 def before_reshapes(node: Any) -> Any:
+    """Looks through all calls that keep the values and their order."""
     while isinstance(node, fx.Node) and node.args and isinstance(source := node.args[0], fx.Node):
         before, after = source.meta["spec"], node.meta["spec"]
         if not (before and after and keeps_order(node.target, node.args, before[0], after[0])):
@@ -237,7 +239,7 @@ def before_reshapes(node: Any) -> Any:
 
 
 def part(node: Any) -> tuple[fx.Node, Any]:
-    """The tensor whose last dimension holds this run of values, and where the run starts."""
+    """Requires a slice of a tensor's last dimension, and returns that tensor and the start."""
     node = node.args[0] if is_call(node, aten.clone.default) else node
     if is_call(node, aten.slice.Tensor):
         given = call(node, aten.slice.Tensor)
@@ -254,6 +256,7 @@ def part(node: Any) -> tuple[fx.Node, Any]:
 
 
 def whole_of_halves(first: Any, second: Any) -> fx.Node:
+    """Requires the two halves of a tensor's last dimension, and returns that tensor."""
     whole, (*leading, half) = part(first)[0], shape(first) or (0,)
     require((part(first), part(second)) == ((whole, 0), (whole, half)))
     require(shape(second) == shape(first) and shape(whole) == (*leading, 2 * half))

@@ -1,5 +1,6 @@
 """Rotary embeddings: of a head's halves, of neighbouring pairs, and of pairs as complex numbers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ _MOVES = (aten.unsqueeze.default, aten.view.default, aten.transpose.int, aten.sl
 
 
 def of_halves(graph: Rewriter, node: fx.Node) -> None:
-    """`x * cos + cat([-second, first]) * sin`"""
+    """Matches `x * cos + cat([-second, first]) * sin`."""
 
     def with_factors(x: Any, cos: Any, turned: Any, sin: Any) -> None:
         negated, first = _side_by_side(turned)
@@ -23,11 +24,11 @@ def of_halves(graph: Rewriter, node: fx.Node) -> None:
         graph.fuse(node, kernels.rotary, x, cos, sin)
 
     left, right = map(m.factors, m.terms(node))
-    m.first_match(with_factors, (a + b for a in m.either_way(left) for b in m.either_way(right)))
+    m.in_either_order(lambda *pair: m.in_either_order(partial(with_factors, *pair), right), left)
 
 
 def of_pairs(graph: Rewriter, node: fx.Node) -> None:
-    """`cat([even * cos - odd * sin, odd * cos + even * sin])`"""
+    """Matches `cat([even * cos - odd * sin, odd * cos + even * sin])`."""
     real, imaginary = _side_by_side(node)
     (even, cos), (odd, sin) = map(m.factors, m.terms(real, aten.sub.Tensor))
     require(set(map(m.factors, m.terms(imaginary))) == {(odd, cos), (even, sin)})
@@ -51,7 +52,7 @@ def _every_other(node: Any, start: int) -> Any:
 
 
 class OfComplexPairs:
-    """`view_as_real(view_as_complex(x) * polar(...))`. No vendor's graph takes complex numbers.
+    """Matches `view_as_real(view_as_complex(x) * polar(...))`, which no vendor's graph takes.
 
     It runs before the graph is cut into pieces, so it describes all that it adds.
     """
@@ -69,25 +70,25 @@ class OfComplexPairs:
         require(shape(x) == shape(node) == (*leading, 2 * half) and m.are_alike(node, x))
         require(shape(turns)[-1:] == (half,) and m.spec(turns).dtype == torch.complex64)
         require(m.spec(wide).dtype == torch.float32)
-        claimed = graph.claim([node], [x, turns])
-        cos, sin = self._real_parts(graph, turns)
 
         def add(target: Any, new_shape: Any, *arguments: Any, **keywords: Any) -> fx.Node:
             added = graph.add(target, *arguments, **keywords)
             return m.described(added, x, new_shape, m.spec(x).dtype)
 
-        turned = add(kernels.interleaved_rotary, shape(x), x, cos, sin)
-        halves = add(aten.view.default, (*leading, 2, half), turned, [*leading, 2, half])
-        moved = add(aten.transpose.int, (*leading, half, 2), halves, -1, -2)
-        halves.meta["storages"] = moved.meta["storages"] = turned.meta["storages"]
-        moved.meta["spec"] = m.spec(halves).permuted([*range(len(leading)), -1, -2])
-        paired = add(aten.clone.default, shape(moved), moved, memory_format=torch.contiguous_format)
-        paired.meta["storages"] = node.meta["storages"]
-        graph.replace(node, graph.add(aten.view.default, paired, list(shape(x))))
-        graph.erase(claimed)
+        with graph.replacing([node], [x, turns]):
+            cos, sin = self._real_parts(graph, turns)
+            turned = add(kernels.interleaved_rotary, shape(x), x, cos, sin)
+            halves = add(aten.view.default, (*leading, 2, half), turned, [*leading, 2, half])
+            moved = add(aten.transpose.int, (*leading, half, 2), halves, -1, -2)
+            halves.meta["storages"] = moved.meta["storages"] = turned.meta["storages"]
+            moved.meta["spec"] = m.spec(halves).permuted([*range(len(leading)), -1, -2])
+            contiguous = torch.contiguous_format
+            paired = add(aten.clone.default, shape(moved), moved, memory_format=contiguous)
+            paired.meta["storages"] = node.meta["storages"]
+            graph.replace(node, graph.add(aten.view.default, paired, list(shape(x))))
 
     def _real_parts(self, graph: Rewriter, node: fx.Node) -> tuple[fx.Node, fx.Node]:
-        """Computed where the complex tensor is, and so once for all layers."""
+        """Adds cos and sin at the place of the complex tensor, and so once for all layers."""
         require(not graph.is_written(node) and m.spec(node).dtype == torch.complex64)
 
         def add(target: Any, *arguments: Any, like: fx.Node = node) -> fx.Node:

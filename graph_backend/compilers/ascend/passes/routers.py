@@ -1,6 +1,6 @@
 """The routers of mixtures of experts.
 
-One is fused only where it feeds our experts, to which the order of a token's experts is nothing.
+One is fused only where it feeds our experts, which take a token's experts in any order.
 """
 
 import math
@@ -24,7 +24,7 @@ class _Groups(NamedTuple):
 
 
 def softmax(graph: Rewriter, node: fx.Node) -> None:
-    """`logits.softmax().topk(k)`, perhaps within the groups that have the best experts."""
+    """Matches `logits.softmax().topk(k)`, perhaps within the groups that have the best experts."""
     scores, k = _top_k(node)
     weights, experts = (_only_item(node, index) for index in (0, 1))
     target, numbers = kernels.softmax_gating, [k]
@@ -76,15 +76,13 @@ def sigmoid(graph: Rewriter, node: fx.Node) -> None:
 
 def _fuse(graph: Rewriter, weights: fx.Node, experts: fx.Node, target: Any, *given: Any) -> None:
     require(_feeds_experts(experts))
-    tensors = [each for each in given if isinstance(each, fx.Node)]
-    claimed = graph.claim([weights, experts], tensors)
-    with graph.graph.inserting_before(min(weights, experts)):
-        wide = [graph.cast(each, torch.float32) if each in tensors else each for each in given]
+    results = weights, experts
+    with graph.replacing(results, given), graph.graph.inserting_before(min(results)):
+        wide: Any = fx.map_arg(given, lambda each: graph.cast(each, torch.float32))
         new_weights, narrow = graph.items(graph.add(target, *wide), 2)
         m.described(narrow, experts, shape(experts), torch.int32)
         graph.replace(weights, new_weights)
         graph.replace(experts, graph.cast(narrow, torch.int64))
-    graph.erase(claimed)
 
 
 def _feeds_experts(node: fx.Node) -> bool:
@@ -110,7 +108,7 @@ def _top_k(node: Any) -> tuple[Any, int]:
 
 
 def _groups(node: Any, hidden_as: float) -> _Groups:
-    """`scores.masked_fill(~mask)`, with a mask that is set for all experts of the best groups."""
+    """Matches `scores.masked_fill(~mask)`, where the mask marks all experts of the best groups."""
     filled = call(node, aten.masked_fill.Scalar)
     scores, mask = filled["self"], call(filled["mask"], aten.bitwise_not.default)["self"]
     require(filled["value"] == hidden_as and m.is_cast(mask) and shape(mask) == shape(scores))

@@ -17,7 +17,10 @@ _BY_STRIDES = (aten.as_strided.default, aten.as_strided_scatter.default, aten.vi
 
 
 def share_equal_calls(graph: fx.Graph, storages: Storages = lambda n: n.meta["storages"]) -> None:
-    """Each layer would compute its slots again, and each part of a merged layer all the others."""
+    """Keeps one of each set of equal calls.
+
+    Otherwise each layer would compute its slots again, and each part of a merged layer all of it.
+    """
     targets = (target for node in graph.nodes for target in private.written_arguments(node))
     written = {storage for target in targets for storage in storages(target)}
     returned = {each for node in graph.output_node().all_input_nodes for each in storages(node)}
@@ -33,7 +36,7 @@ def share_equal_calls(graph: fx.Graph, storages: Storages = lambda n: n.meta["st
 
 
 def traced_storages(node: fx.Node) -> list[int]:
-    """For a graph that has just been traced."""
+    """Reads a node's storages from its fake value, for a graph that has just been traced."""
     values = private.pytree.tree_leaves(node.meta.get("val"))
     return [private.storage_id(each) for each in values if isinstance(each, torch.Tensor)]
 
@@ -48,7 +51,7 @@ def _is_function_of_its_arguments(node: fx.Node) -> bool:
 
 
 def split_of_cat(graph: Rewriter, node: fx.Node) -> None:
-    """A model joins its query's parts for the attention interface, and we part them again."""
+    """Drops a split of a `cat`: a model joins its query's parts, and our attention parts them."""
     require(m.is_call(node, operator.getitem))
     split = call(node.args[0], aten.split_with_sizes.default)
     whole = split["self"]
@@ -76,7 +79,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def transposed_back(graph: Rewriter, node: fx.Node) -> None:
-    """A weight that is stored as the vendor's operator takes it."""
+    """Drops two opposite transposes, as of a weight that is stored in the vendor's order."""
     outer = call(node, aten.transpose.int)
     inner = call(outer["self"], aten.transpose.int)
     rank = len(m.shape(inner["self"]))
@@ -86,7 +89,7 @@ def transposed_back(graph: Rewriter, node: fx.Node) -> None:
 
 
 def moved_at_the_edge(graph: Rewriter, node: fx.Node) -> None:
-    """A vendor's graph gets its inputs on the device."""
+    """Drops an input's move to the device, since a vendor's graph gets its inputs there."""
     source = call(node, aten._to_copy.default)["self"]
     require(source.op == "placeholder" and m.spec(source).device == "cpu")
     require(m.spec(source)._replace(device="npu") == m.spec(node))
@@ -96,8 +99,10 @@ def moved_at_the_edge(graph: Rewriter, node: fx.Node) -> None:
 
 
 def for_ge(graph: fx.Graph) -> None:
-    """Of a pure, traced graph with fixed shapes. GE has no strides, so it copies for each view
-    that is no reshape, and for each clone."""
+    """Removes copies from a traced graph with fixed shapes and no writes.
+
+    GE has no strides, so it copies for each view that is no reshape, and for each clone.
+    """
     if any(node.target in _BY_STRIDES for node in graph.nodes):
         return
     for node in list(graph.nodes):
@@ -142,7 +147,7 @@ def _may_alias(node: fx.Node) -> bool:
 
 
 def _as_linear(node: fx.Node) -> fx.Node | None:
-    """The matmul then reads its weight as it lies, and in NZ format."""
+    """Makes `x @ weight.t()` one call, which reads the weight in place, also in NZ format."""
     if node.target is not aten.mm.default or not node.meta["val"].is_floating_point():
         return None
     x, weight = node.args
