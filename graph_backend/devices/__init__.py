@@ -15,13 +15,14 @@ CPU = torch.device("cpu")
 
 
 def choose(wanted: str) -> Device:
-    """From the setting `device`."""
+    """Returns the device that the setting `device` names."""
     if wanted.startswith("npu") or (wanted == "auto" and npu.is_available()):
         return npu.Npu(wanted)
     return Cpu()
 
 
 def accelerators(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
+    """Returns the distinct devices of these tensors, apart from the CPU and meta."""
     return list(dict.fromkeys(t.device for t in tensors if not (t.is_cpu or t.is_meta)))
 
 
@@ -33,13 +34,14 @@ def require_one(used: Sequence[torch.device], label: str) -> None:
 
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:
-    """Makes it this thread's current device, which is the one that stored code uses."""
+    """Makes `device` this thread's current one, which is the one that stored code uses."""
     if device == CPU:
         return nullcontext()
     return torch.get_device_module(device).device(device)  # type: ignore[no-any-return]
 
 
 def running_on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a function so that it runs with `device` selected."""
     if device == CPU:
         return function
     module = torch.get_device_module(device)
@@ -54,7 +56,7 @@ def running_on(device: torch.device, function: Callable[..., Any]) -> Callable[.
 
 
 def format_note(tensor: torch.Tensor) -> str:
-    """For keys: how a device has tiled the tensor, which its strides do not show."""
+    """Says for a key how a device has tiled the tensor, which its strides do not show."""
     tiling = npu.internal_format(tensor) if tensor.device.type == "npu" else None
     return f" in format {tiling}" if tiling else ""
 

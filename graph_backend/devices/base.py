@@ -16,13 +16,13 @@ class Device(Protocol):
     max_num_batched_tokens: int  # the default
 
     def dtype(self, wanted: str, of_checkpoint: torch.dtype | None) -> torch.dtype:
-        """From the setting `dtype`."""
+        """Resolves the setting `dtype`, which may be `auto`."""
 
     def step_bytes(self, settings: Settings, prefill_tokens: int, dummy_run: DummyRun) -> int:
-        """The memory to keep free for steps."""
+        """Returns the memory to keep free for steps."""
 
     def kv_budget(self, settings: Settings, step_bytes: int) -> int:
-        """The bytes that the KV cache may take."""
+        """Returns the bytes that the KV cache may take."""
 
     def synchronize(self) -> None:
-        """Wait for the device's queued work."""
+        """Waits for the device's queued work."""

@@ -50,7 +50,7 @@ class Cpu(Device):
 
 @functools.cache
 def identity() -> dict[str, str]:
-    """What native code that was built here depends on."""
+    """Returns what native code that was built here depends on."""
     return {
         "platform": f"{sys.platform} {platform.machine()}",
         "cpu.capability": torch.backends.cpu.get_cpu_capability(),
@@ -74,14 +74,14 @@ def _features() -> list[str]:
 
 
 def _cpuinfo(*names: str) -> str:
-    """The first line of one of these names."""
+    """Returns the first line of /proc/cpuinfo that starts with one of these names."""
     with contextlib.suppress(FileNotFoundError), open("/proc/cpuinfo") as lines:
         return next((line for line in lines if line.startswith(names)), "")
     return ""
 
 
 def host_budget(utilization: float, cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """A share of the memory that is free now, within the container's limit."""
+    """Returns a share of the memory that is free now, within the container's limit."""
     free = psutil.virtual_memory().available
     for limit, used, details, reclaimable in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError):  # no such limit

@@ -27,7 +27,7 @@ _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW
 # An estimate of what the vendor's graph engine takes for itself, beside the graphs' tensors.
 _GRAPH_ENGINE_BYTES = 512 * 2**20
 # CANN is gigabytes of libraries and compilers, too much to identify by its content at each start.
-_HOW_TO_NAME = {
+_FIX_IF_UNKNOWN = {
     "cann": "CANN's version is unknown, so set ASCEND_HOME_PATH to its folder",
     "driver": "the driver's version is unknown, so mount /usr/local/Ascend/driver/version.info",
     "chip": "the chip is unknown, so set SOC_VERSION",
@@ -67,7 +67,7 @@ class Npu(Device):
         return for_steps
 
     def kv_budget(self, settings: Settings, step_bytes: int) -> int:
-        """The allowed share of the device, less what is taken and what steps will take."""
+        """Returns the allowed share of the device, less what is taken and what steps will take."""
         self._npu.empty_cache()
         free, total = self._npu.mem_get_info()
         share = int(total * settings.gpu_memory_utilization)
@@ -113,7 +113,9 @@ def is_available() -> bool:
 
 
 def chip() -> str:
-    return _asked(lambda: torch_npu().npu.get_device_name()) or from_variable("chip") or UNKNOWN
+    return (
+        _ask_vendor(lambda: torch_npu().npu.get_device_name()) or from_variable("chip") or UNKNOWN
+    )
 
 
 def has_bfloat16() -> bool:
@@ -123,7 +125,7 @@ def has_bfloat16() -> bool:
 
 
 def internal_format(tensor: torch.Tensor) -> int | None:
-    """The number of a tiled format, such as 29 for NZ. None for plain rows."""
+    """Returns the number of a tiled format, such as 29 for NZ, or None for plain rows."""
     if private.has_operator_overrides(tensor):
         return None
     with private.outside_tracing():
@@ -132,7 +134,7 @@ def internal_format(tensor: torch.Tensor) -> int | None:
 
 
 def as_nz(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in the tiles that the device's matmuls read."""
+    """Copies a tensor into the tiles that the device's matmuls read."""
     config = torch_npu().npu.config
     was_allowed = torch_npu()._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
     # Left on, this would change the formats of the whole process's convolutions.
@@ -145,10 +147,10 @@ def as_nz(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def identity() -> dict[str, str]:
-    """What graphs that were built here depend on."""
+    """Returns what graphs that were built here depend on."""
 
     def of(part: str) -> str | None:
-        return _asked(lambda: torch_npu().npu.utils.get_cann_version(part))
+        return _ask_vendor(lambda: torch_npu().npu.utils.get_cann_version(part))
 
     found = {
         "torch_npu": str(torch_npu().__version__),
@@ -156,12 +158,12 @@ def identity() -> dict[str, str]:
         "driver": of("DRIVER") or _versions.driver_on_disk() or _driver_library() or UNKNOWN,
         "chip": chip(),
     }
-    unknown = [part for part in _HOW_TO_NAME if found[part] == UNKNOWN]
+    unknown = [part for part in _FIX_IF_UNKNOWN if found[part] == UNKNOWN]
     if not unknown:
         return found
     warn_once(
         "each start compiles again, since an upgrade would go unseen: "
-        + "; ".join(_HOW_TO_NAME[part] for part in unknown)
+        + "; ".join(_FIX_IF_UNKNOWN[part] for part in unknown)
     )
     return found | this_start()
 
@@ -176,7 +178,7 @@ def _driver_library() -> str | None:
     return None
 
 
-def _asked(question: Callable[[], object]) -> str | None:
+def _ask_vendor(question: Callable[[], object]) -> str | None:
     with contextlib.suppress(Exception):  # what the vendor raises differs between releases
         return str(question() or "") or None
     return None

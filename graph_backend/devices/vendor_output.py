@@ -32,7 +32,7 @@ def diverted() -> Iterator[None]:
 
 @functools.cache
 def workspace() -> Workspace:
-    """GE goes on using the first one that it sees, so it lasts as long as the process."""
+    """Returns a folder that lasts as long as the process, since GE keeps to the first it sees."""
     return Workspace()
 
 

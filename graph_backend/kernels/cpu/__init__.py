@@ -40,14 +40,14 @@ class CpuKernel:
         return "".join(Path(__file__).with_name(part).read_text() for part in parts)
 
     def bind(self, native: Native, operator: Any) -> Callable[..., Any]:
-        """The result tells its `operator`."""
+        """Returns a function that is called like `operator`, and has it as an attribute."""
         bound = functools.partial(self.run, native)
         vars(bound)["operator"] = operator
         return bound
 
 
-def _plain(*tensors: Tensor) -> bool:
-    """Weights and caches are read where they lie."""
+def _are_plain(*tensors: Tensor) -> bool:
+    """Whether all are contiguous, not empty and of one dtype of ours. They are read in place."""
     kinds = {(tensor.dtype, tensor.is_contiguous(), tensor.numel() > 0) for tensor in tensors}
     return kinds in ({(dtype, True, True)} for dtype in DTYPES)
 
@@ -78,7 +78,7 @@ def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _takes_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> bool:
-    return _plain(x.contiguous(), *weights, *(bias for bias in biases if bias is not None))
+    return _are_plain(x.contiguous(), *weights, *(bias for bias in biases if bias is not None))
 
 
 def _expert_linear(native: Native, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _head_linear(native: Native, x: Tensor, weights: Tensor) -> Tensor:
 
 
 def _takes_head_linear(x: Tensor, weights: Tensor) -> bool:
-    return _plain(x.contiguous(), weights) and x.shape[1:] == weights.shape[::2]
+    return _are_plain(x.contiguous(), weights) and x.shape[1:] == weights.shape[::2]
 
 
 def _width(cache: Tensor) -> int:
@@ -117,7 +117,7 @@ def _takes_kv_write(
     key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor
 ) -> bool:
     return (
-        _plain(key.contiguous(), value.contiguous(), keys, values)
+        _are_plain(key.contiguous(), value.contiguous(), keys, values)
         and keys.shape[:2] == values.shape[:2]
         and key.flatten(1).shape == (*slots.shape, _width(keys))
         and value.flatten(1).shape == (*slots.shape, _width(values))
@@ -161,7 +161,7 @@ def _takes_latent(query: Tensor, query_rope: Tensor, *given: Any) -> bool:
     ropes, latents = given[:2]
     return (
         _takes_decode(query_rope, *given)
-        and _plain(query.contiguous(), latents)
+        and _are_plain(query.contiguous(), latents)
         and (*query.shape, _width(ropes))
         == (*query_rope.shape[:2], _width(latents), query_rope.size(2))
     )
@@ -183,7 +183,7 @@ def _takes_attention(
 ) -> bool:
     (_, heads, key_size), width = query.shape, _width(keys)
     return (
-        _plain(query.contiguous(), keys, values)
+        _are_plain(query.contiguous(), keys, values)
         and keys.shape[:2] == values.shape[:2]
         and width % key_size == heads % (width // key_size) == 0
         and (tables.dtype, tables.shape[:-1], lengths.shape) == (torch.int32, (batch,), (batch,))
@@ -195,7 +195,7 @@ CPU_KERNELS = {
     kernels.expert_linear: CpuKernel(
         "linear.cpp",
         "linear",
-        lambda x, weights, _: _plain(x.contiguous(), weights),
+        lambda x, weights, _: _are_plain(x.contiguous(), weights),
         _expert_linear,
     ),
     kernels.head_linear: CpuKernel("linear.cpp", "head_linear", _takes_head_linear, _head_linear),
