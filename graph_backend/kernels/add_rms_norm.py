@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, define, needs_a2
-from graph_backend.kernels.rms_norm import limits
+from graph_backend.kernels.library import NpuKernel, define
+from graph_backend.kernels.rms_norm import norm_limits
 from graph_backend.kernels.rms_norm import reference as normalised
 
 
@@ -18,17 +18,14 @@ def _on_npu(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tupl
     return normed, total
 
 
-def _limits(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> str | None:
-    return limits("npu_add_rms_norm", needs_a2("310P"), x, residual, weight)
-
-
 add_rms_norm = define(
     "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float epsilon) -> (Tensor, Tensor)",
     reference,
     NpuKernel(
         "npu_add_rms_norm",
         run=_on_npu,
-        limits=_limits,
+        takes=lambda x, residual, weight, epsilon: norm_limits(x, residual, weight),
         sample=lambda random, size: (random(2, size), random(2, size), random(size), 1e-6),
+        older_chips=("310P",),
     ),
 )

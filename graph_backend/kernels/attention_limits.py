@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from graph_backend.kernels.library import HALVES, needs_a2
+from graph_backend.kernels.library import Limits, one_half_dtype
 
 OPERATOR = "npu_fused_infer_attention_score"
 LONGEST_CONTEXT = 2**18
@@ -12,13 +12,10 @@ MOST_SEQUENCES = 4096
 MOST_PACKED_TOKENS = 2**20
 
 
-def shared(context: int, query: Tensor, *others: Tensor) -> dict[str, bool]:
-    """`context` is the most tokens that one sequence of the call may have."""
+def shared(context: int, query: Tensor, *others: Tensor) -> Limits:
+    """Returns those limits. `context` is the most tokens that one sequence of the call may have."""
     return {
-        **needs_a2(),
-        "float16 or bfloat16": all(
-            each.dtype == query.dtype in HALVES for each in (query, *others)
-        ),
+        **one_half_dtype(query, *others),
         f"a context of at most {LONGEST_CONTEXT} tokens": context <= LONGEST_CONTEXT,
     }
 

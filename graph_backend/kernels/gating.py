@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, one_float_dtype
 
 Choice = tuple[Tensor, Tensor]
 _SOFTMAX_AND_BEST: dict[str, Any] = {"norm_type": 0, "group_select_mode": 0}
@@ -73,38 +73,31 @@ def _sigmoid_on_npu(
     return _on_npu(logits, k, groups, chosen_groups, bias=bias, **numbers, **_SIGMOID_AND_BEST_TWO)
 
 
-def _softmax_limits(logits: Tensor, k: int) -> str | None:
-    limits = {**needs_a2(), "at most 1024 experts for a token": k <= 1024}
-    return first_broken("npu_moe_gating_top_k_softmax", limits)
-
-
 def _grouped_limits(
     logits: Tensor, k: int, groups: int, chosen_groups: int, *rest: object
-) -> str | None:
+) -> Limits:
     in_group = logits.shape[1] // groups
-    limits = {
-        **needs_a2(),
+    return {
         "more than 2 experts in a group": in_group > 2,
         "at most 2048 experts, with each group rounded up to 32": (
             (in_group + -in_group % 32) * groups <= 2048
         ),
         "no more experts for a token than its groups have": k <= in_group * chosen_groups,
     }
-    return first_broken("npu_moe_gating_top_k", limits)
 
 
-def _sigmoid_limits(logits: Tensor, bias: Tensor | None, *rest: Any) -> str | None:
+def _sigmoid_limits(logits: Tensor, bias: Tensor | None, *rest: Any) -> Limits:
     other = logits if bias is None else bias
-    return _grouped_limits(logits, *rest) or alike("npu_moe_gating_top_k", logits, other)
+    return _grouped_limits(logits, *rest) | one_float_dtype(logits, other)
 
 
 def _logits(random: Callable[..., Tensor], experts: int) -> Tensor:
-    """With no ties, whatever the dtype of `random`."""
+    """Makes sample logits with no ties, whatever the dtype of `random`."""
     return random(4, experts).argsort(stable=True).float() * 4 / experts - 2
 
 
 def _choice(experts: int) -> tuple[int, int, int]:
-    """Within the limits: DeepSeek's groups where they fit."""
+    """Chooses k and the groups within the limits: DeepSeek's groups, where they fit."""
     groups = next(count for count in (8, 2, 1) if count == 1 or experts % (4 * count) == 0)
     return 3, groups, max(groups // 2, 1)
 
@@ -115,7 +108,7 @@ softmax_gating = define(
     NpuKernel(
         "npu_moe_gating_top_k_softmax",
         run=lambda logits, k: torch.ops.npu.npu_moe_gating_top_k_softmax(logits, None, k)[:2],
-        limits=_softmax_limits,
+        takes=lambda logits, k: {"at most 1024 experts for a token": k <= 1024},
         sample=lambda random, size: (_logits(random, size), min(size, 3)),
     ),
 )
@@ -126,7 +119,7 @@ grouped_softmax_gating = define(
     NpuKernel(
         "npu_moe_gating_top_k",
         run=lambda *arguments: _on_npu(*arguments, **_SOFTMAX_AND_BEST),
-        limits=_grouped_limits,
+        takes=_grouped_limits,
         sample=lambda random, size: (_logits(random, size), *_choice(size)),
     ),
 )
@@ -137,7 +130,7 @@ sigmoid_gating = define(
     NpuKernel(
         "npu_moe_gating_top_k",
         run=_sigmoid_on_npu,
-        limits=_sigmoid_limits,
+        takes=_sigmoid_limits,
         sample=lambda random, size: (
             *(_logits(random, size), random(size).float() / 8),
             *(*_choice(size), 1e-20, 2.5),

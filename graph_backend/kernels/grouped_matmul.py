@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, one_half_dtype
 
 
 def reference(
@@ -34,25 +34,25 @@ def _on_npu(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return output
 
 
-def limits(x: Tensor, weights: Tensor, *rest: object) -> str | None:
-    holds = {
-        **needs_a2(),
-        "float16 or bfloat16": x.dtype == weights.dtype in HALVES,
+def _limits(x: Tensor, weights: Tensor, *rest: object) -> Limits:
+    return {
+        **one_half_dtype(x, weights),
         "2 to 1024 experts": 2 <= len(weights) <= 1024,
         "layers narrower than 65536": max(weights.shape[1:]) < 65536,
     }
-    return first_broken("npu_grouped_matmul", holds)
 
 
+_NPU = NpuKernel(
+    "npu_grouped_matmul",
+    run=_on_npu,
+    takes=_limits,
+    sample=lambda random, size: (random(5, size), random(3, size, 16), torch.tensor([2, 0, 3])),
+)
+limits = _NPU.limits
 grouped_matmul = define(
     "grouped_matmul(Tensor x, Tensor weights, Tensor counts) -> Tensor",
     reference,
-    NpuKernel(
-        "npu_grouped_matmul",
-        run=_on_npu,
-        limits=limits,
-        sample=lambda random, size: (random(5, size), random(3, size, 16), torch.tensor([2, 0, 3])),
-    ),
+    _NPU,
     shape=lambda x, weights, counts: x.new_empty(x.shape[0], weights.shape[2]),
     static_reference=_static,
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, one_float_dtype
 
 _LONGEST_AXIS = 65535
 
@@ -26,14 +26,12 @@ def _on_npu(x: Tensor, weights: Tensor) -> Tensor:
     return output
 
 
-def _limits(x: Tensor, weights: Tensor) -> str | None:
-    name, (_, columns, depth) = "npu_transpose_batchmatmul", weights.shape
-    limits = {
-        **needs_a2(),
+def _limits(x: Tensor, weights: Tensor) -> Limits:
+    _, columns, depth = weights.shape
+    return one_float_dtype(x, weights) | {
         "sizes that are multiples of 16": columns % 16 == depth % 16 == 0,
         "sizes under 65536": max(weights.shape) <= _LONGEST_AXIS,
     }
-    return alike(name, x, weights) or first_broken(name, limits)
 
 
 head_linear = define(
@@ -42,7 +40,7 @@ head_linear = define(
     NpuKernel(
         "npu_transpose_batchmatmul",
         run=_on_npu,
-        limits=_limits,
+        takes=_limits,
         sample=lambda random, size: (random(3, 2, size), random(2, 32, size)),
     ),
 )

@@ -4,7 +4,7 @@ head's first half, and its second in the other."""
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, one_half_dtype
 
 
 def reference(
@@ -18,7 +18,7 @@ def reference(
 
 
 def for_each_half(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """`cos` or `sin` as the vendor's operators take them."""
+    """Repeats `cos` or `sin` for both halves of a head, as the vendor's operators take them."""
     return torch.cat([values, values], -1).to(dtype)
 
 
@@ -28,18 +28,16 @@ def _on_npu(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return output
 
 
-def _limits(x: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+def _limits(x: Tensor, cos: Tensor, sin: Tensor) -> Limits:
     if not x.ndim == cos.ndim == 4 or x.shape[3] != 64:
-        return "npu_interleave_rope takes 4-D input with a head size of 64"
+        return {"4-D input with a head size of 64": False}
     batch, _, tokens, _ = x.shape
-    limits = {
-        **needs_a2(),
-        "float16 or bfloat16": x.dtype in HALVES,
+    return {
+        **one_half_dtype(x),
         "cos and sin for each row, which its heads share": (
             cos.shape[:3] in ((batch, 1, tokens), (batch, 1, 1))
         ),
     }
-    return first_broken("npu_interleave_rope", limits)
 
 
 interleaved_rotary = define(
@@ -48,7 +46,7 @@ interleaved_rotary = define(
     NpuKernel(
         "npu_interleave_rope",
         run=_on_npu,
-        limits=_limits,
+        takes=_limits,
         sample=lambda random, size: (
             random(2, 4, 1, size),
             *(random(2, 1, 1, size // 2).sin() for _ in range(2)),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
+from graph_backend.kernels.library import NpuKernel, define, one_float_dtype
 
 
 def reference(
@@ -50,11 +50,6 @@ def on_npu(
         (scatter or torch.ops.npu.npu_scatter_nd_update_)(cache, indices, updates)
 
 
-def _limits(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> str | None:
-    name = "npu_scatter_nd_update_"
-    return first_broken(name, needs_a2("310P", "910")) or alike(name, key, value, keys, values)
-
-
 paged_kv_write = define(
     "paged_kv_write(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
     "Tensor slot_mapping) -> ()",
@@ -62,12 +57,13 @@ paged_kv_write = define(
     NpuKernel(
         "npu_scatter_nd_update_",
         run=on_npu,
-        limits=_limits,
+        takes=lambda *arguments: one_float_dtype(*arguments[:4]),
         sample=lambda random, size: (
             *(random(2, 2, size), random(2, 2, size)),
             *(random(2, 16, 2 * size), random(2, 16, 2 * size)),
             torch.tensor([3, 20]),
         ),
+        older_chips=("310P", "910"),
     ),
     shape=lambda *arguments: None,
     static_reference=static_reference,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from graph_backend.kernels import attention_limits
-from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.library import Limits, NpuKernel, define
 from graph_backend.kernels.paged_attention import all_rows, in_parts, live_rows
 
 
@@ -81,10 +81,10 @@ def _limits(
     seq_lens: Tensor,
     scale: float,
     window: int = 0,
-) -> str | None:
+) -> Limits:
     (_, heads, rank), block_size = query.shape, latent_cache.shape[1]
     context = block_tables.shape[1] * block_size
-    limits = {
+    return {
         **attention_limits.shared(context, query, query_rope, rope_cache, latent_cache),
         "a contiguous cache": rope_cache.is_contiguous() and latent_cache.is_contiguous(),
         "a kv_lora_rank of 512 and a qk_rope_head_dim of 64": (
@@ -95,7 +95,6 @@ def _limits(
         "fewer than 2^31 values in a layer's cache": latent_cache.numel() < 2**31,
         "latents with no sliding window": not window,
     }
-    return first_broken(attention_limits.OPERATOR, limits)
 
 
 latent_attention = define(
@@ -105,7 +104,7 @@ latent_attention = define(
     NpuKernel(
         attention_limits.OPERATOR,
         run=on_npu,
-        limits=_limits,
+        takes=_limits,
         sample=lambda random, size: (
             *(random(2, 16, size), random(2, 16, 64)),
             *(random(2, 128, 1, 64), random(2, 128, 1, size)),

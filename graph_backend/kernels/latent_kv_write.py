@@ -11,7 +11,7 @@ from torch import Tensor
 from graph_backend.kernels import kv_write
 from graph_backend.kernels.interleaved_rotary import for_each_half
 from graph_backend.kernels.interleaved_rotary import reference as rotated
-from graph_backend.kernels.library import HALVES, NpuKernel, define, first_broken, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, one_half_dtype
 from graph_backend.kernels.rms_norm import reference as normalised
 
 _NO_SLOT = -1
@@ -61,7 +61,7 @@ def on_npu(
     )
 
 
-def limits(
+def _limits(
     kv: Tensor,
     weight: Tensor,
     epsilon: float,
@@ -70,18 +70,14 @@ def limits(
     rope_cache: Tensor,
     latent_cache: Tensor,
     slots: Tensor,
-) -> str | None:
-    holds = {
-        **needs_a2(),
-        "float16 or bfloat16": (
-            kv.dtype == weight.dtype == rope_cache.dtype == latent_cache.dtype in HALVES
-        ),
+) -> Limits:
+    return {
+        **one_half_dtype(kv, weight, rope_cache, latent_cache),
         "a latent of 512 and a rotary key of 64": (
             (latent_cache.shape[2:], rope_cache.shape[2:]) == ((1, 512), (1, 64))
         ),
         "no more rows than blocks": len(kv) <= len(latent_cache),
     }
-    return first_broken("npu_kv_rmsnorm_rope_cache_v2", holds)
 
 
 def _sample(random: Callable[..., Tensor], size: int) -> tuple[Any, ...]:
@@ -92,13 +88,12 @@ def _sample(random: Callable[..., Tensor], size: int) -> tuple[Any, ...]:
     return random(2, 1, 1, size)[padded], random(size - 64), 1e-6, cos, sin, *caches, slots
 
 
+NPU = NpuKernel("npu_kv_rmsnorm_rope_cache_v2", on_npu, _limits, _sample, sizes=(576,))
 latent_kv_write = define(
     "latent_kv_write(Tensor kv, Tensor weight, float epsilon, Tensor cos, Tensor sin, "
     "Tensor(a!) rope_cache, Tensor(b!) latent_cache, Tensor slot_mapping) -> ()",
     reference,
-    NpuKernel(
-        "npu_kv_rmsnorm_rope_cache_v2", run=on_npu, limits=limits, sample=_sample, sizes=(576,)
-    ),
+    NPU,
     shape=lambda *arguments: None,
     static_reference=functools.partial(reference, write=kv_write.static_reference),
 )

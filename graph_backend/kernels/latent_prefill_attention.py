@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graph_backend.kernels import attention_limits
 from graph_backend.kernels.attention_limits import MOST_PACKED_TOKENS, MOST_SEQUENCES
-from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.library import Limits, NpuKernel, define
 from graph_backend.kernels.prefill_attention import CAUSAL_MODE, attend, causal_mask
 
 # Heads take turns, so that a long context needs no more memory than a short one: about 200 MB.
@@ -126,10 +126,10 @@ def _limits(
     query_ends: Tensor,
     scale: float,
     window: int = 0,
-) -> str | None:
+) -> Limits:
     sizes = query.shape[2], value_up.shape[1], query_rope.shape[2]
     lengths = seq_lens.tolist()
-    limits = {
+    return {
         **attention_limits.shared(max(lengths), query, query_rope, rope_cache, latent_cache),
         "a qk_nope_head_dim and v_head_dim of 128, and a qk_rope_head_dim of 64": (
             sizes == (128, 128, 64)
@@ -139,7 +139,6 @@ def _limits(
         f"at most {MOST_PACKED_TOKENS} tokens at once": sum(lengths) <= MOST_PACKED_TOKENS,
         "latents with no sliding window": not window,
     }
-    return first_broken(attention_limits.OPERATOR, limits)
 
 
 latent_prefill_attention = define(
@@ -150,7 +149,7 @@ latent_prefill_attention = define(
     NpuKernel(
         attention_limits.OPERATOR,
         run=lambda *arguments: reference(*arguments, attention=_attend_on_npu),
-        limits=_limits,
+        takes=_limits,
         sample=lambda random, size: (
             *(random(7, 2, size), random(7, 2, 64)),
             *(random(2, 16, size) / 4, random(2, size, 16) / 4),

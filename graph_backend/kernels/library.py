@@ -1,7 +1,7 @@
 """The operator namespace, and the choice between a vendor's kernel and our reference."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,22 +21,36 @@ _TOLERANCE = 0.02  # of the largest value
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
+# What a vendor's operator takes, in words that follow "takes", and whether a call keeps to that.
+Limits = dict[str, bool]
+
+
 @dataclass(frozen=True)
 class NpuKernel:
-    """`run` and the limits take the operator's arguments. Conversion itself enforces no limit.
+    """`run` and `takes` get the operator's arguments. Conversion itself enforces no limit.
 
-    `ge_limits` hold in a GE graph, beside `limits`. `sample` makes arguments from a source of
+    `takes_in_ge` holds in a GE graph, beside `takes`. `sample` makes arguments from a source of
     random tensors, and the first argument's last dimension: a head's size, or a layer's width.
     The self-test tries `sizes`, and the last of them tells whether the operator is there at all.
     """
 
     vendor_operator: str
     run: Callable[..., Any]
-    limits: Callable[..., str | None]
+    takes: Callable[..., Limits]
     sample: Callable[[Callable[..., torch.Tensor], int], Sequence[Any]]
-    ge_limits: Callable[..., str | None] = lambda *arguments: None
+    takes_in_ge: Callable[..., Limits] = lambda *arguments: {}
+    older_chips: tuple[str, ...] = ()  # those before A2 that have it: "310P", or the first "910"
     sizes: Sequence[int] = (64, 128)
-    in_graphs: bool = True  # otherwise it runs between them, and its limits may read values
+    in_graphs: bool = True  # otherwise it runs between them, and `takes` may read values
+
+    def limits(self, *arguments: Any, in_ge: bool = False) -> str | None:
+        """Names the first limit that this call breaks on this chip, if it breaks any."""
+        chips = ", or ".join(["an A2 or later chip", *(f"a {name}" for name in self.older_chips)])
+        has_it = is_a2() or any(name in ascend.chip() for name in self.older_chips)
+        broken = _first_broken({chips: has_it}) or _first_broken(self.takes(*arguments))
+        if in_ge and not broken:
+            broken = _first_broken(self.takes_in_ge(*arguments))
+        return broken and f"{self.vendor_operator} takes {broken}"
 
 
 @dataclass(frozen=True)
@@ -56,14 +70,14 @@ class Kernel:
         *,
         in_ge: bool = False,
     ) -> NpuKernel | None:
+        """Returns the vendor's kernel if it can serve this call. Otherwise it may `tell` why."""
         if not (self.npu and from_variable("use_vendor_kernels")):
             return None
         if arguments[0].numel() == 0:  # several operators refuse this, and there is no work to save
             return None
         reason = (
             absence(self)
-            or self.npu.limits(*arguments)
-            or (in_ge and self.npu.ge_limits(*arguments))
+            or self.npu.limits(*arguments, in_ge=in_ge)
             or fault(Case(self, arguments[0].dtype, int(arguments[0].shape[-1])))
         )
         if reason:
@@ -97,7 +111,7 @@ class Case(NamedTuple):
         return [value.to(device) if isinstance(value, torch.Tensor) else value for value in values]
 
     def expected(self) -> tuple[list[torch.Tensor], list[Any]]:
-        """The reference's results on the sample, and the sample afterwards."""
+        """Returns the reference's results on the sample, and the sample as that left it."""
         sample = self.sample("cpu")
         return _tensors(self.kernel.reference(*sample)), sample
 
@@ -138,8 +152,8 @@ def define(
     return operator
 
 
-def first_broken(operator: str, limits: Mapping[str, bool]) -> str | None:
-    return next((f"{operator} takes {limit}" for limit, holds in limits.items() if not holds), None)
+def _first_broken(limits: Limits) -> str | None:
+    return next((limit for limit, holds in limits.items() if not holds), None)
 
 
 def is_a2() -> bool:
@@ -147,23 +161,22 @@ def is_a2() -> bool:
     return ascend.has_bfloat16()
 
 
-def needs_a2(*older: str) -> dict[str, bool]:
-    """`older` are the chips before A2 that have the operator too: "310P", or the first "910"."""
-    chips = ", or ".join(["an A2 or later chip", *(f"a {name}" for name in older)])
-    return {chips: is_a2() or any(name in ascend.chip() for name in older)}
-
-
-def alike(operator: str, *tensors: torch.Tensor) -> str | None:
+def one_float_dtype(*tensors: torch.Tensor) -> Limits:
     if tensors[0].dtype == torch.bfloat16 and not is_a2():
-        return f"{operator} takes no bfloat16 on {ascend.chip()}; use float16"
-    if tensors[0].dtype in FLOATS and len({tensor.dtype for tensor in tensors}) == 1:
-        return None
-    return f"{operator} takes arguments that are all float16, all bfloat16 or all float32"
+        return {f"no bfloat16 on {ascend.chip()}; use float16": False}
+    holds = all(each.dtype == tensors[0].dtype in FLOATS for each in tensors)
+    return {"arguments that are all float16, all bfloat16 or all float32": holds}
+
+
+def one_half_dtype(*tensors: torch.Tensor) -> Limits:
+    return {
+        "float16 or bfloat16": all(each.dtype == tensors[0].dtype in HALVES for each in tensors)
+    }
 
 
 @functools.cache
 def absence(kernel: Kernel) -> str | None:
-    """Why the vendor's operator cannot be used at all. It is run, since CANN too may lack it."""
+    """Says why the vendor's operator cannot be used at all. Runs it, since CANN may lack it."""
     if kernel.npu is None:
         return "it has no NPU version"
     name, version = kernel.npu.vendor_operator, ascend.torch_npu().__version__
@@ -182,6 +195,7 @@ def absence(kernel: Kernel) -> str | None:
 
 @functools.cache
 def eager_fault(case: Case) -> str | None:
+    """Runs the vendor's operator outside any graph, and says how it fails, if it does."""
     try:
         with private.outside_tracing(), private.without_autocast(), torch.no_grad():
             sample = case.sample("npu")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graph_backend.kernels import attention_limits
-from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.library import Limits, NpuKernel, define
 
 
 def reference(
@@ -33,7 +33,7 @@ def reference(
 def live_rows(
     caches: Sequence[Tensor], block_tables: Tensor, seq_lens: Tensor, window: int
 ) -> tuple[list[Tensor], Tensor]:
-    """Each cache as [batch, positions, width], and which of those positions are hidden.
+    """Gathers each cache as [batch, positions, width], and says which positions are hidden.
 
     Only the blocks in use are read, so the cost follows the context and not the table's width.
     """
@@ -52,7 +52,7 @@ def live_rows(
 def all_rows(
     caches: Sequence[Tensor], block_tables: Tensor, seq_lens: Tensor, window: int
 ) -> tuple[list[Tensor], Tensor]:
-    """For a device's graph. It reads every block of the table, so all of `max_model_len`."""
+    """Does what `live_rows` does inside a device's graph, by reading all of `max_model_len`."""
     positions = torch.arange(block_tables.shape[1] * caches[0].shape[1], device=caches[0].device)
     hidden = _hidden(positions, seq_lens, window)
     rows = [each.index_select(0, block_tables.flatten()).view(*hidden.shape, -1) for each in caches]
@@ -146,9 +146,7 @@ def in_parts(
     return torch.cat([call(*(None if g is None else g[rows] for g in given)) for rows in parts])
 
 
-def paged_limits(
-    context: int, query: Tensor, key_cache: Tensor, value_cache: Tensor
-) -> dict[str, bool]:
+def paged_limits(context: int, query: Tensor, key_cache: Tensor, value_cache: Tensor) -> Limits:
     _, heads, size = query.shape
     _, block_size, width = key_cache.shape
     return {
@@ -165,10 +163,9 @@ def paged_limits(
 
 def _limits(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, block_tables: Tensor, *rest: object
-) -> str | None:
+) -> Limits:
     context = block_tables.shape[1] * key_cache.shape[1]
-    limits = paged_limits(context, query, key_cache, value_cache)
-    return first_broken(attention_limits.OPERATOR, limits)
+    return paged_limits(context, query, key_cache, value_cache)
 
 
 paged_attention = define(
@@ -178,7 +175,7 @@ paged_attention = define(
     NpuKernel(
         attention_limits.OPERATOR,
         run=on_npu,
-        limits=_limits,
+        takes=_limits,
         sample=lambda random, size: (
             *(random(2, 4, size), random(2, 128, 2 * size), random(2, 128, 2 * size)),
             *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20]), 0.1),

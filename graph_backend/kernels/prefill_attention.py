@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graph_backend.kernels import attention_limits
 from graph_backend.kernels.attention_limits import LONGEST_CONTEXT, MOST_PACKED_TOKENS
-from graph_backend.kernels.library import NpuKernel, define, first_broken
+from graph_backend.kernels.library import Limits, NpuKernel, define
 from graph_backend.kernels.paged_attention import empty_output, paged_limits
 
 CAUSAL_MODE = 3  # the mask's corner is at the last query and the last key
@@ -106,16 +106,15 @@ def _limits(
     query_ends: Tensor,
     scale: float,
     window: int = 0,
-) -> str | None:
+) -> Limits:
     longest, block_size = max(seq_lens.tolist()), key_cache.shape[1]
-    limits = {
+    return {
         **paged_limits(longest + -longest % block_size, query, key_cache, value_cache),
         "blocks of a multiple of 128 tokens in a prefill": block_size % 128 == 0,
         "a head size of 64, 128 or 192 in a prefill": query.shape[2] in (64, 128, 192),
         f"at most {MOST_PACKED_TOKENS} tokens at once": len(query) <= MOST_PACKED_TOKENS,
         "prompts within the sliding window": not 0 < window < longest,
     }
-    return first_broken(attention_limits.OPERATOR, limits)
 
 
 prefill_attention = define(
@@ -125,7 +124,7 @@ prefill_attention = define(
     NpuKernel(
         attention_limits.OPERATOR,
         run=_on_npu,
-        limits=_limits,
+        takes=_limits,
         sample=lambda random, size: (
             *(random(7, 4, size), random(2, 128, 2 * size), random(2, 128, 2 * size)),
             *(torch.tensor([[1], [0]], dtype=torch.int32), torch.tensor([3, 20])),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, is_a2, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, is_a2, one_float_dtype
 
 
 def reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -12,13 +12,11 @@ def reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return (weight * normed.to(x.dtype)).contiguous()
 
 
-def limits(operator: str, chips: dict[str, bool], x: Tensor, *others: Tensor) -> str | None:
-    holds = {
-        **chips,
+def norm_limits(x: Tensor, *others: Tensor) -> Limits:
+    return one_float_dtype(x, *others) | {
         "2 to 8 dimensions": 2 <= x.ndim <= 8,
         "rows of at least 32 bytes before A2": is_a2() or x.shape[-1] * x.itemsize >= 32,
     }
-    return alike(operator, x, *others) or first_broken(operator, holds)
 
 
 rms_norm = define(
@@ -27,7 +25,8 @@ rms_norm = define(
     NpuKernel(
         "npu_rms_norm",
         run=lambda x, weight, epsilon: torch.ops.npu.npu_rms_norm(x, weight, epsilon)[0],
-        limits=lambda x, weight, _: limits("npu_rms_norm", needs_a2("310P", "910"), x, weight),
+        takes=lambda x, weight, epsilon: norm_limits(x, weight),
         sample=lambda random, size: (random(2, size), random(size), 1e-6),
+        older_chips=("310P", "910"),
     ),
 )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
+from graph_backend.kernels.library import Limits, NpuKernel, define, one_float_dtype
 
 _ROWS_BY_TOKEN = 2  # `places` holds a token's experts side by side, and no token is dropped
 
@@ -33,9 +33,8 @@ def _init_on_npu(x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor
     return rows, places, counts
 
 
-def _init_limits(x: Tensor, experts: Tensor, count: int) -> str | None:
-    name, limits = "npu_moe_init_routing_v2", {"at most 10240 experts": count <= 10240}
-    return alike(name, x) or first_broken(name, needs_a2() | limits)
+def _init_limits(x: Tensor, experts: Tensor, count: int) -> Limits:
+    return one_float_dtype(x) | {"at most 10240 experts": count <= 10240}
 
 
 def _finalize(
@@ -60,9 +59,8 @@ def _finalize_on_npu(
 
 def _finalize_limits(
     rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None
-) -> str | None:
-    name = "npu_moe_finalize_routing"
-    return first_broken(name, needs_a2()) or alike(name, rows, rows if shared is None else shared)
+) -> Limits:
+    return one_float_dtype(rows, rows if shared is None else shared)
 
 
 init_routing = define(
@@ -71,7 +69,7 @@ init_routing = define(
     NpuKernel(
         "npu_moe_init_routing_v2",
         run=_init_on_npu,
-        limits=_init_limits,
+        takes=_init_limits,
         sample=lambda random, size: (
             random(3, size),
             torch.tensor([[2, 0], [0, 3], [3, 2]], dtype=torch.int32),
@@ -85,7 +83,7 @@ finalize_routing = define(
     NpuKernel(
         "npu_moe_finalize_routing",
         run=_finalize_on_npu,
-        limits=_finalize_limits,
+        takes=_finalize_limits,
         sample=lambda random, size: (
             *(random(6, size), torch.tensor([2, 0, 1, 4, 5, 3], dtype=torch.int32)),
             *(random(3, 2), random(3, size)),

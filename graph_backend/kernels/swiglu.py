@@ -3,17 +3,12 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, alike, define, first_broken, needs_a2
+from graph_backend.kernels.library import NpuKernel, define, one_float_dtype
 
 
 def reference(gate_up: Tensor) -> Tensor:
     half = gate_up.shape[-1] // 2
     return (torch.nn.functional.silu(gate_up[..., :half]) * gate_up[..., half:]).contiguous()
-
-
-def _limits(gate_up: Tensor) -> str | None:
-    limits = {**needs_a2(), "at most 8 dimensions": gate_up.ndim <= 8}
-    return first_broken("npu_swiglu", limits) or alike("npu_swiglu", gate_up)
 
 
 swiglu = define(
@@ -22,7 +17,7 @@ swiglu = define(
     NpuKernel(
         "npu_swiglu",
         run=lambda gate_up: torch.ops.npu.npu_swiglu(gate_up.contiguous(), -1),
-        limits=_limits,
+        takes=lambda x: {"at most 8 dimensions": x.ndim <= 8, **one_float_dtype(x)},
         sample=lambda random, size: (random(2, size),),
     ),
 )

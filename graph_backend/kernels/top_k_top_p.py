@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from graph_backend.kernels.library import NpuKernel, define, first_broken, needs_a2
+from graph_backend.kernels.library import NpuKernel, define
 
 
 def reference(logits: Tensor, k: int, p: float) -> Tensor:  # [rows, vocabulary]
@@ -25,17 +25,13 @@ def _on_npu(logits: Tensor, k: int, p: float) -> Tensor:
     return logits.softmax(1)
 
 
-def _limits(logits: Tensor, k: int, p: float) -> str | None:
-    return first_broken("npu_top_k_top_p", needs_a2() | {"a top_k of at most 1024": k <= 1024})
-
-
 top_k_top_p = define(
     "top_k_top_p(Tensor logits, int k, float p) -> Tensor",
     reference,
     NpuKernel(
         "npu_top_k_top_p",
         run=_on_npu,
-        limits=_limits,
+        takes=lambda logits, k, p: {"a top_k of at most 1024": k <= 1024},
         sample=lambda random, size: (random(2, size).float(), min(size, 8), 0.7),
         in_graphs=False,
     ),

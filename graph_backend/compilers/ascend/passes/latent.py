@@ -5,7 +5,7 @@ from torch import fx
 from graph_backend import kernels
 from graph_backend.compilers.ascend.passes import matching as m
 from graph_backend.compilers.ascend.passes.matching import Rewriter, call, require, shape
-from graph_backend.kernels.latent_kv_write import limits
+from graph_backend.kernels.latent_kv_write import NPU
 
 
 def kv_write(graph: Rewriter, node: fx.Node) -> None:
@@ -23,6 +23,6 @@ def kv_write(graph: Rewriter, node: fx.Node) -> None:
     require(shape(turned["cos"]) == (tokens, 1, 1, size // 2))
     rest = normed["weight"], normed["epsilon"], turned["cos"], turned["sin"], *caches, slots
     outlines = fx.map_arg(rest, lambda each: m.spec(each).outline())
-    require(not limits(m.spec(kv).outline().reshape(tokens, 1, 1, -1), *outlines))  # type: ignore[arg-type,misc]
+    require(not NPU.limits(m.spec(kv).outline().reshape(tokens, 1, 1, -1), *outlines))  # type: ignore[arg-type,misc]
     with graph.replacing([node], [kv, *rest]):
         graph.add(kernels.latent_kv_write, graph.reshape(kv, tokens, 1, 1, -1), *rest)
