@@ -16,12 +16,12 @@ from torch.testing import assert_close
 
 import graph_backend
 from graph_backend import kernels
+from graph_backend.compilers import registry
 from graph_backend.compilers.base import Piece, TensorSpec
-from graph_backend.compilers.cpu.inductor import InductorCompiler
 from graph_backend.compilers.cpu.tape import Linked
 from graph_backend.compilers.source import execute, render
 
-COMPILER = InductorCompiler()
+COMPILER = registry.create("inductor")
 
 
 @functools.cache
@@ -66,7 +66,7 @@ def test_a_linked_program_gives_the_same_bits(steps):
     program.output((*returned, values[-1]))
     expected = run(program, [linear_piece()], inputs)
 
-    linked = COMPILER.link(program, [linear_piece()])
+    linked = COMPILER.link(program, [linear_piece()], {})
     kinds = "".join("n" if kind else " " for *_, kind in steps)
     assert bool(linked) == ("nn" in kinds)
     assert_close(run(program, [linear_piece(), *linked], inputs), expected, rtol=0, atol=0)
