@@ -10,11 +10,13 @@ from support.models import TINY
 import graph_backend
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
-SMALL |= {"num_hidden_layers": 2}
+SMALL |= {"num_hidden_layers": 1}
 CONFIGS = {
     "bert": SMALL | {"vocab_size": 128},
-    "llama": TINY | {"initializer_range": 0.1, "head_dim": 64},
-    "t5": {"vocab_size": 128, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2},
+    "llama": TINY | {"initializer_range": 0.1, "head_dim": 64, "num_hidden_layers": 1},
+    # T5's second layer differs from its first, whose position bias it takes over.
+    "t5": {"vocab_size": 128, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2}
+    | {"num_decoder_layers": 1},
     "vit": SMALL | {"image_size": 16, "patch_size": 4},
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]},
 }

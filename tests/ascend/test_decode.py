@@ -29,6 +29,7 @@ from graph_backend.graphs.graph import Graph
 from graph_backend.runner.model.steps import Chunk
 
 ATTENTION = ["paged_attention", "prefill_attention"]
+FUSED = {"FusedInferAttentionScore", "RmsNorm", "SwiGlu", "RotaryMul"}
 
 
 def operators():
@@ -67,12 +68,15 @@ def test_a_step_is_one_ge_graph_of_fused_operators(family, tmp_path, caplog):
     assert fallbacks(caplog) == ["prefill_attention"]  # which takes no blocks as small as these
 
 
-@both_compilers
-def test_growing_sequences_neither_compile_nor_capture_again(llama, compiler, captures):
-    served = runner(llama, compiler=compiler, batch_sizes=[1, 4])
+def assert_growing_sequences_neither_compile_nor_capture(served, model, captures):
     before = graph_engine.events.copy(), len(captures)
-    assert_stock_tokens(served, llama)
+    assert_stock_tokens(served, model)
     assert (graph_engine.events, len(captures)) == before
+
+
+def test_ge_graphs_serve_growing_sequences(llama, captures):
+    served = runner(llama, compiler="torchair", batch_sizes=[1, 4])
+    assert_growing_sequences_neither_compile_nor_capture(served, llama, captures)
 
 
 @pytest.mark.parametrize(
@@ -96,12 +100,14 @@ def test_acl_graphs_are_captured_at_load_largest_first_on_one_stream_in_one_pool
     assert captured_sizes == [4, 2, 1]
     # The vendor makes an empty capture before each graph, to set the pool up.
     assert (len(captures), len(set(captures))) == (2 * 3, 1)
-    assert_stock_tokens(served, llama)
+    assert_growing_sequences_neither_compile_nor_capture(served, llama, captures)
 
 
 @both_compilers
-def test_a_second_process_loads_a_moved_cache_without_converting(llama, compiler, cache, tmp_path):
-    options = ["--model", llama, "--batch-sizes", 4, "--compiler", compiler, "--json"]
+def test_a_second_process_loads_a_moved_cache_without_converting(
+    one_layer, compiler, cache, tmp_path
+):
+    options = ["--model", one_layer, "--batch-sizes", 4, "--compiler", compiler, "--json"]
     options += ["--dtype", "float16", "--prompt", "Hello"]
     cold = cli("generate", *options)
     moved = shutil.move(cache, tmp_path / "moved")
@@ -124,9 +130,9 @@ mock_cann.graph_engine.events = Counter()
     assert caches.files(moved, "entries", "objects") == stored
 
 
-def test_another_toolkit_or_chip_misses(llama):
+def test_another_toolkit_or_chip_misses(one_layer):
     def warm(start=cli, **how):
-        options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx", "--json"]
+        options = ["--model", one_layer, "--batch-sizes", 1, "--compiler", "fx", "--json"]
         done = start("warm", *options, **how)
         assert done.statuses == ["compiled"]
         return done.err
@@ -149,74 +155,87 @@ def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
     assert npu.chip() == "Ascend310P3"
 
 
-@pytest.fixture(scope="module")
-def wide_heads(tmp_path_factory):
-    """With a head size that GE's rotary operator takes, and no near tie between tokens."""
-    return save_tiny(tmp_path_factory.mktemp("llama"), head_dim=64, initializer_range=0.1)
-
-
 @both_compilers
 @pytest.mark.parametrize(
     ("missing", "options", "reason", "kernels"),
     [
-        ("npu_rotary_mul", {}, "npu_rotary_mul fails in torch-npu", ["rotary"]),
-        ("npu_scatter_nd_update_", {}, "2.10 and 2.13 have it", ["paged_kv_write"]),
+        (
+            "npu_rotary_mul npu_scatter_nd_update_",
+            {},
+            "2.10 and 2.13 have it",
+            ["paged_kv_write", "rotary"],
+        ),
         ("", {"dtype": "float32"}, "takes float16 or bfloat16", ATTENTION),
         ("", {"block_size": 10}, "a multiple of 16", ATTENTION),
     ],
 )
 def test_an_unusable_operator_gives_way_with_one_message(
-    wide_heads, compiler, missing, options, reason, kernels, monkeypatch, caplog
+    one_layer, compiler, missing, options, reason, kernels, monkeypatch, caplog
 ):
     from graph_backend._log import warn_once
 
     monkeypatch.setenv("MOCK_NPU_MISSING", missing)
     for _ in ("cold", "warm"):
         caplog.clear(), warn_once.cache_clear()
-        served = runner(wide_heads, compiler=compiler, **{"block_size": 128} | options)
+        served = runner(one_layer, compiler=compiler, **{"block_size": 128} | options)
         assert (sorted(fallbacks(caplog)), caplog.text.count(reason)) == (kernels, len(kernels))
-    assert_stock_tokens(served, wide_heads)
+        assert all(f"{name} fails in torch-npu" in caplog.text for name in missing.split())
+    assert_stock_tokens(served, one_layer)
 
 
 @pytest.mark.parametrize(
-    ("compiler", "wrong", "reason"),
+    ("compiler", "wrong", "slower", "reasons"),
     [
-        ("torchair", "npu_rotary_mul:ge", "npu_rotary_mul fails in a GE graph"),
-        ("torchair", "npu_swiglu:ge:bfloat16", None),
-        ("torchair", "npu_fused_infer_attention_score:ge:float16", "for float16 of size 64"),
-        ("npugraph_ex", "npu_rotary_mul:ge", None),
-        ("npugraph_ex", "npu_rotary_mul:eager:float16:64", "npu_rotary_mul fails in an ACL graph"),
+        # SwiGLU's fault is for another dtype here, and for another kind of graph below.
+        (
+            "torchair",
+            "npu_rotary_mul:ge npu_fused_infer_attention_score:ge:float16 npu_swiglu:ge:bfloat16",
+            ["paged_attention", "rotary"],
+            [
+                "npu_rotary_mul fails in a GE graph",
+                "score fails in a GE graph for float16 of size 64",
+            ],
+        ),
+        # What is wrong eagerly is also wrong in the prefill, which runs uncaptured.
+        (
+            "npugraph_ex",
+            "npu_rotary_mul:eager:float16:64 npu_swiglu:ge",
+            ["rotary", "rotary"],
+            ["npu_rotary_mul fails in an ACL graph"],
+        ),
     ],
 )
 def test_a_fused_operator_is_probed_as_it_will_run(
-    wide_heads, compiler, wrong, reason, monkeypatch, caplog
+    one_layer, compiler, wrong, slower, reasons, monkeypatch, caplog
 ):
     monkeypatch.setenv("MOCK_NPU_WRONG", wrong)
-    assert_stock_tokens(runner(wide_heads, compiler=compiler, block_size=128), wide_heads)
-    # What is wrong eagerly is also wrong in the prefill, which runs uncaptured.
-    assert len(fallbacks(caplog)) == (bool(reason) + (":eager:" in wrong))
-    assert len(set(fallbacks(caplog))) <= 1
-    assert not reason or reason in caplog.text
+    assert_stock_tokens(runner(one_layer, compiler=compiler, block_size=128), one_layer)
+    assert sorted(fallbacks(caplog)) == slower
+    assert [reason for reason in reasons if reason not in caplog.text] == []
 
 
 @pytest.mark.parametrize(("compiler", "is_fused"), [("torchair", False), ("npugraph_ex", True)])
 def test_rotary_has_narrower_limits_in_ge(tmp_path, compiler, is_fused, caplog):
-    model = save_tiny(tmp_path / "model", head_dim=96)
+    model = save_tiny(tmp_path / "model", head_dim=96, num_hidden_layers=1)
     assert_stock_tokens(runner(model, compiler=compiler), model)
     assert ("a multiple of 64 in GE" not in caplog.text) == is_fused
 
 
-def test_reference_kernels_on_request(llama, monkeypatch, counts):
-    runner(llama)
+def test_frozen_parameters_and_the_vendors_kernels_can_be_turned_off(
+    one_layer, monkeypatch, counts
+):
+    runner(one_layer, {"enable_frozen_parameter": False})
+    assert decode_graph()[1].get("frozen_parameter") != "1"
+    assert operators().keys() >= FUSED
     monkeypatch.setenv("COMPILE_CUSTOM_KERNELS", "0")
-    assert_stock_tokens(runner(llama), llama)
-    assert not {"FusedInferAttentionScore", "RmsNorm", "SwiGlu", "RotaryMul"} & operators().keys()
+    assert_stock_tokens(runner(one_layer, {"enable_frozen_parameter": False}), one_layer)
+    assert not FUSED & operators().keys()
     assert counts("hits") == 0
 
 
 @both_compilers
 def test_a_sliding_window(tmp_path, compiler):
-    model = save_tiny(tmp_path / "model", "mistral", sliding_window=7)
+    model = save_tiny(tmp_path / "model", "mistral", sliding_window=7, num_hidden_layers=1)
     assert_stock_tokens(runner(model, compiler=compiler), model)
 
 
@@ -231,14 +250,12 @@ def test_other_families_are_one_ge_graph(tmp_path, family, routed):
 
 
 def test_experts_in_an_acl_graph(tmp_path):
-    model = save_family(tmp_path / "model", "qwen3_moe")
+    model = save_family(tmp_path / "model", "qwen3_moe", num_hidden_layers=1)
     assert_stock_tokens(runner(model, compiler="npugraph_ex"), model)
 
 
-def test_torchair_options_reach_its_config(llama):
-    runner(llama, {"enable_frozen_parameter": False})
-    assert decode_graph()[1].get("frozen_parameter") != "1"
-    served = runner(llama, {"enable_frozen_parameter": True, "enable_view_optimize": False})
+def test_torchair_options_reach_its_config(one_layer):
+    served = runner(one_layer, {"enable_frozen_parameter": True, "enable_view_optimize": False})
     _, options = decode_graph()
     assert options["frozen_parameter"] == options["ge.tiling_schedule_optimize"] == "1"
     assert set(options["frozenInput"].split(",")) == {"0", "1"}
@@ -265,8 +282,8 @@ def test_an_older_chip_has_no_bfloat16(llama, chip):
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it would compile single operators")
 @pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend310B1"])
-def test_an_older_chip_takes_float16(llama, cache, chip):
-    options = ["--model", llama, "--batch-sizes", 1, "--compiler", "fx"]
+def test_an_older_chip_takes_float16(one_layer, cache, chip):
+    options = ["--model", one_layer, "--batch-sizes", 1, "--compiler", "fx"]
     cli("warm", *options, env={"MOCK_NPU_CHIP": chip}).ok()
     manifests = [json.loads(path.read_text()) for path in cache.glob("entries/*/*.json")]
     assert [manifest["settings"]["dtype"] for manifest in manifests] == ["float16"] * 2

@@ -23,6 +23,7 @@ MODELS = {
     "deepseek_v3": FULL_LATENT,
     "qwen3_moe": {"head_dim": 64, "initializer_range": 0.1, "norm_topk_prob": True},
 }
+ONE_LAYER = FULL_LATENT | {"num_hidden_layers": 1, "first_k_dense_replace": 0}  # with experts
 ROUTING = {"MoeInitRoutingV3": 1, "GroupedMatmul": 2, "MoeFinalizeRoutingV2": 1}
 LATENT = {"KvRmsNormRopeCache": 2, "InterleaveRope": 2, "TransposeBatchMatMul": 4}
 
@@ -98,13 +99,13 @@ def test_outside_an_operators_limits_there_is_one_message(
 ):
     monkeypatch.setenv("MOCK_NPU_MISSING", missing)
     heads = {"num_key_value_heads": changes.get("num_attention_heads", 4)}
-    model = save_family(tmp_path / "model", "deepseek_v3", **FULL_LATENT | changes | heads)
+    model = save_family(tmp_path / "model", "deepseek_v3", **ONE_LAYER | changes | heads)
     assert_stock_tokens(runner(model, compiler=compiler), model, count=4)
     assert sorted(fallbacks(caplog)) == slower
 
 
 def test_a_router_that_no_operator_fits_says_so_once(tmp_path, caplog):
-    model = save_family(tmp_path / "model", "deepseek_v3", norm_topk_prob=False, **FULL_LATENT)
+    model = save_family(tmp_path / "model", "deepseek_v3", norm_topk_prob=False, **ONE_LAYER)
     served = runner(model, batch_sizes=[1, 2])
     assert caplog.text.count("plain operators for the router") == 1
     [result] = served.generate(token_prompts(9), 4)

@@ -99,7 +99,7 @@ def test_graphs_are_called_from_another_thread_stream_and_device(compiler):
         assert_close(list(threads.map(call, inputs)), list(map(model, inputs)))
 
 
-def test_the_runner_generates_on_its_device_from_any_thread(llama, tmp_path):
+def test_the_runner_generates_on_its_device_from_any_thread(one_layer, tmp_path):
     program = """
         import json, sys, torch, graph_backend
         from concurrent.futures import ThreadPoolExecutor
@@ -110,7 +110,7 @@ def test_the_runner_generates_on_its_device_from_any_thread(llama, tmp_path):
         [theirs] = ThreadPoolExecutor().submit(runner.generate, ["Hi"]).result()
         print(json.dumps([theirs == runner.generate(["Hi"])[0], torch.npu.max_memory_allocated(0)]))
     """
-    assert script(write(tmp_path / "program.py", program), llama).json == [True, 0]
+    assert script(write(tmp_path / "program.py", program), one_layer).json == [True, 0]
 
 
 def test_a_tensor_on_another_device_is_refused_and_nothing_is_lost(cache, counts):

@@ -2,6 +2,21 @@ import json
 
 from support.processes import cli
 
+# The self-test starts ten programs. Each is still a process of its own, but forked, since a new
+# interpreter would spend most of its time on imports. The last test here starts a real one.
+FORKED_PROGRAMS = """
+    import subprocess
+    from support.processes import Started
+
+    def run(command, run=subprocess.run, **options):
+        if command[1:2] != ["-c"]:
+            return run(command, **options)
+        done = Started(["-m", *command[3:]]).wait()
+        return subprocess.CompletedProcess(command, done.code, done.out, done.err)
+
+    subprocess.run = run
+"""
+
 
 def checks(done):
     return {check["name"]: check for check in json.loads(done.out)["checks"]}
@@ -15,7 +30,7 @@ def test_the_self_test_finds_what_a_device_does_otherwise_than_we_assume(tmp_pat
         "ASCEND_API_TOKEN": "secret",
     }
     (folder := tmp_path / "work").mkdir()
-    done = cli("doctor", "--self-test", "--json", env=env, cwd=folder).ok()
+    done = cli("doctor", "--self-test", "--json", env=env, cwd=folder, prelude=FORKED_PROGRAMS).ok()
     found = checks(done)
     failing = [name for name, check in found.items() if check["status"] != "ok"]
     assert failing == ["npu_swiglu", "moved GE results", "numerics of npu_rotary_mul"]

@@ -83,17 +83,17 @@ def test_a_table_that_could_hold_a_long_context(name, is_slower, caplog):
 
 
 @both_compilers
-def test_a_batch_size_with_more_rows_than_the_cache_has_blocks(llama, compiler, caplog):
-    block_bytes = 2 * 2 * 64 * 32 * 2
+def test_a_batch_size_with_more_rows_than_the_cache_has_blocks(one_layer, compiler, caplog):
+    block_bytes = 2 * 64 * 128 * 2
     served = runner(
-        llama,
+        one_layer,
         compiler=compiler,
         batch_sizes=[1, 2],
         block_size=64,
         kv_cache_memory_bytes=block_bytes,
     )
     assert served._engine.kv_cache.plan.num_blocks == 1
-    assert_stock_tokens(served, llama)
+    assert_stock_tokens(served, one_layer)
     assert "paged_attention" not in fallbacks(caplog)
 
 
