@@ -72,18 +72,26 @@ def test_a_linked_program_gives_the_same_bits(steps):
     assert_close(run(program, [linear_piece(), *linked], inputs), expected, rtol=0, atol=0)
 
 
-def test_a_dense_step_is_one_call(llama):
-    [graph] = cli("warm", "--model", llama, "--batch-sizes", "2", "--json").json["graphs"]
-    shown = cli("show", graph["id"], "--json").json
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A model, its cache and its runner. Building native code is most of these tests' time."""
+    folder = save_tiny(tmp_path_factory.mktemp("model"), max_position_embeddings=400)
+    cache = tmp_path_factory.mktemp("cache")
+    config = {"enable_graph_mode": True}
+    options = {"additional_config": config, "batch_sizes": [3], "cache_dir": cache}
+    return folder, cache, graph_backend.ModelRunner(folder, **options)
+
+
+def test_a_dense_step_is_one_call(served):
+    _, cache, runner = served
+    [graph] = runner._engine.graphs
+    shown = cli("show", graph.id, "--cache-dir", cache, "--json").json
     assert shown["program"].count("piece_") == 1
     assert "torch.ops" not in shown["program"]
 
 
-def test_a_prefill_has_a_tape_for_few_tokens_and_pieces_for_many(tmp_path, monkeypatch):
-    folder = save_tiny(tmp_path, max_position_embeddings=400)
-    runner = graph_backend.ModelRunner(
-        folder, additional_config={"enable_graph_mode": True}, batch_sizes=[3]
-    )
+def test_a_prefill_has_a_tape_for_few_tokens_and_pieces_for_many(served, monkeypatch):
+    folder, _, runner = served
     graph = runner._engine.loaded.graphs[0]
     [linked] = (piece for piece in graph.pieces.values() if isinstance(piece, Linked))
     one_by_one = mock.Mock(wraps=linked._one_by_one)
