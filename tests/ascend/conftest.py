@@ -11,11 +11,9 @@ if importlib.util.find_spec("mock_cann") is None:
     raise pytest.UsageError("these tests need the mock NPU: tests/ascend/run pytest tests/ascend")
 
 from mock_cann import graph_engine
-from support import rare_collections  # noqa: F401
 from support.models import save_tiny
 
 processes.PRELOADED[1:1] = ["torch_npu", "torchair._ge_concrete_graph.ge_converter.custom"]
-processes.PRELOADED.append("support.rare_collections")
 # These tensors are too small to share among threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -50,10 +50,24 @@ def assert_step_is_the_stock_models(engine, model, tolerance):
         assert_close(got.cpu().float(), wanted, rtol=0, atol=tolerance * wanted.abs().max().item())
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", SMOL])
+def saved(family, folder):
+    if family == SMOL:
+        return SMOL
+    if family != "two layers of SmolLM2":
+        return save_tiny(folder, family, head_dim=64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, num_hidden_layers=2)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "qwen2", "two layers of SmolLM2", pytest.param(SMOL, marks=pytest.mark.long)],
+)
 @torch.no_grad()
 def test_a_step_is_one_ge_graph_of_fused_operators(family, tmp_path, caplog):
-    model = SMOL if family == SMOL else save_tiny(tmp_path / "model", family, head_dim=64)
+    model = saved(family, tmp_path / "model")
     engine = runner(model, batch_sizes=[2])._engine
     layers, found = len(engine.steps.caches), operators()
     assert [graph.compiler for graph in engine.graphs] == ["torchair"]
