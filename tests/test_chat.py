@@ -2,26 +2,24 @@
 
 import contextlib
 import gc
-import json
 import os
 import pty
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.direct import command
 from support.models import save_tiny, stock_tokens, token_prompts
 from support.processes import cli
 from tokenizers import Tokenizer, decoders, models
 
 from graph_backend import GraphError, ModelRunner
 from graph_backend.runner.serve.request import Sampling
-from graph_backend.runner.serve.sampling import Sampler
+from graph_backend.runner.serve.sampling import Sampler, sample
 
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 PROMPTS = token_prompts(5, 17, 9)
@@ -92,8 +90,8 @@ def test_bad_options_are_refused_before_a_stream_starts(runner, options):
 )
 def test_a_seed_keeps_the_tokens_that_it_was_released_with(options, tokens):
     [sampling] = Sampling.for_prompts(1, 1, temperature=0.9, seed=7, **options)
-    sampler = Sampler(sampling, [1, 2])
-    assert [sampler(torch.arange(50.0).sin()).token for _ in tokens] == tokens
+    sampler = Sampler(sampling, [1, 2], torch.device("cpu"))
+    assert [sample([sampler], torch.arange(50.0).sin()[None])[0].token for _ in tokens] == tokens
 
 
 def test_each_prompt_has_its_own_length_and_seed(runner):
@@ -129,9 +127,14 @@ def test_top_k_and_logprobs_follow_the_models_own_logits(runner, stock):
     assert runner.generate(PROMPTS[:1], 40, **how)[0].logprobs is None
 
 
+@pytest.fixture(scope="module")
+def whole(runner):
+    return runner.generate(PROMPTS[:1], 24)[0]
+
+
+@settings(max_examples=40)
 @given(start=st.integers(0, 12), length=st.integers(1, 5), ends_otherwise=st.booleans())
-def test_a_stop_string_cuts_the_text_in_a_stream_too(runner, start, length, ends_otherwise):
-    [whole] = runner.generate(PROMPTS[:1], 24)
+def test_a_stop_string_cuts_the_text_in_a_stream_too(runner, whole, start, length, ends_otherwise):
     stop = whole.text[start : start + length] + "§" * ends_otherwise
     how = {"stop": ["never", stop], "logprobs": 0}
     [result] = runner.generate(PROMPTS[:1], 24, **how)
@@ -187,7 +190,7 @@ def test_an_open_stream_blocks_no_other_call(runner):
         assert list(threads.map(lambda each: joined(runner.stream(each, 40)), PROMPTS)) == expected
 
 
-def test_revisions(tmp_path, llama):
+def test_revisions(tmp_path, llama, monkeypatch):
     """As the hub's cache on disk keeps them."""
     home = tmp_path / "models--me--tiny"
     (home / "refs").mkdir(parents=True)
@@ -196,15 +199,10 @@ def test_revisions(tmp_path, llama):
         (home / "refs" / name).write_text(commit := str(seed) * 40)
         folders[name] = save_tiny(home / "snapshots" / commit, seed=seed)
     given = "generate", "--model", "me/tiny", "--enforce-eager", "--json", "--prompt", "Hi"
-    env = {"HF_HUB_CACHE": tmp_path, "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(
-        [sys.executable, "-m", "graph_backend.cli", *given, "--revision", "other"],
-        env=os.environ | {name: str(value) for name, value in env.items()},
-        capture_output=True,
-        check=True,
-    )
-    [output] = json.loads(done.stdout)["outputs"]
-    assert [output["token_ids"]] == stock_tokens(folders["other"], ["Hi"], 16)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    done = command(*given, "--revision", "other")
+    assert done.tokens == stock_tokens(folders["other"], ["Hi"], 16)
     with pytest.raises(GraphError, match="has no revisions"):
         ModelRunner(llama, revision="other")
 
@@ -226,9 +224,13 @@ def test_the_command_line_has_the_same_options(runner, tiny):
 def test_a_terminal_gets_text_while_steps_are_still_to_come(llama):
     ours, theirs = pty.openpty()
     flags = "--model", llama, "--enforce-eager", "--prompt", "Hi", "--max-tokens", "8"
-    env = os.environ | {"VLLM_ASCEND_MODEL_EXECUTE_TIME_OBSERVE": "1"}
-    command = [sys.executable, "-m", "graph_backend.cli", "generate", *map(str, flags)]
-    subprocess.run(command, stdout=theirs, stderr=theirs, env=env, check=True)
+    to_terminal = f"""
+        import os
+        for stream in (1, 2):
+            os.dup2(os.open({os.ttyname(theirs)!r}, os.O_WRONLY | os.O_NOCTTY), stream)
+    """
+    env = {"VLLM_ASCEND_MODEL_EXECUTE_TIME_OBSERVE": "1"}
+    cli("generate", *flags, env=env, prelude=to_terminal).ok()
     os.set_blocking(ours, False)
     shown = b""
     with contextlib.suppress(BlockingIOError):

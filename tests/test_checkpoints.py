@@ -1,6 +1,5 @@
 """A running model depends on no file, and a start serves one whole checkpoint or none."""
 
-import itertools
 import json
 import os
 import shutil
@@ -10,12 +9,10 @@ import safetensors.torch
 import torch
 import transformers
 from support import hub
-from support.direct import mapped_below, overwrite, replies, start, why_full
+from support.direct import command, direct_start, mapped_below, replies, start
 from support.models import save_tiny, stock_tokens
-from support.processes import CLI, fresh
 
 from graph_backend import GraphError, ModelRunner
-from graph_backend.runner.start.safetensors_file import StoredTensor
 
 WEIGHTS = "model.safetensors"
 
@@ -62,8 +59,14 @@ def saved_as(form, source, folder, dtype):
     return folder
 
 
+def overwrite(folder, other):
+    """As `cp` does it, so in place."""
+    for path in folder.iterdir():
+        path.write_bytes((other / path.name).read_bytes())
+
+
 def assert_outlives_its_files(runner, model, other, cache):
-    assert not mapped_below(model, cache)
+    assert not mapped_below(runner, model, cache)
     expected = replies(runner)
     overwrite(model, other)
     assert replies(runner) == expected
@@ -75,11 +78,9 @@ def assert_outlives_its_files(runner, model, other, cache):
     assert runner.generate("hi", 4, chat=True) == runner.generate("<hi>", 4)
 
 
-@pytest.mark.parametrize("begin", [eager, full, start])
+@pytest.mark.parametrize("begin", [eager, full, direct_start])
 def test_a_runner_outlives_its_files(begin, model, other, cache):
-    runner = begin(model)
-    assert (why_full(runner) is None) == (begin is start)
-    assert_outlives_its_files(runner, model, other, cache)
+    assert_outlives_its_files(begin(model), model, other, cache)
 
 
 @pytest.mark.parametrize("form", ["shards", "bin"])
@@ -93,71 +94,69 @@ def test_other_formats_and_dtypes(form, dtype, llama, other, tmp_path, cache):
     assert_outlives_its_files(runner, model, other, cache)
 
 
-@pytest.fixture
-def midway(monkeypatch):
-    """Calls a function once, when some of the tensors have been read."""
-    monkeypatch.setenv("MAX_JOBS", "1")
+def midway(change, other=None):
+    """A prelude that makes a change once, when some of the tensors have been read."""
+    return f"""
+        import itertools, pathlib
+        from graph_backend.runner.start.safetensors_file import StoredTensor
 
-    def arrange(change):
-        read_into, calls = StoredTensor.read_into, itertools.count()
+        os.environ["MAX_JOBS"] = "1"
+        other, weights, calls = pathlib.Path("{other}"), model / "{WEIGHTS}", itertools.count()
+        times = weights.stat().st_atime_ns, weights.stat().st_mtime_ns
 
-        def read_and_change(*given):
+        def read_and_change(*given, read_into=StoredTensor.read_into):
             read_into(*given)
             if next(calls) == 5:
-                change()
+                {change}
 
-        monkeypatch.setattr(StoredTensor, "read_into", read_and_change)
+        StoredTensor.read_into = read_and_change
+    """
 
-    return arrange
 
-
-def overwrite_with_the_same_time(model, other):
-    before = (model / WEIGHTS).stat()
-    with (model / WEIGHTS).open("r+b") as file:
-        file.write((other / WEIGHTS).read_bytes())
-    os.utime(model / WEIGHTS, ns=(before.st_atime_ns, before.st_mtime_ns))
+OVERWRITES = [
+    "[path.write_bytes((other / path.name).read_bytes()) for path in model.iterdir()]",
+    "weights.write_bytes((other / weights.name).read_bytes()); os.utime(weights, ns=times)",
+]
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        overwrite,
-        overwrite_with_the_same_time,
-        lambda model, other: os.truncate(model / WEIGHTS, 5000),
-        lambda model, other: (model / WEIGHTS).unlink(),
-        lambda model, other: (model / "config.json").write_text("{}"),
+        *OVERWRITES,
+        "os.truncate(weights, 5000)",
+        "weights.unlink()",
+        "(model / 'config.json').write_text('{}')",
     ],
 )
-def test_a_change_in_the_middle_of_loading_is_refused(model, other, midway, change):
-    midway(lambda: change(model, other))
+def test_a_change_in_the_middle_of_loading_is_refused(model, other, change):
     with pytest.raises(GraphError, match="changed during the start; start again"):
-        eager(model)
+        start(model, midway(change, other), additional_config={})
 
 
-@pytest.mark.parametrize("change", [overwrite, overwrite_with_the_same_time])
-def test_a_direct_start_then_serves_the_new_weights_whole(model, other, midway, change):
-    midway(lambda: change(model, other))
-    runner = start(model)
-    assert (bool(why_full(runner)), tokens(runner)) == (True, stock_tokens(other, ["hello"], 8))
+@pytest.mark.parametrize("change", OVERWRITES)
+def test_a_direct_start_then_serves_the_new_weights_whole(model, other, change):
+    runner = start(model, midway(change, other))
+    assert "changed" in runner.why_full
+    assert tokens(runner) == stock_tokens(other, ["hello"], 8)
 
 
-def test_new_permissions_in_the_middle_of_loading_change_nothing(model, midway):
-    midway(lambda: [path.chmod(0o640) for path in model.iterdir()])
-    assert tokens(eager(model)) == stock_tokens(model, ["hello"], 8)
+def test_new_permissions_in_the_middle_of_loading_change_nothing(model):
+    change = midway("[path.chmod(0o640) for path in model.iterdir()]")
+    assert tokens(start(model, change, additional_config={})) == stock_tokens(model, ["hello"], 8)
+    assert (model / WEIGHTS).stat().st_mode & 0o777 == 0o640
 
 
-def test_a_direct_start_reads_each_tensor_once_and_finds_its_own_record(model, other, monkeypatch):
+def test_a_direct_start_reads_each_tensor_once_and_finds_its_own_record(model, other):
     start(other)
-    read_into, offsets = StoredTensor.read_into, []
-    monkeypatch.setattr(
-        StoredTensor,
-        "read_into",
-        lambda self, to: (offsets.append(self.offset), read_into(self, to)),
-    )
+    note_reads = """
+        from graph_backend.runner.start.safetensors_file import StoredTensor
+        offsets, read_into = [], StoredTensor.read_into
+        StoredTensor.read_into = lambda it, to: (offsets.append(it.offset), read_into(it, to))
+    """
     for folder in (model, other):
-        offsets.clear()
-        runner = start(folder)
-        assert (why_full(runner), tokens(runner)) == (None, stock_tokens(folder, ["hello"], 8))
+        runner = direct_start(folder, note_reads)
+        assert tokens(runner) == stock_tokens(folder, ["hello"], 8)
+        offsets = runner.program.value("offsets")
         assert len(offsets) == len(set(offsets)) == 21
 
 
@@ -168,8 +167,7 @@ def test_a_fine_tune_in_which_two_tensors_are_equal(model, tmp_path):
     safetensors.torch.save_file(tensors, twin / WEIGHTS, {"format": "pt"})
     start(twin)
     for folder in (model, twin):
-        runner = start(folder)
-        assert (why_full(runner), tokens(runner)) == (None, stock_tokens(folder, ["hello"], 8))
+        assert tokens(direct_start(folder)) == stock_tokens(folder, ["hello"], 8)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +207,7 @@ def test_an_adapter_is_never_ignored(model, begin, tmp_path, cache):
     if transformers.utils.is_peft_available():
         runner = begin(model)
         assert tokens(runner) == stock_tokens(merged, ["hello"], 8)
-        assert not mapped_below(model)
+        assert not mapped_below(runner, model)
     else:
         with pytest.raises(GraphError, match="has an adapter, which needs peft; install that"):
             begin(model)
@@ -229,22 +227,26 @@ def test_a_chat_template_is_not_stored(model, cache, place):
         settings = json.loads((model / place).read_text())
         template = json.dumps(settings | {"chat_template": template})
     (model / place).write_bytes(template.encode())
-    first, second = start(model), start(model)
-    assert why_full(second) is None
+    first, second = start(model), direct_start(model)
     assert second.generate("hi", 4, chat=True) == first.generate("hush-hush\n<hi>", 4)
     assert not any(b"hush" in path.read_bytes() for path in cache.rglob("*") if path.is_file())
 
 
-def test_a_hub_is_asked_once_what_main_is(llama, other, tmp_path):
-    commits = {"a" * 40: llama, "b" * 40: other}
-    command = *CLI, "generate", "--model", "someone/tiny", "--batch-sizes", "2", "--compiler", "fx"
-    mains = []
+def test_a_hub_is_asked_once_what_main_is(llama, other, tmp_path, monkeypatch):
+    commits, mains = {"a" * 40: llama, "b" * 40: other}, []
+    given = "generate", "--model", "someone/tiny", "--batch-sizes", "2", "--compiler", "fx"
+    given += "--prompt", "hello", "--json"
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    for name in ("HF_HUB_CACHE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
     with hub.serving(commits, mains) as address:
-        env = {"HF_ENDPOINT": address, "HF_HOME": tmp_path / "hub", "HF_HUB_CACHE": None}
+        monkeypatch.setenv("HF_ENDPOINT", address)
         for is_direct in (False, True):
             mains[:] = ["a" * 40, "b" * 40]
-            done = fresh(*command, "--prompt", "hello", "--json", env=env | {"HF_TOKEN": None})
+            done = command(*given)
             assert (done.json["start"]["direct"], mains) == (is_direct, ["b" * 40])
             assert done.tokens == stock_tokens(llama, ["hello"], 16)
-    offline = fresh(*command, "--prompt", "hello", "--json", env=env | {"HF_HUB_OFFLINE": 1})
+            assert "%|" not in done.err  # progress bars are for a terminal
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    offline = command(*given)
     assert (offline.json["start"]["direct"], offline.tokens) == (True, done.tokens)

@@ -10,7 +10,7 @@ from graph_backend.settings.schema import TOLERANCE_VARIABLE
 
 def test_the_main_job_on_a_real_model(tmp_path):
     options = ["--model", SMOL, "--batch-sizes", "1,4", "--json"]
-    assert fresh(*CLI, "warm", *options).statuses == ["compiled"] * 2
+    assert cli("warm", *options).statuses == ["compiled"] * 2
     prompts = ["Hello", "The capital of France is", "def fibonacci(n):"]
     env = {"CXX_COMPILER": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
     served = cli(
@@ -28,13 +28,36 @@ def test_the_main_job_on_a_real_model(tmp_path):
 def test_check_builds_nothing(tiny, cache):
     cold = cli("warm", *tiny, "--check")
     assert (cold.code, cold.statuses, cache.exists()) == (1, ["miss"] * 2, False)
-    assert cli("warm", *tiny, prelude=NO_BUILDING).code != 0
-    cli("warm", *tiny).ok()
+    assert "a warm start traced or compiled" in cli("warm", *tiny, prelude=NO_BUILDING).err
+
+
+@pytest.fixture(scope="module")
+def warmed_once(llama, tmp_path_factory):
+    root = tmp_path_factory.mktemp("warmed")
+    options = "--model", llama, "--compiler", "fx", "--batch-sizes", "1,2", "--json"
+    return root, cli("warm", *options, "--cache-dir", root)
+
+
+@pytest.fixture
+def warmed(warmed_once, cache):
+    """The test's cache starts with the graphs of `tiny`, and this is what `warm` printed."""
+    shutil.copytree(warmed_once[0], cache)
+    return warmed_once[1]
+
+
+def test_after_warm_a_check_passes_and_no_call_is_eager(tiny, warmed):
     assert cli("warm", *tiny, "--check").ok().statuses == ["hit"] * 2
+    assert [graph["batch_size"] for graph in warmed.json["graphs"]] == [1, 2]
+    [built] = warmed.json["prefill_graphs"]
+    prompts = "--prompt", "x" * 100, "--prompt", "y", "--max-num-batched-tokens", "64"
+    served = cli("generate", *tiny, *prompts, "--no-compile").json
+    assert served["prefill_graphs"] == [built | {"status": "hit"}]
+    assert (served["prefills"], served["steps"]["eager"]) == ({"graph": 2, "eager": 0}, 0)
+    eager = cli("generate", *tiny, *prompts, "--enforce-eager").json
+    assert (eager["prefills"], eager["outputs"]) == ({"graph": 0, "eager": 2}, served["outputs"])
 
 
-def test_a_fine_tune_in_another_folder_hits(tiny, tmp_path):
-    cli("warm", *tiny).ok()
+def test_a_fine_tune_in_another_folder_hits(tiny, warmed, tmp_path):
     tuned = save_tiny(tmp_path / "tuned", seed=5)
     served = cli("generate", *tiny, "--model", tuned, "--prompt", "Hi", "--no-compile")
     assert served.statuses == ["hit"] * 2
@@ -49,8 +72,8 @@ def test_prompts_from_flags_a_file_and_the_chat_template(tiny, llama, tmp_path):
     assert eager.json["steps"] == {"graph": 0, "eager": 8}
 
 
-def test_list_and_show(tiny, llama):
-    built = cli("warm", *tiny).graphs
+def test_list_and_show(warmed, llama):
+    built = warmed.graphs
     listed = cli("list", "--json").json
     assert {e["batch_size"]: e["kind"] for e in listed} == {
         0: "prefill_graph",

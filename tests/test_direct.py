@@ -1,27 +1,29 @@
 """What a direct start serves, and each doubt that makes it a full one."""
 
-import builtins
-import functools
-import importlib
 import json
 import os
 import shutil
-import sys
-from importlib import machinery
 
 import pytest
 import safetensors.torch
 import torch
-import transformers
 from support import caches
-from support.direct import assert_direct_and_equal, replies, start, why_full
-from support.models import FAMILIES, save_family, save_tiny, stock_tokens, token_prompts
+from support.direct import assert_full_then_direct, direct_start, first_start, replies, start
+from support.models import save_tiny, stock_tokens, token_prompts
 from support.processes import cli
 
 from graph_backend.cache.layout import Layout
-from graph_backend.compilers.fx import FxCompiler
+
+AFTER_LOADING = """
 from graph_backend.runner.start.checkpoint import Checkpoint
-from graph_backend.runner.start.direct.tokenizer import PlainTokenizer
+
+def load(*given, load=Checkpoint.load):
+    loaded = load(*given)
+    {}
+    return loaded
+
+Checkpoint.load = load
+"""
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +48,6 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def assert_full_then_direct(model, cause):
-    full = start(model)
-    assert cause in why_full(full)
-    direct = start(model)
-    assert why_full(direct) is None
-    assert replies(direct) == replies(full)
-    return direct
-
-
 def assert_like_stock(runner, model):
     prompts = [*token_prompts(5), "hello"]
     assert [each.token_ids for each in runner.generate(prompts, 6)] == stock_tokens(
@@ -62,20 +55,10 @@ def assert_like_stock(runner, model):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_from_bfloat16_shards(family, tmp_path):
-    folder = save_family(tmp_path / family, family)
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    (folder / "model.safetensors").unlink()
-    loaded.save_pretrained(folder, max_shard_size="50KB")
-    assert_like_stock(assert_direct_and_equal(folder), folder)
-
-
-def test_a_moved_checkpoint_starts_directly_and_counts_its_hits(model, expected, counts):
-    runner = start(model)
-    assert (why_full(runner), replies(runner)) == (None, expected)
-    assert (counts("hits"), counts("traces"), counts("eager_calls")) == (2, 0, 0)
-    assert isinstance(runner._engine.text.tokenizer, PlainTokenizer)
+def test_a_moved_checkpoint_starts_directly_and_counts_its_hits(model, expected):
+    runner = direct_start(model)
+    assert (replies(runner), runner.has_imported_transformers) == (expected, False)
+    assert runner.counts("hits", "traces", "eager_calls") == (2, 0, 0)
     assert runner.generate("hi", 4, chat=True) == runner.generate("<hi>", 4)
 
 
@@ -100,44 +83,34 @@ def test_an_added_file(model):
     assert_like_stock(assert_full_then_direct(model, "added_tokens.json is new"), model)
 
 
-def test_other_weights_in_the_same_file_with_the_same_size_and_time(model, tmp_path, counts):
+def test_other_weights_in_the_same_file_with_the_same_size_and_time(model, tmp_path):
     path = model / "model.safetensors"
     before = path.stat()
     with path.open("r+b") as file:
         file.write((save_tiny(tmp_path / "other", seed=1) / path.name).read_bytes())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert_like_stock(assert_full_then_direct(model, "model.safetensors changed"), model)
-    assert counts("compiles") == 0
+    full = start(model)
+    assert "model.safetensors changed" in full.why_full
+    assert full.counts("hits", "compiles") == (2, 0)
+    direct = direct_start(model)
+    assert replies(direct) == replies(full)
+    assert_like_stock(direct, model)
 
 
-def test_a_checkpoint_that_changes_during_a_full_start_is_not_recorded(
-    llama, tmp_path, monkeypatch
-):
-    model, load = shutil.copytree(llama, tmp_path / "model"), Checkpoint.load
-
-    def load_and_edit(*given):
-        loaded = load(*given)
-        edit_json(model / "config.json", rms_norm_eps=0.5)
-        return loaded
-
-    with monkeypatch.context() as patched:
-        patched.setattr(Checkpoint, "load", load_and_edit)
-        start(model)
+def test_a_checkpoint_that_changes_during_a_full_start_is_not_recorded(llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    edited = json.dumps(json.loads((model / "config.json").read_text()) | {"rms_norm_eps": 0.5})
+    start(model, AFTER_LOADING.format(f"(model / 'config.json').write_text({edited!r})"))
     assert_like_stock(assert_full_then_direct(model, "no full start has recorded"), model)
 
 
-def test_a_conversion_that_is_not_recorded(llama, monkeypatch):
-    load = Checkpoint.load
-
-    def load_and_permute(*given):
-        loaded = load(*given)
-        weight = loaded.model.layers[1].mlp.up_proj.weight
-        weight.data = weight[[0, *range(len(weight) - 1, 0, -1)]]
-        return loaded
-
-    monkeypatch.setattr(Checkpoint, "load", load_and_permute)
-    first, second = start(llama), start(llama)
-    assert "converts model.layers.1.mlp.up_proj.weight in a way that" in why_full(second)
+def test_a_conversion_that_is_not_recorded(llama):
+    permute = AFTER_LOADING.format(
+        "weight = loaded.model.layers[1].mlp.up_proj.weight; "
+        "weight.data = weight[[0, *range(len(weight) - 1, 0, -1)]]"
+    )
+    first, second = start(llama, permute), start(llama, permute)
+    assert "converts model.layers.1.mlp.up_proj.weight in a way that" in second.why_full
     assert replies(second) == replies(first)
 
 
@@ -147,7 +120,7 @@ def test_weights_in_another_format(model, expected):
     (model / "model.safetensors").unlink()
     start(model)
     runner = start(model)
-    assert "not in model.safetensors" in why_full(runner)
+    assert "not in model.safetensors" in runner.why_full
 
     def logprobs(given):
         return [each.logprob for reply in given for top in reply.logprobs for each in top.values()]
@@ -165,95 +138,90 @@ def test_weights_in_another_format(model, expected):
     ],
 )
 def test_other_settings(model, expected, options, cause):
-    assert cause in why_full(start(model, **options))
-    assert why_full(start(model, **options)) is None
-    assert replies(start(model)) == expected
+    assert cause in start(model, **options).why_full
+    direct_start(model, **options)
+    assert replies(direct_start(model)) == expected
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "value", "cause"),
+    ("name", "value", "cause"),
     [
-        (
-            torch.nn.functional,
-            "silu",
-            lambda x, inplace=False: x.tanh(),
-            "torch.nn.functional.silu",
-        ),
-        (torch.nn.functional, "silu", torch.nn.functional.relu, "torch.functions changed"),
-        (torch.nn.Linear, "forward", lambda self, x: -x @ self.weight.T, "Linear.forward"),
+        ("functional.silu", "lambda x, inplace=False: x.tanh()", "torch.nn.functional.silu"),
+        ("functional.silu", "torch.nn.functional.relu", "torch.functions changed"),
+        ("Linear.forward", "lambda self, x: -x @ self.weight.T", "Linear.forward"),
     ],
 )
-def test_a_patch_of_torch(model, monkeypatch, owner, name, value, cause):
-    monkeypatch.setattr(owner, name, value)
-    runner = start(model)
-    assert cause in why_full(runner)
+def test_a_patch_of_torch(model, monkeypatch, name, value, cause):
+    runner = first_start(model, f"torch.nn.{name} = {value}")
+    assert cause in runner.why_full
+    monkeypatch.setattr(f"torch.nn.{name}", eval(value))
     assert_like_stock(runner, model)
 
 
-def test_another_package_or_variable(model, tmp_path, monkeypatch):
-    (tmp_path / "packages/flash_attn-2.8.dist-info").mkdir(parents=True)
-    monkeypatch.syspath_prepend(tmp_path / "packages")
+def test_other_packages_and_variables(model, tmp_path, monkeypatch):
+    (packages := tmp_path / "packages").mkdir()
+    (packages / "my_script.py").touch()
+    prelude = f"sys.path.insert(0, {str(packages)!r})"
+    direct_start(model, prelude)
+    (packages / "a_library-2.8.dist-info").mkdir()
+    (packages / "causal_conv1d.py").touch()  # transformers looks for it, and it has no metadata
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
-    reason = why_full(start(model))
-    assert "the package flash_attn is new" in reason
-    assert "variable USE_HUB_KERNELS absent -> '0'" in reason
+    for begin in (first_start, start):
+        reason = begin(model, prelude).why_full
+        assert "the package a_library is new" in reason
+        assert "the package causal_conv1d is new" in reason
+        assert "variable USE_HUB_KERNELS absent -> '0'" in reason
 
 
-def test_a_package_without_metadata(model, tmp_path, monkeypatch):
-    (tmp_path / "packages").mkdir()
-    (tmp_path / "packages/my_script.py").touch()
-    monkeypatch.syspath_prepend(tmp_path / "packages")
-    assert why_full(start(model)) is None
-    (tmp_path / "packages/causal_conv1d.py").touch()
-    importlib.invalidate_caches()
-    assert "the package causal_conv1d is new" in why_full(start(model))
-
+HOOKS = """
+import builtins, functools
+from importlib.machinery import FileFinder, SourceFileLoader
 
 class Finder:
     def find_spec(self, *given):
         return None
 
-
-class Loader(machinery.SourceFileLoader):
+class Loader(SourceFileLoader):
     pass
-
 
 def wrapped(function):
     return functools.wraps(function)(lambda *given, **named: function(*given, **named))
+"""
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "change"),
+    "change",
     [
-        (sys, "meta_path", lambda finders: [*finders, Finder()]),
-        (
-            sys,
-            "path_hooks",
-            lambda hooks: [*hooks, machinery.FileFinder.path_hook((Loader, [".x"]))],
-        ),
-        (builtins, "__import__", wrapped),
-        (machinery.SourceFileLoader, "exec_module", wrapped),
+        "sys.meta_path.append(Finder())",
+        "sys.path_hooks.append(FileFinder.path_hook((Loader, ['.x'])))",
+        "builtins.__import__ = wrapped(builtins.__import__)",
+        "SourceFileLoader.exec_module = wrapped(SourceFileLoader.exec_module)",
     ],
 )
-def test_an_import_hook(model, monkeypatch, owner, name, change):
-    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
-    assert "this process has an import hook" in why_full(start(model))
+def test_an_import_hook(model, change):
+    assert "this process has an import hook" in start(model, HOOKS + change).why_full
 
 
-def test_a_wrong_probe_blames_no_entry(model, expected, monkeypatch, caplog, counts):
-    load, faults = FxCompiler.load, [True]
+@pytest.mark.parametrize("sound_graphs", [0, 1])
+def test_a_wrong_probe_blames_no_entry(model, expected, caplog, sound_graphs):
+    """The graph that is loaded wrongly is the first, or the last."""
+    runner = start(
+        model,
+        f"""
+        from graph_backend.graphs.graph import Graph
+        faults = [True] + [False] * {sound_graphs}
 
-    def load_one_wrongly(self, files):
-        forward = load(self, files)
-        if faults and faults.pop():
-            return lambda *given: [each + 1 for each in forward(*given)]
-        return forward
+        def load(graph, *given, load=Graph.__init__):
+            load(graph, *given)
+            if faults and faults.pop():
+                graph.run = lambda *given: [each + 1 for each in Graph.run(graph, *given)]
 
-    monkeypatch.setattr(FxCompiler, "load", load_one_wrongly)
-    runner = start(model)
-    assert "its result is off by" in why_full(runner)
+        Graph.__init__ = load
+        """,
+    )
+    assert "a graph failed its check (its result is off by" in runner.why_full
     assert "failed the check of a direct start" in caplog.text
-    assert (replies(runner), counts("hits"), counts("damaged")) == (expected, 2, 0)
+    assert (replies(runner), runner.counts("hits", "damaged")) == (expected, (2, 0))
 
 
 @pytest.mark.parametrize("part", ["record", "start.json", "tensors.safetensors", "tokenizer.json"])
@@ -268,10 +236,11 @@ def test_damage_is_found_and_repaired(model, cache, caplog, part):
     assert cli("verify", "--json").json["ok"]
 
 
-def test_a_missing_entry_is_built_again(model, cache, counts):
+def test_a_missing_entry_is_built_again(model, expected, cache):
     Layout(cache).files("entries")[0].unlink()
-    assert_full_then_direct(model, "is missing")
-    assert counts("compiles") == 1
+    full = start(model)
+    assert ("is missing" in full.why_full, full.counts("compiles")) == (True, (1,))
+    assert replies(direct_start(model)) == replies(full) == expected
 
 
 @pytest.mark.parametrize("kind", ["CodeLlamaTokenizer", None])
@@ -282,8 +251,9 @@ def test_an_unusual_tokenizer_or_none(model, kind):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             (model / name).unlink()
     full, direct = start(model), start(model)
-    assert why_full(direct) is None
-    assert type(direct._engine.text.tokenizer) is type(full._engine.text.tokenizer)
+    assert direct.why_full is None
+    name = "type(runner._engine.text.tokenizer).__name__"
+    assert direct.program.value(name) == full.program.value(name) == (kind or "NoneType")
     assert direct.generate([[5, 6]], 4) == full.generate([[5, 6]], 4)
 
 
@@ -291,8 +261,7 @@ def test_a_layer_is_only_read(model, expected, cache, tmp_path, monkeypatch):
     layer = cache.rename(tmp_path / "layer")
     before = caches.files(layer)
     monkeypatch.setenv("GRAPH_CACHE_READONLY_DIRS", str(layer))
-    runner = start(model, no_compile=True)
-    assert (why_full(runner), replies(runner)) == (None, expected)
+    assert replies(direct_start(model, no_compile=True)) == expected
     assert (caches.files(layer), cache.exists()) == (before, False)
 
 
@@ -302,8 +271,8 @@ def test_a_signed_remote_gives_the_record_and_its_entries(model, expected, tmp_p
     assert cli("push", tmp_path / "remote", "--json").json["bytes"] == 0
     monkeypatch.setenv("GRAPH_CACHE_REMOTE", str(tmp_path / "remote"))
     for _ in range(2):
-        runner = start(model, cache_dir=tmp_path / "new", no_compile=True)
-        assert (why_full(runner), replies(runner)) == (None, expected)
+        runner = direct_start(model, cache_dir=tmp_path / "new", no_compile=True)
+        assert replies(runner) == expected
         monkeypatch.delenv("GRAPH_CACHE_REMOTE", raising=False)
 
 

@@ -1,61 +1,60 @@
-"""Direct starts as users make them: each is a whole new interpreter."""
+"""Direct starts from a bundle, and in programs that change transformers."""
 
-import json
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 import transformers
+from support.direct import Runner, command, direct_start, first_start, start
 from support.models import stock_tokens
 from support.processes import CLI, cli, fresh, write
 
 PROGRAM = """
     import json, sys
-    {prelude}
     import graph_backend
 
     runner = graph_backend.ModelRunner(
-        sys.argv[1], additional_config={{"enable_graph_mode": True}}, batch_sizes=[2], compiler="fx"
+        sys.argv[1], additional_config={"enable_graph_mode": True}, batch_sizes=[2], compiler="fx"
     )
     tokens = runner.generate(["hello"], 8)[0].token_ids
     heavy = [name for name in ("transformers", "torch._dynamo", "sympy") if name in sys.modules]
     print(json.dumps([tokens, heavy]))
 """
+LLAMA = "from transformers.models.llama import modeling_llama as m\n"
 
 
 def options(model):
     return "--model", model, "--batch-sizes", "2", "--compiler", "fx"
 
 
-def test_converted_weights_go_into_memory_that_was_made_ready(llama):
-    command = *CLI, "generate", *options(llama), "--dtype", "bfloat16", "--prompt", "hi", "--json"
-    full, direct = fresh(*command), fresh(*command)
-    assert (direct.json["start"]["direct"], direct.tokens) == (True, full.tokens)
+def hello(runner):
+    return runner.generate(["hello"], 8)[0].token_ids
 
 
 @pytest.fixture(scope="module")
-def bundle(llama, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bundle")
-    fresh(*CLI, "warm", *options(llama), "--cache-dir", folder / "cache").ok()
-    cli("export", folder / "bundle.zip", "--cache-dir", folder / "cache").ok()
-    return folder / "bundle.zip"
+def expected(llama):
+    return stock_tokens(llama, ["hello"], 8)[0]
+
+
+@pytest.fixture(scope="module")
+def recorded_once(llama, tmp_path_factory):
+    start(llama, cache_dir=(root := tmp_path_factory.mktemp("recorded")))
+    return root
 
 
 @pytest.fixture
-def run(bundle, llama, tmp_path):
-    cli("import", bundle).ok()
-
-    def run(prelude="", **how):
-        program = write(tmp_path / "program.py", PROGRAM.format(prelude=prelude))
-        return fresh(program, llama, **how).json
-
-    return run
+def model(llama, recorded_once, cache):
+    shutil.copytree(recorded_once, cache)
+    return llama
 
 
-def test_a_bundle_starts_without_transformers_or_dynamo(run, llama):
-    [expected] = stock_tokens(llama, ["hello"], 8)
-    assert run() == [expected, []]
+def test_a_bundle_starts_without_transformers_or_dynamo(llama, expected, tmp_path):
+    """As users do it, with a new interpreter for each step."""
+    fresh(*CLI, "warm", *options(llama), "--cache-dir", tmp_path / "built").ok()
+    cli("export", tmp_path / "bundle.zip", "--cache-dir", tmp_path / "built").ok()
+    cli("import", tmp_path / "bundle.zip").ok()
+    assert fresh(write(tmp_path / "program.py", PROGRAM), llama).json == [expected, []]
     done = fresh(*CLI, "generate", *options(llama), "--prompt", "hi", "--chat", "--json")
     assert done.json["start"] == {"direct": True, "reason": None}
     assert done.tokens == stock_tokens(llama, ["<hi>"], 16)
@@ -63,91 +62,64 @@ def test_a_bundle_starts_without_transformers_or_dynamo(run, llama):
     assert "Start: full, since this process had imported transformers" in explained.out
 
 
-def test_a_patched_model_class_is_served_and_leaves_no_record(run, llama):
-    patch = "from transformers.models.llama import modeling_llama as m; m.LlamaMLP.forward = "
-    [expected] = stock_tokens(llama, ["hello"], 8)
-    assert run(patch + "lambda self, x: x")[0] != expected
-    assert run() == [expected, []]
+def test_converted_weights_go_into_memory_that_was_made_ready(llama):
+    full = start(llama, dtype="bfloat16")
+    note_threads = """
+        import threading
+        from graph_backend.runner.start.direct import host_memory
+        threads, mapped = [], host_memory._mapped
+        host_memory._mapped = lambda size: threads.append(threading.get_ident()) or mapped(size)
+    """
+    direct = direct_start(llama, note_threads, dtype="bfloat16")
+    assert hello(direct) == hello(full)
+    assert direct.program.value("[each == threading.get_ident() for each in threads]") == [False]
 
 
-def test_an_edited_source_of_transformers(run, llama, tmp_path):
+def test_a_patched_model_class_is_served_and_leaves_no_record(model, expected):
+    patched = first_start(model, LLAMA + "m.LlamaMLP.forward = lambda self, x: x")
+    assert "had imported transformers" in patched.why_full
+    assert hello(patched) != expected
+    assert hello(direct_start(model)) == expected
+
+
+def test_an_edited_source_of_transformers(model, expected, tmp_path):
     packages = tmp_path / "site-packages"
     home = Path(transformers.__file__).parent
     shutil.copytree(home, packages / "transformers", copy_function=os.symlink)
-    env = {"PYTHONPATH": os.pathsep.join([str(packages), os.environ["PYTHONPATH"]])}
     source = packages / "transformers/models/llama/modeling_llama.py"
     text = source.read_text()
     source.unlink()
     source.write_text(text.replace("return down_proj", "return -down_proj"))
-    explained = fresh(*CLI, "explain", *options(llama), "--json", env=env).json
-    assert "source of modeling_llama.py changed" in explained["start"]["reason"]
-    tokens, heavy = run(env=env)
-    assert tokens != stock_tokens(llama, ["hello"], 8)[0]
-    assert "transformers" in heavy
+    prelude = f"sys.path.insert(0, {str(packages)!r})"
+    reason = command("explain", *options(model), "--json", prelude=prelude).json["start"]["reason"]
+    assert "source of modeling_llama.py changed" in reason
+    runner = first_start(model, prelude)
+    assert (runner.why_full, hello(runner) != expected) == (reason, True)
 
 
-# Each case is tried in a fork, which spares it the imports.
-IN_FORKS = """
-    import json, os, sys, traceback
-    import graph_backend
-
-    def start(is_graph_mode=True):
-        config = {"enable_graph_mode": is_graph_mode}
-        return graph_backend.ModelRunner(
-            sys.argv[1], additional_config=config, batch_sizes=[2], compiler="fx"
-        )
-
-    exec(sys.argv[2])
-    for case in sys.argv[3:]:
-        if not os.fork():
-            try:
-                exec(case)
-                runner = start()
-                tokens = runner.generate(["hello"], 8)[0].token_ids
-                print(json.dumps([runner._engine.why_not_direct, tokens]), flush=True)
-            except BaseException:
-                traceback.print_exc()
-            os._exit(0)
-        os.wait()
-"""
-LLAMA = "from transformers.models.llama import modeling_llama as m\n"
-
-
-@pytest.fixture
-def in_forks(bundle, llama, tmp_path):
-    cli("import", bundle).ok()
-
-    def run(first, *cases):
-        program = write(tmp_path / "program.py", IN_FORKS)
-        done = fresh(program, llama, first, *cases, env={"OMP_NUM_THREADS": 1}).ok()
-        results = list(map(json.loads, done.out.splitlines()))
-        assert len(results) == len(cases), done.err
-        return results
-
-    return run
-
-
-def test_a_second_runner_is_direct_until_the_program_patches_transformers(in_forks, llama):
-    [expected] = stock_tokens(llama, ["hello"], 8)
-    registry = "from transformers import activations as a; a.ACT2FN['silu'] = a.ACT2CLS['tanh']"
-    chatted, after_eager, *patched = in_forks(
-        "start().generate('hi', 1, chat=True)\n"
-        "assert 'transformers' in sys.modules and start()._engine.why_not_direct is None\n"
-        "start(False).generate('hi', 1, chat=True)",
-        "start().generate('hi', 1, chat=True)",
-        "",
+def test_a_second_runner_is_direct_until_the_program_patches_transformers(model, expected):
+    program = direct_start(model).program.run("runner.generate('hi', 1, chat=True)")
+    assert program.value("'transformers' in sys.modules")
+    assert Runner(program, model).why_full is None
+    program.run("graph_backend.ModelRunner(model, device='cpu').generate('hi', 1, chat=True)")
+    chat = "graph_backend.ModelRunner(model, **options).generate('hi', 1, chat=True)"
+    for prelude in ("", chat):
+        runner = Runner(program, model, prelude)
+        assert (runner.why_full, hello(runner)) == (None, expected)
+    for patch in (
         LLAMA + "m.LlamaMLP.forward = lambda self, x: x",
         LLAMA + "m.rotate_half.__code__ = (lambda x: x).__code__",
         # A chat prompt in between must not make the patch look like our own.
-        f"first = start()\n{registry}\nfirst.generate('hi', 1, chat=True)",
-    )
-    assert chatted == after_eager == [None, expected]
-    for reason, tokens in patched:
-        assert "this process has changed transformers" in reason
-        assert tokens != expected
+        "first = graph_backend.ModelRunner(model, **options)\n"
+        "from transformers import activations as a; a.ACT2FN['silu'] = a.ACT2CLS['tanh']\n"
+        "first.generate('hi', 1, chat=True)",
+    ):
+        runner = start(model, patch)
+        assert "this process has changed transformers" in runner.why_full
+        assert hello(runner) != expected
 
 
-def test_an_import_hook_that_patches_transformers(run, llama):
+def test_an_import_hook_that_patches_transformers(model, expected):
     hook = """
     import importlib.machinery
 
@@ -167,4 +139,4 @@ def test_an_import_hook_that_patches_transformers(run, llama):
 
     sys.meta_path.insert(0, Patcher())
     """
-    assert run(hook)[0] != stock_tokens(llama, ["hello"], 8)[0]
+    assert hello(first_start(model, hook)) != expected

@@ -2,12 +2,20 @@
 
 import pytest
 import torch
-from support.models import FAMILIES, save_family, save_tiny, stock_tokens, token_prompts
+import transformers
+from support.direct import direct_start, replies, start
+from support.models import (
+    FAMILIES,
+    save_family,
+    save_tiny,
+    shared_cache,
+    stock_tokens,
+    token_prompts,
+)
 
 from graph_backend import GraphError, ModelRunner
 
 PROMPTS = token_prompts(1, 21, 37)
-NATIVE = ("gpt2", "deepseek_v3")
 
 
 def runner(model, **options):
@@ -18,17 +26,30 @@ def assert_stock_tokens_from_graphs(served, model, prompts, count):
     expected = stock_tokens(model, prompts, count)
     assert [result.token_ids for result in served.generate(prompts, count)] == expected
     assert served._engine.serving.step_counts == {"graph": count - 1, "eager": 0}
-    return expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tiny_models(tmp_path, family, counts):
+def test_full_and_direct_starts_from_bfloat16_shards(tmp_path, family):
     model = save_family(tmp_path / "model", family)
-    served = runner(model, batch_sizes=[4], compiler="inductor" if family in NATIVE else "fx")
-    expected = assert_stock_tokens_from_graphs(served, model, PROMPTS, 20)
-    assert counts("traces") == 2  # decode and prefill
-    # The test is worth something only if tokens depend on the context.
-    assert stock_tokens(model, [PROMPTS[1][-1:]], 20)[0] != expected[1]
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    (model / "model.safetensors").unlink()
+    loaded.save_pretrained(model, max_shard_size="50KB")
+    full, direct = start(model, batch_sizes=[4]), direct_start(model, batch_sizes=[4])
+    prompts = [*PROMPTS[:2], PROMPTS[1][-1:], PROMPTS[2], "hello"]
+    expected = stock_tokens(model, prompts, 20)
+    assert expected[2] != expected[1]  # or tokens would not depend on the context
+    for served, traces in ((full, 2), (direct, 0)):  # of a decode step and of a prefill
+        assert [result.token_ids for result in served.generate(prompts, 20)] == expected
+        assert served.counts("traces", "eager_calls") == (traces, 0)
+    assert replies(direct) == replies(full)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "deepseek_v3"])
+def test_native_code(tmp_path, family, counts):
+    model = save_family(tmp_path / "model", family)
+    served = runner(model, batch_sizes=[4], compiler="inductor", cache_dir=shared_cache())
+    assert_stock_tokens_from_graphs(served, model, PROMPTS, 20)
+    assert counts("traces") == 2
 
 
 @pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
@@ -39,9 +60,8 @@ def test_real_models(model):
 
 @pytest.mark.parametrize("compiler", ["fx", "inductor"])
 def test_a_step_reads_only_the_chosen_experts_and_copies_none(tmp_path, compiler):
-    engine = runner(
-        save_family(tmp_path / "model", "qwen3_moe"), batch_sizes=[1], compiler=compiler
-    )._engine
+    model = save_family(tmp_path / "model", "qwen3_moe")
+    engine = runner(model, batch_sizes=[1], compiler=compiler, cache_dir=shared_cache())._engine
     layers = [layer.mlp for layer in engine.steps.model.model.layers]
     inputs, chosen = engine.steps.decode_inputs([(5, 0, [0])]), []
     hooks = [

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.direct import assert_direct_and_equal
+from support.direct import assert_full_then_direct
 from support.models import FULL_LATENT, needs_latents, save_family, stock_tokens, token_prompts
 from test_families import PROMPTS, assert_stock_tokens_from_graphs, runner
 from test_kernels import attention_case
@@ -65,8 +65,10 @@ def test_both_forms_are_attention_on_expanded_keys(sequences, shape, sizes, wind
 @pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])
 def test_a_token_stores_its_latent_and_a_direct_start_knows(tmp_path, family):
     model = save_family(tmp_path / "model", family, **FULL_LATENT)
-    served = assert_direct_and_equal(model, block_size=16, max_num_batched_tokens=16)
-    assert served._engine.kv_cache.plan.block_bytes == 16 * 2 * (512 + 64) * 4
+    served = assert_full_then_direct(model, block_size=16, max_num_batched_tokens=16)
+    assert (
+        served.program.value("runner._engine.kv_cache.plan.block_bytes") == 16 * 2 * (512 + 64) * 4
+    )
     prompts = token_prompts(40, 7)  # the first in three parts
     assert [each.token_ids for each in served.generate(prompts, 5)] == stock_tokens(
         model, prompts, 5

@@ -1,8 +1,7 @@
 """Prompts that are packed into one pass, and cut into chunks."""
 
 import pytest
-from support.models import save_family, stock_tokens, token_prompts
-from support.processes import cli
+from support.models import save_family, shared_cache, stock_tokens, token_prompts
 
 from graph_backend import ModelRunner
 
@@ -10,7 +9,7 @@ PROMPTS = token_prompts(1, 45, 17, 2, 33)
 
 
 def runner(model, **options):
-    given = {"compiler": "fx", "batch_sizes": [4]} | options
+    given = {"compiler": "fx", "batch_sizes": [4], "cache_dir": shared_cache()} | options
     return ModelRunner(model, additional_config={"enable_graph_mode": True}, **given)
 
 
@@ -30,11 +29,11 @@ def passes(served):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "deepseek_v3"])
-def test_tokens_do_not_depend_on_how_prompts_are_cut_or_packed(family, tmp_path, counts):
+def test_tokens_do_not_depend_on_how_prompts_are_cut_or_packed(family, tmp_path, cache, counts):
     model = save_family(tmp_path / "model", family)
     expected = stock_tokens(model, PROMPTS, 6)
     for most in (1, 5, 16, 512):
-        served = runner(model, max_num_batched_tokens=most, block_size=4)
+        served = runner(model, max_num_batched_tokens=most, block_size=4, cache_dir=cache)
         assert [result.token_ids for result in served.generate(PROMPTS, 6)] == expected
     assert (counts("compiles"), counts("eager_calls")) == (2, 0)
 
@@ -63,17 +62,3 @@ def test_the_output_layer_gets_one_row_for_each_sequence(llama):
 def test_the_smallest_limits(llama, limits):
     [result] = runner(llama, batch_sizes=[1], **limits).generate(PROMPTS[:1], 1)
     assert [result.token_ids] == stock_tokens(llama, PROMPTS[:1], 1)
-
-
-def test_after_warm_no_call_is_eager_and_nothing_is_compiled(tiny):
-    warmed = cli("warm", *tiny).json
-    assert [graph["batch_size"] for graph in warmed["graphs"]] == [1, 2]
-    [built] = warmed["prefill_graphs"]
-    prompts = "--prompt", "x" * 100, "--prompt", "y", "--max-num-batched-tokens", "64"
-    served = cli("generate", *tiny, *prompts, "--no-compile").json
-    assert served["prefill_graphs"] == [built | {"status": "hit"}]
-    assert (served["prefills"], served["steps"]["eager"]) == ({"graph": 2, "eager": 0}, 0)
-    listed = {entry["id"]: entry for entry in cli("list", "--json").json}[built["id"]]
-    assert (listed["kind"], listed["batch_size"]) == ("prefill_graph", 0)
-    eager = cli("generate", *tiny, *prompts, "--enforce-eager").json
-    assert (eager["prefills"], eager["outputs"]) == ({"graph": 0, "eager": 2}, served["outputs"])

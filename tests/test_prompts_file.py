@@ -55,13 +55,19 @@ def test_plain_output_has_the_ids_and_says_which_limit_cut_a_reply(llama, tmp_pa
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\n \n\n", "\n\ufeff"])
 def test_as_people_save_it(tmp_path, encoding, end):
     texts = ["a\u2028b\x85c\u2029", "é\r\n", "🙂"]
     lines = (json.dumps({"prompt": text}, ensure_ascii=False) for text in texts)
     (tmp_path / "p.jsonl").write_bytes(end.join(lines).encode(encoding))
     assert [each.content for each in read_prompts(str(tmp_path / "p.jsonl"))] == texts
+
+
+def test_another_encoding_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "a"}', encoding="utf-16")
+    with pytest.raises(GraphError, match=r"line 1 of .* is not UTF-8; save the file as UTF-8"):
+        read_prompts(str(tmp_path / "p.jsonl"))
 
 
 @pytest.mark.parametrize(

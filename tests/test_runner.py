@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.models import save_tiny, stock_tokens, token_prompts
+from support.models import save_tiny, shared_cache, stock_tokens, token_prompts
 
 from graph_backend import GraphError, ModelRunner
 
@@ -9,7 +9,8 @@ PROMPTS = token_prompts(1, 5, 17, 33, 8, 2, 40)
 
 
 def runner(model, **options):
-    return ModelRunner(model, **{"additional_config": GRAPHS, "compiler": "fx"} | options)
+    given = {"additional_config": GRAPHS, "compiler": "fx", "cache_dir": shared_cache()}
+    return ModelRunner(model, **given | options)
 
 
 def tokens(results):
@@ -35,10 +36,10 @@ def test_without_the_switch_it_is_eager(llama, expected, cache):
         {"batch_sizes": "1,4", "compiler": "inductor"},
     ],
 )
-def test_greedy_tokens_are_transformers(llama, expected, options):
+def test_greedy_tokens_are_transformers(llama, expected, options, counts):
     served = runner(llama, **options)
     assert tokens(served.generate(PROMPTS, max_tokens=24)) == expected
-    assert served._engine.serving.step_counts["eager"] == 0
+    assert counts("eager_calls") == 0
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -112,7 +113,12 @@ def test_bad_options(llama, options, message):
         runner(llama, **options)
 
 
+@pytest.fixture(scope="module")
+def eager(llama):
+    return ModelRunner(llama)
+
+
 @pytest.mark.parametrize("prompt", ["", [], [128], [-1], [1.5], None, "x" * 128])
-def test_bad_prompts(llama, prompt):
+def test_bad_prompts(eager, prompt):
     with pytest.raises(GraphError, match="prompt"):
-        ModelRunner(llama).generate([prompt])
+        eager.generate([prompt])

@@ -1,15 +1,12 @@
 """A reply's text and its end, with a tokenizer like Llama 2's. They are as in vLLM."""
 
 import pytest
-import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support import direct
 from support.models import save_tiny
 from tokenizers import decoders
-
-from graph_backend.runner.start.direct.tokenizer import PlainTokenizer
 
 WORDS = ["▁", "a", "b", "c", "d", "▁a", "▁b", "▁c", "▁d", "▁▁"]
 PIECES = ["<unk>", "<s>", "<|end|>", "</s>", *WORDS, *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -27,25 +24,28 @@ def starts(tokenizer, tmp_path_factory):
     save_tiny(folder, vocab_size=len(PIECES), eos_token_id=IDS["<|end|>"], num_hidden_layers=1)
     tokenizer.save_pretrained(folder)
     cache = tmp_path_factory.mktemp("cache")
-    full, again = (direct.start(folder, cache_dir=cache) for _ in range(2))
-    assert isinstance(again._engine.text.tokenizer, PlainTokenizer)
+    full, again = (
+        direct.start(folder, cache_dir=cache),
+        direct.direct_start(folder, cache_dir=cache),
+    )
+    assert not again.has_imported_transformers
     return {"full": full, "direct": again}
 
 
 @pytest.fixture(scope="module", params=["full", "direct"])
 def answer(starts, request):
     """The result when the model says these tokens, which a stream must add up to."""
-    runner = starts[request.param]
-
-    def said(call, tokens):
-        rows = iter(torch.eye(len(PIECES))[tokens, None])
-        runner._engine.serving.prefill = runner._engine.serving.decode = lambda *_: next(rows)
-        return list(call())
+    program = starts[request.param].program.run(f"""
+        def said(call, prompt):
+            rows = iter(torch.eye({len(PIECES)})[tokens, None])
+            runner._engine.serving.prefill = runner._engine.serving.decode = lambda *_: next(rows)
+            return list(call(prompt, len(tokens), **how))
+    """)
 
     def answer(prompt, reply, **how):
-        tokens = [IDS.get(each, each) for each in reply]
-        [result] = said(lambda: runner.generate([prompt], len(tokens), **how), tokens)
-        parts = said(lambda: runner.stream(prompt, len(tokens), **how), tokens)
+        given = {"prompt": prompt, "tokens": [IDS.get(each, each) for each in reply], "how": how}
+        both = "said(runner.generate, [prompt]), said(runner.stream, prompt)"
+        [result], parts = program.value(both, **given)
         assert "".join(part.text for part in parts) == result.text
         assert [token for part in parts for token in part.token_ids] == result.token_ids
         return result

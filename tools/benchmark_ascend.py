@@ -44,23 +44,21 @@ def start(name: str, folder: str, model: str) -> float:
     import torch
     import torchair._ge_concrete_graph.ge_converter.custom
     import torchair.ops._npu_fused_infer_attention_score
+    from contender import engine_without_graphs
     from mock_cann import graph_engine
 
     from graph_backend.compilers.ascend import converters
     from graph_backend.kernels.kv_write import on_npu as kv_write_on_npu
     from graph_backend.kernels.paged_attention import on_npu as attention_on_npu
-    from graph_backend.runner.engine import Engine
     from graph_backend.runner.model import attention, model_steps
-    from graph_backend.settings import load, parse_options
 
     given = {"model": model, "batch_sizes": SIZES, "max_model_len": 2048, "cache_dir": folder}
-    engine = Engine(load(parse_options(given | {"kv_budget": "1GB"})), direct=False)
-    engine.load()
+    engine = engine_without_graphs(**given, kv_budget="1GB")
     clock = HostClock()
     clock.leave_out(graph_engine.TorchNpuGraphBase, "run")
     if name == "ours":
         # The decode graphs alone, since the peer has no graph for a prefill.
-        engine._start.load_graphs(replace(engine._spec(), dynamic=None), engine._dummy_runs, None)
+        engine.source.load_graphs(engine.dummy_runs, replace(engine.spec(), dynamic=None))
         return clock.seconds()
 
     # The same model and KV cache, calling the vendor's attention as its users do.

@@ -15,7 +15,7 @@ from contender_torch import STATIC_CACHE
 from measuring import SMOL, Target, arguments, in_turns, report, run, spread
 from workload import CONTEXT
 
-from graph_backend.graphs.dispatch import GraphSet
+from graph_backend.graphs.dispatch import Dispatcher
 
 
 def cold_by_depth(scratch: Path, rounds: int) -> dict[int, Any]:
@@ -55,7 +55,7 @@ def dispatch_us(scratch: Path) -> dict[str, Any]:
 
     def ours(rows: int, watch: Any) -> Callable[[], Any]:
         inputs = engine.steps.decode_inputs([(1, CONTEXT, range(16))] * rows)
-        return functools.partial(GraphSet(engine.loaded, watch), *inputs)
+        return functools.partial(Dispatcher(engine.loaded, watch), *inputs)
 
     def idle(module: Any, inputs: Any) -> Callable[..., Any]:
         results = module.graph.output_node().args[0]

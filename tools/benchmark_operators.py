@@ -85,28 +85,27 @@ def _routed_layers(model: Any) -> int:
 
 def ours(model: Any, folder: str) -> dict[int, dict[str, Any]]:
     import torch
+    from contender import engine_without_graphs
     from mock_cann import counting, graph_engine
 
-    from graph_backend.graphs.dispatch import GraphSet
-    from graph_backend.runner.engine import Engine
-    from graph_backend.settings import load, parse_options
+    from graph_backend.graphs.dispatch import Dispatcher
 
     model.save_pretrained(f"{folder}/model")
     given = {"model": f"{folder}/model", "batch_sizes": BATCH_SIZES, "cache_dir": f"{folder}/cache"}
     given |= {"max_model_len": MAX_MODEL_LEN, "kv_budget": "512MB", "compiler": "torchair"}
-    engine = Engine(load(parse_options(given)), direct=False)
-    engine.load()
+    engine = engine_without_graphs(**given)
     figures, width = {}, CONTEXT // engine.steps.block_size
     for size in BATCH_SIZES:
-        spec = replace(engine._spec(), dynamic=None, batch_sizes=(size,))
-        loaded = engine._start.load_graphs(spec, engine._dummy_runs, None)
+        spec = replace(engine.spec(), dynamic=None, batch_sizes=(size,))
+        engine.source.loaded.clear()  # so that the KV cache is filled again, for the checks
+        loaded = engine.source.load_graphs(engine.dummy_runs, spec)
         assert len(loaded.graphs[size].pieces) == 1
         graph, _ = graph_engine.loaded[-1]
         rows = [(row, CONTEXT - 1, range(row * width, (row + 1) * width)) for row in range(size)]
         for cache in (tensor for layer in engine.steps.caches for tensor in layer):
             cache.zero_()  # or all rows would attend alike, and choose the same experts
         with counting.traffic(graph) as traffic, torch.no_grad():
-            GraphSet(loaded, watch="nothing")(*engine.steps.decode_inputs(rows))
+            Dispatcher(loaded, watch="nothing")(*engine.steps.decode_inputs(rows))
         figures[size] = {
             "operators": counting.operators(graph),
             "bytes": traffic.bytes.total(),

@@ -22,31 +22,38 @@ import graph_backend
 
 
 def open_engine(**options: Any) -> Any:
-    """By a full start, for the tools that need the model."""
-    from graph_backend.runner.engine import Engine
+    """Makes a full start, for the tools that need the model."""
+    from graph_backend.runner.start.start import start
     from graph_backend.settings import load, parse_options
 
-    engine = Engine(load(parse_options({"model": SMOL} | options)), direct=False)
-    engine.load()
-    engine.prepare()
-    return engine
+    return start(load(parse_options({"model": SMOL} | options)), direct=False)
+
+
+def engine_without_graphs(**options: Any) -> Any:
+    """Has its model's weights and its KV cache, for the tools that load graphs themselves."""
+    from graph_backend.runner.engine import Engine
+    from graph_backend.runner.start.full import FullSource
+    from graph_backend.runner.start.source import Setup
+    from graph_backend.settings import load, parse_options
+
+    return Engine(FullSource(Setup.of(load(parse_options(options)))))
 
 
 def stepper(engine: Any, size: int) -> Callable[[int], object]:
     """Prefills `size` sequences, and returns their n-th decode step, up to the chosen tokens."""
     from graph_backend.runner.model.steps import Chunk
     from graph_backend.runner.serve.request import Sampling
-    from graph_backend.runner.serve.sampling import Sampler
+    from graph_backend.runner.serve.sampling import Sampler, sample
 
     width = -(-(CONTEXT + STEPS) // engine.steps.block_size)
     tables = [list(range(row * width, (row + 1) * width)) for row in range(size)]
     for prompt, blocks in zip(prompts(size), tables, strict=True):
         engine.serving.prefill(*engine.steps.prefill_inputs([Chunk(prompt, 0, blocks)]))
-    sample = Sampler(Sampling.for_prompts(1, 1)[0], ())
+    samplers = [Sampler(Sampling.for_prompts(1, 1)[0], (), engine.steps.device)] * size
 
     def step(index: int) -> object:
         rows = [(index, CONTEXT + index, blocks) for blocks in tables]
-        return list(map(sample, engine.serving.decode(*engine.steps.decode_inputs(rows))))
+        return sample(samplers, engine.serving.decode(*engine.steps.decode_inputs(rows)))
 
     return step
 

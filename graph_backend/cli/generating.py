@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,10 +12,8 @@ from graph_backend.cli import output, serving
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.cli.prompts import GivenPrompt, read_prompts
 from graph_backend.runner.serve.request import Completion, Sampling
+from graph_backend.runner.serve.text import Text
 from graph_backend.settings import load, parse_options
-
-if TYPE_CHECKING:
-    from graph_backend.runner.engine import Engine
 
 
 @with_model_options
@@ -68,11 +66,14 @@ def generate(
         stop=stop,
         logprobs=logprobs,
     )
-    engine = serving.open_engine(settings)
-    prompts = [_encode(engine, each, at, system, chat) for at, each in enumerate(asked, 1)]
-    engine.load()
-    with serving.progress_bar(engine) as advance:
-        engine.prepare(advance)
+    prompts: list[list[int]] = []
+
+    def encode(tokenizer: Text) -> None:
+        prompts[:] = (
+            _encode(tokenizer, each, at, system, chat) for at, each in enumerate(asked, 1)
+        )
+
+    engine = serving.start_engine(settings, encode=encode)
     report = serving.report_of(engine) | serving.start_report(engine)
     output.tell(serving.summary_of(report))
     is_labelled = len(asked) > 1 or asked[0].id is not None
@@ -99,11 +100,11 @@ def generate(
 
 
 def _encode(
-    engine: "Engine", given: GivenPrompt, number: int, system: str | None, chat: bool
+    tokenizer: Text, given: GivenPrompt, number: int, system: str | None, chat: bool
 ) -> list[int]:
     name = "the prompt" if given.place else f"prompt {number}"
     try:
-        return engine.encode_one(given.with_system(system), name, chat=chat)
+        return tokenizer.encode(given.with_system(system), name, chat=chat)
     except InputError as error:
         if given.place:
             raise InputError(f"{given.place}: {error}") from error
@@ -126,7 +127,7 @@ def _one_or_many(value: str | None) -> str | list[str] | None:
 
 
 def _show_logprobs(completion: Completion) -> None:
-    """A line for each token: itself first, then the likeliest."""
+    """Prints a line for each token, with itself first and then the likeliest."""
     for place in completion.logprobs or ():
         shown = (f"{each.decoded_token!r} {each.logprob:.3f}" for each in place.values())
         output.say("  " + "  ".join(shown))

@@ -73,7 +73,7 @@ def _is_json_prompt(line: str) -> bool:
 
 
 def _fields(line: str) -> dict[str, Any]:
-    """Without those that are null, which is how a table's export writes an empty cell."""
+    """Leaves out those that are null, which is how a table's export writes an empty cell."""
     try:
         value = json.loads(line)
     except json.JSONDecodeError as error:

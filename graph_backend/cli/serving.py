@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,13 +12,13 @@ from rich import progress
 
 from graph_backend import _requirements
 from graph_backend._errors import ModelError, SettingError
-from graph_backend._gc import without_garbage_collection
 from graph_backend.cache.explain import batch_sizes_text, candidates
 from graph_backend.cache.layout import Layout
 from graph_backend.cache.manifest import GRAPH_KINDS
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
-from graph_backend.runner.start.direct.host_memory import HostMemory
+from graph_backend.runner.serve.text import Text
+from graph_backend.runner.start import start as runner
 from graph_backend.settings import Settings, load, parse_options
 from graph_backend.settings import parsing as parse
 
@@ -111,52 +113,52 @@ def _start(
     settings = load(parse_options(given) | {"no_compile": False, "must_store": not look_only})
     if not (settings.graph_mode and settings.use_cache):
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
-    # In full, since that is what checks the graphs against the model.
-    engine = open_engine(settings, direct=False, writable=not look_only)
-    engine.load()
     if look_only:
-        misses = engine.check()
+        with _refusing_entry_names(settings):
+            engine, misses = runner.check(settings, lambda text: _hide_transformers_progress())
         return report_of(engine) | {"misses": misses} | start_report(engine)
-    with progress_bar(engine) as advance:
-        engine.prepare(advance)
-    return report_of(engine) | {"misses": []}
+    # A full start is what checks the graphs against the model.
+    return report_of(start_engine(settings, direct=False)) | {"misses": []}
 
 
-def open_engine(settings: Settings, *, direct: bool = True, writable: bool = True) -> "Engine":
-    try:
-        memory = HostMemory.expected_for(settings) if direct else None
-        with without_garbage_collection():  # it would take a tenth of torch's import
-            _requirements.require_torch()
-            from graph_backend.runner.engine import Engine
-        return Engine(
-            settings, direct=direct, memory=memory, writable=writable, before_import=_hide_progress
-        )
-    except ModelError:
-        _refuse_entry_name(settings)
-        raise
+def start_engine(
+    settings: Settings, *, direct: bool = True, encode: Callable[[Text], None] = lambda text: None
+) -> "Engine":
+    """Starts the runner with a progress bar. `encode` is called before any weight is read."""
+
+    def before_weights(text: Text) -> None:
+        _hide_transformers_progress()
+        encode(text)
+
+    bar = functools.partial(_progress_bar, len(settings.buckets()) + 1)
+    with _refusing_entry_names(settings):
+        return runner.start(settings, direct=direct, before_weights=before_weights, progress=bar)
 
 
-def _hide_progress() -> None:
-    if not output.errors.is_terminal:
-        import transformers
-
+def _hide_transformers_progress() -> None:
+    if not output.errors.is_terminal and (transformers := sys.modules.get("transformers")):
         transformers.logging.disable_progress_bar()
 
 
-def _refuse_entry_name(settings: Settings) -> None:
+@contextlib.contextmanager
+def _refusing_entry_names(settings: Settings) -> Iterator[None]:
     """`list` shows the names of models that were never loaded from a checkpoint, too."""
-    for manifest in candidates([Layout(settings.cache_dir)]):
-        is_graph = manifest.kind in GRAPH_KINDS
-        if is_graph and (manifest.model, manifest.kv_plan) == (settings.model, None):
-            raise ModelError(
-                f"{settings.model} is not a checkpoint, but the name of entries from capture or "
-                "torch.compile; to see why those miss, run their program with "
-                "VLLM_ASCEND_TRACE_RECOMPILES=1"
-            )
+    try:
+        yield
+    except ModelError as error:
+        for manifest in candidates([Layout(settings.cache_dir)]):
+            is_graph = manifest.kind in GRAPH_KINDS
+            if is_graph and (manifest.model, manifest.kv_plan) == (settings.model, None):
+                raise ModelError(
+                    f"{settings.model} is not a checkpoint, but the name of entries from capture "
+                    "or torch.compile; to see why those miss, run their program with "
+                    "VLLM_ASCEND_TRACE_RECOMPILES=1"
+                ) from error
+        raise
 
 
 def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """One miss for each rank and reason, with the batch sizes that it stands for."""
+    """Yields one miss for each rank and reason, with the batch sizes that it stands for."""
     groups: dict[Any, list[dict[str, Any]]] = {}
     for miss in report["misses"]:
         groups.setdefault((miss.get("rank"), miss.get("kind"), miss["reason"]), []).append(miss)
@@ -167,15 +169,14 @@ def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
 
 
 @contextlib.contextmanager
-def progress_bar(engine: "Engine") -> Iterator["Progress"]:
+def _progress_bar(graphs: int) -> Iterator["Progress"]:
     columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
-    hidden = not output.errors.is_terminal or not engine.settings.graph_mode
     bar = progress.Progress(
         *columns, progress.TimeElapsedColumn(), console=output.errors, transient=True
     )
     # Not by its `disable`, with which an older rich still prints an empty line.
-    with contextlib.nullcontext() if hidden else bar:
-        task = bar.add_task("", total=len(engine.batch_sizes) + 1)
+    with bar if output.errors.is_terminal else contextlib.nullcontext():
+        task = bar.add_task("", total=graphs)
 
         def advance(report: Any) -> None:
             bar.advance(task)

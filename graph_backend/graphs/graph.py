@@ -66,7 +66,7 @@ class Graph:
         rows: int,
         sizes: Sizes = (),
     ) -> list[Any]:
-        """Run on contiguous copies that are padded to the bucket. Outputs keep their padding."""
+        """Runs on contiguous copies that are padded to the bucket. Outputs keep their padding."""
         fitted = [
             (tensor if padding is None else buckets.pad(tensor, dims, padding)).contiguous()
             for tensor, dims in zip(tensors, axes, strict=True)

@@ -1,5 +1,6 @@
-"""From entries to graphs that are ready to serve. Each is run once before it is trusted."""
+"""The one way from stored entries to graphs that serve. Each is run once before it is trusted."""
 
+import abc
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ Progress = Callable[[GraphReport], None]
 
 @dataclass(frozen=True)
 class LoadedGraphs:
+    """One model's graphs, with the tensors that they run on."""
+
     spec: GraphSpec
     tensors: Mapping[str, torch.Tensor]  # the graphs' weights and state, by path
     snapshot: ModelSnapshot | None  # None where no model was built
@@ -42,33 +45,12 @@ class LoadedGraphs:
             for size in sorted(self.graphs)
         ]
 
-    def add(self, graph: Graph, status: Status, store: GraphStore) -> None:
-        """Once it has passed its check."""
-        size = graph.manifest.batch_size
-        if calls := graph.calling.between_graphs:
-            warn_once(
-                f"{self.spec.label} is split into several graphs, which is slower: "
-                f"{graph.manifest.compiler} cannot take {'; '.join(calls)}"
-            )
-        store.mark_used(graph.manifest, graph)
-        self.graphs[size] = graph
-        self.statuses[size] = status
-        if status == "hit":
-            count("hits")
 
-    def note_usage(self, store: GraphStore) -> None:
-        hits = [graph for size, graph in self.graphs.items() if self.statuses[size] == "hit"]
-        saved = sum(graph.manifest.compile_seconds for graph in hits)
-        usage = Usage(hits=len(hits), misses=len(self.graphs) - len(hits), seconds_saved=saved)
-        store.note(self.spec.label, usage)
+class Loader(abc.ABC):
+    """Finds, loads, checks and counts. A subclass says where entries are, and what checks them."""
 
-
-class Loader:
-    def __init__(self, lookup: Lookup, progress: Progress | None) -> None:
-        self._lookup, self._store, self._progress = lookup, lookup.store, progress
-        self._verifier = Verifier(lookup.spec, lookup.snapshot)
-        snapshot = lookup.snapshot
-        self._loaded = LoadedGraphs(lookup.spec, snapshot.tensors, snapshot, lookup.device)
+    def __init__(self, loaded: LoadedGraphs, store: GraphStore, progress: Progress | None) -> None:
+        self._loaded, self._store, self._progress = loaded, store, progress
 
     def load_cached(self) -> list[int]:
         """Returns the batch sizes that are still missing."""
@@ -81,73 +63,69 @@ class Loader:
             self._store.apply_size_limit()
         return self._missing()
 
-    def load_built(self, entry: Entry, output_tree: Any) -> None:
-        """From what was read back, so that the first start is like every later one."""
-        count("compiles")
-        graph = self._graph(entry, self._lookup.compilers[-1])
-        self._verifier.warm_up(graph)
-        self._loaded.output_trees[graph.calling.output_form] = output_tree
-        self._serve(graph, "compiled")
-        self._store.apply_size_limit()
-
     def finish(self) -> LoadedGraphs:
-        # Only now that others have passed in their place is it sure that the fault was theirs.
-        self._store.set_aside_rejected()
-        graphs = self._loaded.graphs
-        self._loaded.reads.update(self._lookup.traces.reads())
-        for graph in graphs.values():
-            self._loaded.reads.update(graph.manifest.reads)
-        self._loaded.note_usage(self._store)
-        best = self._lookup.compilers[0]
-        if any(graph.manifest.compiler != best.name for graph in graphs.values()):
-            warn_once(f"serving graphs without native code (fx): {best.why_unavailable()}")
+        """Adds this start to the cache's statistics."""
+        graphs, statuses = self._loaded.graphs, self._loaded.statuses
+        hits = [graph for size, graph in graphs.items() if statuses[size] == "hit"]
+        saved = sum(graph.manifest.compile_seconds for graph in hits)
+        usage = Usage(hits=len(hits), misses=len(graphs) - len(hits), seconds_saved=saved)
+        self._store.note(self._loaded.spec.label, usage)
         return self._loaded
 
+    @abc.abstractmethod
+    def _find(self, size: int) -> tuple[Entry, Compiler] | None:
+        """Returns an entry for this batch size that has not been rejected."""
+
+    @abc.abstractmethod
+    def _warm_up(self, graph: Graph) -> None:
+        """Runs the graph once."""
+
+    @abc.abstractmethod
+    def _compare(self, graph: Graph) -> Any:
+        """Raises if the graph's result is wrong, and returns the structure of that result."""
+
+    @abc.abstractmethod
+    def _reject(self, manifest: Manifest, reason: str) -> None:
+        """Deals with an entry that could not be loaded, or has failed its check."""
+
+    def _strings(self, entry: Entry) -> Mapping[str, str]:
+        """Returns the strings that the entry's program knows only by their hashes."""
+        return {}
+
     def _graph(self, entry: Entry, compiler: Compiler) -> Graph:
-        return Graph(entry, compiler, self._lookup.device, strings.of_entry(entry, self._lookup))
+        return Graph(entry, compiler, self._loaded.device, self._strings(entry))
 
     def _missing(self) -> list[int]:
-        return [size for size in self._lookup.spec.buckets if size not in self._loaded.graphs]
+        return [size for size in self._loaded.spec.buckets if size not in self._loaded.graphs]
 
     def _load(self, sizes: Sequence[int], *, compare_each: bool = False) -> list[int]:
-        """Serve each entry that passes. Returns the sizes of those that failed."""
+        """Serves each entry that passes, and returns the sizes of those that failed."""
         failed: list[int] = []
         graphs: dict[int, Graph] = {}
         # Eager is quickest on few rows, but one row would not show how rows affect each other.
         to_compare = sorted(sizes, key=lambda size: (size <= 1, size))
         # Largest first, so that smaller graphs fit into the device memory that it has taken.
         for size in sorted(sizes, reverse=True):
-            if found := self._lookup.find(size):
+            if found := self._find(size):
                 entry, compiler = found
                 with self._noting_failure(entry.manifest, failed):
                     graph = self._graph(entry, compiler)
                     if size > to_compare[0]:
-                        self._verifier.warm_up(graph)
+                        self._warm_up(graph)
                     graphs[size] = graph
-        for size in to_compare:
-            if size not in graphs:
-                continue
+        for size in filter(graphs.__contains__, to_compare):
             graph, trees = graphs[size], self._loaded.output_trees
             with self._noting_failure(graph.manifest, failed):
                 # One comparison finds a change that neither the key nor the reads caught. It also
                 # gives the result's structure, which could not be stored without pickling classes.
                 if compare_each or graph.calling.output_form not in trees:
-                    trees[graph.calling.output_form] = self._verifier.compare(graph)
+                    trees[graph.calling.output_form] = self._compare(graph)
                 elif size <= to_compare[0]:
-                    self._verifier.warm_up(graph)
-            if size not in failed:
-                if graph.manifest.traced_graph and size != DYNAMIC:
-                    self._decide_padding(graph)
-                self._serve(graph, "hit")
+                    self._warm_up(graph)
+        for size in to_compare:
+            if size in graphs and size not in failed:
+                self._serve(graphs[size], "hit")
         return failed
-
-    def _decide_padding(self, graph: Graph) -> None:
-        """The graph is the same, but the model may now do otherwise at the smaller sizes."""
-        from graph_backend.graphs.padding.sizes import Padding  # other warm starts never import it
-
-        trace = self._lookup.traces.for_size(graph.manifest.batch_size)
-        padding = Padding(self._lookup.traces, self._verifier).decide(trace, graph)
-        graph.calling = graph.calling.model_copy(update=padding)
 
     @contextlib.contextmanager
     def _noting_failure(self, manifest: Manifest, failed: list[int]) -> Iterator[None]:
@@ -156,10 +134,76 @@ class Loader:
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_resources(error):
                 raise
-            self._store.reject(manifest, summary(error))
+            self._reject(manifest, summary(error))
             failed.append(manifest.batch_size)
 
     def _serve(self, graph: Graph, status: Status) -> None:
-        self._loaded.add(graph, status, self._store)
+        manifest, loaded = graph.manifest, self._loaded
+        if calls := graph.calling.between_graphs:
+            warn_once(
+                f"{loaded.spec.label} is split into several graphs, which is slower: "
+                f"{manifest.compiler} cannot take {'; '.join(calls)}"
+            )
+        self._store.mark_used(manifest, graph)
+        loaded.graphs[manifest.batch_size], loaded.statuses[manifest.batch_size] = graph, status
+        if status == "hit":
+            count("hits")
         if self._progress:
-            self._progress(GraphReport.of(graph.manifest, status))
+            self._progress(GraphReport.of(manifest, status))
+
+
+class ModelLoader(Loader):
+    """Finds entries by a model's key, and checks them against the model."""
+
+    def __init__(self, lookup: Lookup, progress: Progress | None) -> None:
+        snapshot = lookup.snapshot
+        loaded = LoadedGraphs(lookup.spec, snapshot.tensors, snapshot, lookup.device)
+        super().__init__(loaded, lookup.store, progress)
+        self._lookup, self._verifier = lookup, Verifier(lookup.spec, snapshot)
+
+    def load_built(self, entry: Entry, output_tree: Any) -> None:
+        """Takes the entry as it was read back, so that the first start is like every later one."""
+        count("compiles")
+        graph = self._graph(entry, self._lookup.compilers[-1])
+        self._warm_up(graph)
+        self._loaded.output_trees[graph.calling.output_form] = output_tree
+        self._serve(graph, "compiled")
+        self._store.apply_size_limit()
+
+    def finish(self) -> LoadedGraphs:
+        # Only now that others have passed in their place is it sure that the fault was theirs.
+        self._store.set_aside_rejected()
+        graphs = self._loaded.graphs.values()
+        self._loaded.reads.update(self._lookup.traces.reads())
+        for graph in graphs:
+            self._loaded.reads.update(graph.manifest.reads)
+        best = self._lookup.compilers[0]
+        if any(graph.manifest.compiler != best.name for graph in graphs):
+            warn_once(f"serving graphs without native code (fx): {best.why_unavailable()}")
+        return super().finish()
+
+    def _find(self, size: int) -> tuple[Entry, Compiler] | None:
+        return self._lookup.find(size)
+
+    def _warm_up(self, graph: Graph) -> None:
+        self._verifier.warm_up(graph)
+
+    def _compare(self, graph: Graph) -> Any:
+        return self._verifier.compare(graph)
+
+    def _reject(self, manifest: Manifest, reason: str) -> None:
+        self._store.reject(manifest, reason)
+
+    def _strings(self, entry: Entry) -> Mapping[str, str]:
+        return strings.of_entry(entry, self._lookup)
+
+    def _serve(self, graph: Graph, status: Status) -> None:
+        size = graph.manifest.batch_size
+        if status == "hit" and graph.manifest.traced_graph and size != DYNAMIC:
+            # The graph is the same, but the model may now do otherwise at the smaller sizes.
+            from graph_backend.graphs.padding.sizes import Padding  # other warm starts spare it
+
+            traces = self._lookup.traces
+            padding = Padding(traces, self._verifier).decide(traces.for_size(size), graph)
+            graph.calling = graph.calling.model_copy(update=padding)
+        super()._serve(graph, status)

@@ -4,7 +4,7 @@ from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
 from graph_backend.cache.store import GraphStore
 from graph_backend.graphs import locking
-from graph_backend.graphs.load import LoadedGraphs, Loader, Progress
+from graph_backend.graphs.load import LoadedGraphs, ModelLoader, Progress
 from graph_backend.graphs.lookup import Lookup
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.settings import Settings
@@ -15,13 +15,13 @@ from graph_backend.settings import Settings
 def load_or_build(
     spec: GraphSpec, settings: Settings, store: GraphStore, progress: Progress | None = None
 ) -> LoadedGraphs:
-    """One graph for each bucket: from the cache where it is, and into it first where not."""
+    """Loads a graph for each bucket from the cache, after building those that it lacks."""
     lookup = Lookup(spec, settings, store)  # makes each size's key, with no trace
     with devices.selected(lookup.device):
-        return _load_or_build(lookup, Loader(lookup, progress), settings)
+        return _load_or_build(lookup, ModelLoader(lookup, progress), settings)
 
 
-def _load_or_build(lookup: Lookup, loader: Loader, settings: Settings) -> LoadedGraphs:
+def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> LoadedGraphs:
     spec, store = lookup.spec, lookup.store
     missing = loader.load_cached()
     if not missing:

@@ -1,4 +1,4 @@
-"""From float32 logits to the probabilities that top-k and then top-p leave. A `k` of 0 is off."""
+"""From logits to the probabilities that top-k and then top-p leave. A `k` of 0 is off."""
 
 import torch
 from torch import Tensor

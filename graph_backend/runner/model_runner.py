@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from graph_backend import _requirements
 from graph_backend._errors import InputError
-from graph_backend._gc import without_garbage_collection
 from graph_backend.runner.serve.request import Completion, Sampling
 from graph_backend.runner.serve.text import Prompt
-from graph_backend.runner.start.direct.host_memory import HostMemory
+from graph_backend.runner.start.start import start
 from graph_backend.settings import load, parse_options
 from graph_backend.settings import parsing as parse
 
@@ -30,15 +28,7 @@ class ModelRunner:
         **options: Any,
     ) -> None:
         given = {"model": model, "additional_config": additional_config, **options}
-        settings = load(parse_options(given) | {"graph_mode_by_default": False})
-        memory = HostMemory.expected_for(settings)
-        with _requirements.naming_the_tested_version():
-            with without_garbage_collection():  # it would take a tenth of torch's import
-                _requirements.require_torch()
-                from graph_backend.runner.engine import Engine
-            self._engine = Engine(settings, memory=memory)
-            self._engine.load()
-            self._engine.prepare()
+        self._engine = start(load(parse_options(given) | {"graph_mode_by_default": False}))
 
     def generate(
         self,
@@ -56,7 +46,7 @@ class ModelRunner:
         logprobs: int | None = None,
         chat: bool = False,
     ) -> list[Completion]:
-        """One result a prompt, in order. A prompt is text, token ids or a list of messages.
+        """Returns a result for each prompt, which is text, token ids or a list of messages.
 
         The options are those of vLLM's `SamplingParams`, but greedy by default. `max_tokens` and
         `seed` may be lists, with a value for each prompt.
@@ -79,16 +69,18 @@ class ModelRunner:
             ignore_eos=ignore_eos,
             logprobs=logprobs,
         )
-        return self._engine.generate(self._engine.encode(listed, chat=chat), samplings)
+        encode = self._engine.text.encode
+        tokens = [encode(each, f"prompt {at}", chat=chat) for at, each in enumerate(listed, 1)]
+        return self._engine.generate(tokens, samplings)
 
     def stream(
         self, prompt: Prompt, max_tokens: int = 16, *, chat: bool = False, **options: Any
     ) -> Iterator[Completion]:
-        """One prompt's reply, in parts that add up to `generate`'s result. Takes its options.
+        """Yields one reply in parts that add up to `generate`'s result, and takes its options.
 
         A stream that is closed or dropped ends its request.
         """
         parse.refuse_unknown("option", options, [field.name for field in fields(Sampling)])
         [sampling] = Sampling.for_prompts(1, max_tokens, **options)
-        [tokens] = self._engine.encode([prompt], chat=chat)
+        tokens = self._engine.text.encode(prompt, "prompt 1", chat=chat)
         return self._engine.stream(tokens, sampling)

@@ -1,8 +1,8 @@
 import shutil
 
 import pytest
-from support.direct import assert_direct_and_equal, mapped_below, replies, start, why_full
-from support.models import save_family
+from support.direct import assert_full_then_direct, direct_start, mapped_below, replies, start
+from support.models import FULL_LATENT, needs_latents, save_family
 from support.processes import CLI, fresh
 
 
@@ -13,9 +13,9 @@ def test_a_direct_start_gives_the_full_starts_replies_and_outlives_its_files(
     compiler, family, tmp_path, cache
 ):
     model = save_family(tmp_path / "model", family)
-    runner = assert_direct_and_equal(model, device="npu", compiler=compiler)
+    runner = assert_full_then_direct(model, device="npu", compiler=compiler)
     expected = replies(runner)
-    assert not mapped_below(model, cache)
+    assert not mapped_below(runner, model, cache)
     shutil.rmtree(model)
     shutil.rmtree(cache)
     assert replies(runner) == expected
@@ -24,9 +24,16 @@ def test_a_direct_start_gives_the_full_starts_replies_and_outlives_its_files(
 def test_a_given_budget_leaves_the_memory_for_steps_unmeasured(llama):
     options = {"device": "npu", "compiler": "fx"}
     start(llama, kv_budget="1GB", **options)
-    assert why_full(start(llama, kv_budget="1GB", **options)) is None
-    assert "has measured the memory" in why_full(start(llama, **options))
-    assert why_full(start(llama, **options)) is None
+    direct_start(llama, kv_budget="1GB", **options)
+    assert_full_then_direct(llama, "has measured the memory", **options)
+
+
+@needs_latents
+def test_a_direct_start_has_the_same_weights(tmp_path):
+    model = save_family(tmp_path, "deepseek_v2", **FULL_LATENT)
+    direct = assert_full_then_direct(model, device="npu", compiler="torchair")
+    formats = "set(map(torch.ops.npu.get_npu_format, runner._engine.loaded.tensors.values()))"
+    assert 29 in direct.program.value(formats)
 
 
 def test_a_new_process_does_not_import_transformers(llama):

@@ -9,9 +9,8 @@ from support import interrupts
 from support.models import FULL_LATENT, save_family, save_tiny, token_prompts
 from support.npu_runner import both_compilers, runner
 
-from graph_backend.runner.serve.device_sampling import sample
 from graph_backend.runner.serve.request import Sampling
-from graph_backend.runner.serve.sampling import Sampler
+from graph_backend.runner.serve.sampling import Sampler, sample
 
 PROMPT = [0, 1, 2]
 
@@ -43,7 +42,7 @@ def test_only_tokens_and_logprobs_come_back_once_a_step(tmp_path, compiler):
 def test_an_interrupt_at_each_line_of_sampling_changes_no_other_reply(tmp_path):
     model = save_tiny(tmp_path, num_hidden_layers=1)
     served = runner(model, compiler="fx", **interrupts.LIMITS)
-    files = ["runner/serve/device_sampling.py"]
+    files = ["runner/serve/sampling.py"]
     interrupts.assert_no_line_harms_others(served, interrupts.generating, KeyboardInterrupt, files)
 
 
@@ -60,7 +59,7 @@ def test_a_mixed_batch_gets_the_hosts_tokens_and_logprobs():
     for _ in range(6):
         logits = torch.randn(len(options), 40)
         for got, host, row in zip(sample(ours, logits.npu()), theirs, logits, strict=True):
-            wanted = host(row)
+            [wanted] = sample([host], row[None])
             assert (got.token, got.logprobs is None) == (wanted.token, wanted.logprobs is None)
             assert list(got.logprobs or ()) == list(wanted.logprobs or ())
             for token, pair in (wanted.logprobs or {}).items():

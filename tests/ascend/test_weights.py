@@ -5,13 +5,15 @@ import gc
 import pytest
 import torch
 from mock_cann import counting
-from support.direct import start, why_full
+from support.direct import start
 from support.models import FULL_LATENT, save_family, save_tiny
 from support.npu_runner import assert_stock_tokens, both_compilers, decode_graph, runner
 
 from graph_backend import GraphError
 from graph_backend.devices import npu
 from graph_backend.runner.engine import Engine
+from graph_backend.runner.start.full import FullSource
+from graph_backend.runner.start.source import Setup
 from graph_backend.settings import load, parse_options
 
 
@@ -44,23 +46,25 @@ def test_no_weight_is_held_twice(tmp_path, family):
     gc.collect()
     before = requested_bytes()
     given = {"model": model, "kv_budget": "100MB", "max_model_len": 64, "batch_sizes": [1]}
-    engine = Engine(load(parse_options(given)), direct=False)
+    source = FullSource(Setup.of(load(parse_options(given))))
     gc.disable()  # the KV cache is sized before any collection
     try:
-        engine.load()
+        engine = Engine(source)
         taken = requested_bytes() - before - engine.kv_cache.plan.bytes
     finally:
         gc.enable()
     assert 1 <= taken / ((model / "model.safetensors").stat().st_size / 2) < 1.03
 
 
-def test_formats_are_in_the_key(llama, monkeypatch, counts):
+def test_formats_are_in_the_key(llama, monkeypatch):
     options = {"device": "npu", "compiler": "torchair"}
-    assert in_nz(start(llama, **options))
+    formats = "set(map(torch.ops.npu.get_npu_format, runner._engine.loaded.tensors.values()))"
+    assert 29 in start(llama, **options).program.value(formats)
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "0")
-    reused, plain = counts("pieces_reused"), start(llama, **options)
-    assert (in_nz(plain), "nz_level 2 -> 0" in why_full(plain)) == (set(), True)
-    assert (counts("hits"), counts("pieces_reused")) == (0, reused)
+    plain = start(llama, **options)
+    assert 29 not in plain.program.value(formats)
+    assert "nz_level 2 -> 0" in plain.why_full
+    assert plain.counts("hits", "pieces_reused") == (0, 0)
 
 
 def test_a_bad_choice_of_formats_is_refused_by_name(llama, monkeypatch):

@@ -1,6 +1,8 @@
 """Tiny random models, and transformers' own tokens for them."""
 
+import functools
 import string
+import tempfile
 
 import pytest
 import torch
@@ -22,6 +24,14 @@ TINY = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+
+
+def shared_cache():
+    """A cache for all tests that count no builds, so that each graph and kernel is built once."""
+    return _shared_folder().name
+
+
+_shared_folder = functools.cache(tempfile.TemporaryDirectory)
 
 
 def save_tiny(folder, model_type="llama", seed=0, **changes):

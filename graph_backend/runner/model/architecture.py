@@ -10,8 +10,8 @@ import transformers
 
 from graph_backend._errors import ModelError, SettingError
 from graph_backend.runner.model import attention, device_weights, experts, latent
-from graph_backend.runner.start.base import refusing
 from graph_backend.runner.start.dummy_runs import PROBE_TOKENS, any_token, short_sequence
+from graph_backend.runner.start.source import refusing
 
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -38,7 +38,7 @@ def max_model_len(config: Any, wanted: int | None) -> int:
 
 
 def require_attention_only(config: Any, name: str) -> None:
-    """What can be told before any weight is read."""
+    """Refuses what its configuration shows to be unservable, before any weight is read."""
     layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     with refusing(name):
         if others := ", ".join(sorted(set(layers) - _ATTENTION_LAYERS)):
@@ -62,7 +62,7 @@ class Adapted(NamedTuple):
 
 @torch.no_grad()
 def adapt(model: Any, name: str, max_model_len: int, *, for_vendor_graphs: bool) -> Adapted:
-    """Switch a model to paged attention, and give its weights the form that they are served in."""
+    """Switches a model to paged attention, and puts its weights in the form that is served."""
     with refusing(name):
         vocabulary = model.config.get_text_config(decoder=True).vocab_size
         for module in model.modules():

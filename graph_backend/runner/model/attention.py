@@ -64,7 +64,7 @@ class Pass:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
     ) -> Tensor:
-        """From [batch, heads, tokens, size] to [batch, tokens, heads, size]."""
+        """Takes [batch, heads, tokens, size], and returns [batch, tokens, heads, size]."""
         raise NotImplementedError
 
     def attend_latent(self, given: Latents, up: UpProjections, scale: float, window: int) -> Tensor:
@@ -115,7 +115,7 @@ class _Paged(Pass):
 
 
 class Prefill(_Paged):
-    """Parts of several prompts, packed into one row of the batch."""
+    """Attends over parts of several prompts, which are packed into one row of the batch."""
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
@@ -138,7 +138,7 @@ class Prefill(_Paged):
 
 
 class Decode(_Paged):
-    """One new token for each sequence."""
+    """Attends for one new token of each sequence."""
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int

@@ -56,7 +56,7 @@ def watching(model: nn.Module) -> Iterator[Inputs]:
 
 
 def arrange(model: nn.Module, inputs: Inputs) -> None:
-    """Takes over `inputs`, which would keep the loaded weights alive."""
+    """Merges and tiles the weights. It empties `inputs`, which would keep the old ones alive."""
     uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     # A tied weight stays as it is: an embedding needs plain rows.
     calls = {
@@ -72,7 +72,7 @@ def arrange(model: nn.Module, inputs: Inputs) -> None:
 
 
 def _sharing_an_input(parent: nn.Module, calls: dict[int, Any]) -> list[list[str]]:
-    """In the order of their calls, which puts the gate before its factor as SwiGLU wants."""
+    """Groups layers in the order of their calls, which puts the gate first as SwiGLU wants."""
     names = {id(child): name for name, child in parent.named_children() if type(child) is nn.Linear}
     groups = defaultdict(list)
     for name, called in ((names[key], called) for key, called in calls.items() if key in names):
@@ -94,7 +94,7 @@ def _merge(parent: nn.Module, names: Sequence[str]) -> nn.Linear:
 
 
 def _arrange_experts(module: Any) -> None:
-    """As [experts, depth, columns]."""
+    """Stores each stack of weights as [experts, depth, columns]."""
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
     for name in names:
         stack = getattr(module, name)
@@ -118,7 +118,7 @@ def _tiled(weight: Any) -> Any:
 
 @functools.cache
 def nz_fault(dtype: torch.dtype, dimensions: int) -> str | None:
-    """CANN has other kernels for this format, and may lack them."""
+    """Tries a matmul in NZ format, since CANN has other kernels for that and may lack them."""
     generator = torch.Generator().manual_seed(0)
     x, stack = (
         torch.randn(shape, generator=generator, device="cpu").to("npu", dtype)

@@ -15,7 +15,7 @@ IMPLEMENTATION = "ascend_graph_experts"
 
 
 def are_ours(module: Any) -> bool:
-    """Whether it is a layer's experts, and runs them through this interface."""
+    """Tells whether the module holds a layer's experts, and runs them through this interface."""
     implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
     return hasattr(module, "is_transposed") and implementation == IMPLEMENTATION
 

@@ -21,12 +21,12 @@ class LayerShape(NamedTuple):
 
     @property
     def rows(self) -> tuple[Shape, Shape]:
-        """Of a token's keys and of its values."""
+        """The shapes of one token's keys and of its values."""
         return (self.kv_heads * self.key_size,), (self.kv_heads * self.value_size,)
 
 
 class LatentShape(NamedTuple):
-    """Of multi-head latent attention. Its keys are the rotary part, and its values the latents."""
+    """A layer of latent attention caches the rotary part as keys, and the latents as values."""
 
     heads: int
     rope_size: int

@@ -17,7 +17,7 @@ from graph_backend.runner.start.dummy_runs import PROBE_TOKENS
 
 
 class UpProjections(nn.Module):
-    """In place of `kv_b_proj`: its rows for keys and for values, each as a stack of heads."""
+    """Replaces `kv_b_proj` with its rows for keys and for values, each as a stack of heads."""
 
     def __init__(self, weight: Tensor, heads: int, key_size: int, *, parts_pairs: bool) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class UpProjections(nn.Module):
         return self.value.mT if self.is_transposed else self.value
 
     def ordered(self, rope: Tensor) -> Tensor:
-        """A rotary query or key in the cache's order. Scores do not depend on it.
+        """Puts a rotary query or key in the cache's order. Scores do not depend on that order.
 
         The vendor's operators put each pair's values into a head's two halves.
         """
@@ -53,7 +53,7 @@ def unexpanded(latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class Layer:
-    """What a first pass has seen of one."""
+    """An attention layer with a `kv_b_proj`, and what a first pass has seen of it."""
 
     module: Any
     has_complex_rope: bool = False
@@ -88,9 +88,12 @@ def _watch(layer: Layer, stack: contextlib.ExitStack) -> None:
 
 
 def absorb(layer: Layer, heads: int, keys: Tensor, values: Tensor) -> None:
-    """`keys` and `values`, each [tokens, heads * size], are what attention got in that pass."""
+    """Has the layer hand over its latents, if the first pass has shown that to be exact.
+
+    `keys` and `values`, each [tokens, heads * size], are what attention got in that pass.
+    """
     module = layer.module
-    if reason := _obstacle(layer, heads, keys, values):
+    if reason := _why_not_absorbable(layer, heads, keys, values):
         warn_once(f"{type(module).__name__} caches whole keys and values, not latents: {reason}")
         return
     assert layer.rope is not None
@@ -100,7 +103,7 @@ def absorb(layer: Layer, heads: int, keys: Tensor, values: Tensor) -> None:
     module.expand_kv = unexpanded
 
 
-def _obstacle(layer: Layer, heads: int, keys: Tensor, values: Tensor) -> str | None:
+def _why_not_absorbable(layer: Layer, heads: int, keys: Tensor, values: Tensor) -> str | None:
     up, latent, rope = layer.module.kv_b_proj, layer.latent, layer.rope
     if latent is None or rope is None:
         return "it has no expand_kv, which newer releases of transformers have"

@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 
 class Steps(torch.nn.Module):
-    """`ModelSteps` can also run them. A direct start has only graphs for that."""
+    """Makes the steps' inputs. `ModelSteps` can also run them; a direct start has only graphs."""
 
     def __init__(self, caches: Sequence[LayerCache], max_model_len: int) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Steps(torch.nn.Module):
 
     @property
     def decode_width(self) -> int:
-        """Of a decode graph's block tables. An NPU's attention takes no wider ones."""
+        """The width of a decode graph's block tables. An NPU's attention takes no wider ones."""
         if self.device.type != "npu":
             return self.table_width
         return min(self.table_width, LONGEST_CONTEXT // self.block_size)
@@ -69,7 +69,7 @@ class Steps(torch.nn.Module):
         )
 
     def _tables(self, sequences: Sequence[tuple[Sequence[int], int]], width: int) -> Tensor:
-        """From each sequence's blocks and length."""
+        """Makes the block tables from each sequence's blocks and length."""
         tables = torch.zeros(len(sequences), width, dtype=torch.int32, device="cpu")
         filled = tables.numpy()
         for index, (blocks, length) in enumerate(sequences):

@@ -58,7 +58,7 @@ class Scheduler:
         return self._num_blocks - sum(len(r.blocks) for r in self.running if not r.has_ended)
 
     def prefills(self) -> list[tuple[Request, Chunk]]:
-        """For one pass: the prompts in their order, and the last of them cut to fit."""
+        """Returns the prompts for one pass in their order, with the last of them cut to fit."""
         self._admit()
         chunks, room = [], self._max_tokens
         for request in self.running:

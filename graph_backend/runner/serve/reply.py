@@ -24,20 +24,17 @@ class Reply:
     """Steps change it only by appending to `outputs`, so it is never seen half changed."""
 
     def __init__(
-        self,
-        prompt: Sequence[int],
-        sampler: Sampler,
-        text: Text,
-        end_tokens: Collection[int],
-        max_model_len: int,
+        self, prompt: Sequence[int], sampler: Sampler, text: Text, end_tokens: Collection[int]
     ) -> None:
         self.sampler, sampling = sampler, sampler.sampling
         if sampling.stop and text.tokenizer is None:
             raise InputError(f"{text.name} has no tokenizer; use stop_token_ids, not stop")
-        self.prompt, self.max_tokens = prompt, min(sampling.max_tokens, max_model_len - len(prompt))
+        self.prompt = prompt
+        self.max_tokens = min(sampling.max_tokens, text.max_model_len - len(prompt))
         self.outputs: list[Output] = []
         self._sampling, self._text, self._context = sampling, text, text.context(prompt)
-        self._stop_tokens = sampling.stop_token_ids.union(() if sampling.ignore_eos else end_tokens)
+        ends = () if sampling.ignore_eos else (*end_tokens, *text.end_tokens)
+        self._stop_tokens = sampling.stop_token_ids.union(ends)
 
     @property
     def is_done(self) -> bool:
@@ -51,7 +48,7 @@ class Reply:
         return Output(*choice, "length" if len(self.outputs) + 1 == self.max_tokens else None)
 
     def completion(self) -> Completion:
-        """Once it is done."""
+        """Returns the whole reply, once it is done."""
         return self._part(self._final_text(), self.outputs)
 
     def parts(self, steps: Iterator[None]) -> Generator[Completion, None, None]:
@@ -83,7 +80,7 @@ class Reply:
         return text[: self._stop_index(text)]
 
     def _certain_text(self, tokens: Sequence[int]) -> str:
-        """Without an end that may yet become a stop string."""
+        """Leaves out an end that may yet become a stop string."""
         text = self._text.decode_settled(tokens, self._context)
         text = text[: self._stop_index(text)]
         starts = (stop[:length] for stop in self._sampling.stop for length in range(1, len(stop)))

@@ -12,7 +12,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Sampling:
-    """As in vLLM's `SamplingParams`. A `top_k` under 1 is off, and `logprobs` of -1 are all."""
+    """Follows vLLM's `SamplingParams`. A `top_k` under 1 is off, and `logprobs` of -1 are all."""
 
     max_tokens: int
     temperature: float
@@ -68,7 +68,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Logprob:
-    """As the model gave it, before any penalty or temperature. The likeliest has `rank` 1."""
+    """A token's log probability before any penalty or temperature. The likeliest has `rank` 1."""
 
     logprob: float
     rank: int

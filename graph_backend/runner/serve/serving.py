@@ -22,7 +22,7 @@ from graph_backend._log import tell
 from graph_backend.devices import openmp
 from graph_backend.devices.base import Device
 from graph_backend.runner.model.steps import Chunk, Steps
-from graph_backend.runner.serve import device_sampling
+from graph_backend.runner.serve import sampling
 from graph_backend.runner.serve.batching import Call, Request, Scheduler
 from graph_backend.runner.serve.reply import Reply
 from graph_backend.runner.serve.request import Completion
@@ -102,7 +102,7 @@ class Serving:
             raise
 
     def _step(self, own: Reply) -> None:
-        """One prefill pass and one decode step, so that a long prompt holds up no running reply."""
+        """Runs one prefill pass and one decode step, so that a long prompt holds up no reply."""
         had_tokens = bool(own.outputs)
         if not own.is_done and (chunks := self.scheduler.prefills()):
             self._prefill_pass(chunks)
@@ -154,11 +154,7 @@ def _owning(requests: Sequence[Request], call: Call) -> Call:
 def _sample(replies: Sequence[Reply], logits: torch.Tensor) -> Additions:
     for reply in replies:
         reply.sampler.resume(len(reply.outputs), (each.token for each in reply.outputs))
-    samplers = [reply.sampler for reply in replies]
-    if logits.is_cpu:
-        choices = [sampler(row) for sampler, row in zip(samplers, logits, strict=True)]
-    else:
-        choices = device_sampling.sample(samplers, logits)
+    choices = sampling.sample([reply.sampler for reply in replies], logits)
     pairs = zip(replies, choices, strict=True)
     return [(reply.outputs, reply.next_output(choice)) for reply, choice in pairs]
 

@@ -27,17 +27,39 @@ class Context(NamedTuple):
 
 @dataclass
 class Text:
+    """A model's tokenizer, with the limits that the model puts on a prompt."""
+
     name: str  # the model's
     tokenizer: Any  # None if it has none
     vocab_size: int
+    max_model_len: int
 
     @property
     def end_tokens(self) -> list[int]:
         token = None if self.tokenizer is None else self.tokenizer.eos_token_id
         return [] if token is None else [token]
 
-    def templated(self, prompt: Any, *, chat: bool) -> str | None:
-        """The text of a conversation, or None if the prompt is not to be taken as one."""
+    def encode(self, given: Prompt, name: str, *, chat: bool) -> list[int]:
+        """Returns the token ids of a prompt. `name` is what an error calls it."""
+        templated = self._templated(given, chat=chat)
+        prompt = given if templated is None else templated
+        if self._is_far_too_long(prompt):
+            raise self._too_long(name, f"over {2 * self.max_model_len}")
+        tokens = self._token_ids(prompt, add_special_tokens=templated is None)
+        if not tokens:
+            raise InputError(f"{name} is empty; give it at least one token")
+        if len(tokens) >= self.max_model_len:
+            raise self._too_long(name, len(tokens))
+        return tokens
+
+    def _too_long(self, name: str, tokens: object) -> InputError:
+        return InputError(
+            f"{name} has {tokens} tokens, and max_model_len is {self.max_model_len} "
+            "with the reply; shorten it or raise max_model_len"
+        )
+
+    def _templated(self, prompt: Any, *, chat: bool) -> str | None:
+        """Returns the text of a conversation, or None if the prompt is not taken as one."""
         if chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
@@ -56,7 +78,7 @@ class Text:
             ) from error
         return str(text)
 
-    def encode(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+    def _token_ids(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str):
             return self._checked_ids(prompt)
         try:
@@ -67,13 +89,13 @@ class Text:
         encoded = tokenizer(prompt, add_special_tokens=add_special_tokens, verbose=False)
         return self._checked_ids(encoded["input_ids"])
 
-    def is_far_over(self, prompt: Prompt, max_tokens: int) -> bool:
+    def _is_far_too_long(self, prompt: Prompt) -> bool:
         """Tokenizing takes some 200 bytes a character, so a long text is tried by its start."""
         if not isinstance(prompt, str) or self.tokenizer is None:
             return False
-        length = _CHARACTERS_A_TOKEN * max_tokens
+        length = _CHARACTERS_A_TOKEN * self.max_model_len
         while length < len(prompt):
-            if len(self.encode(prompt[:length])) > 2 * max_tokens:
+            if len(self._token_ids(prompt[:length])) > 2 * self.max_model_len:
                 return True
             length *= 2
         return False
@@ -86,7 +108,7 @@ class Text:
         return Context(prompt, self._decode(prompt))
 
     def decode(self, token_ids: Sequence[int], context: Context) -> str:
-        """The text that these tokens add to a prompt's."""
+        """Returns the text that these tokens add to a prompt's."""
         text = self._decode([*context.token_ids, *token_ids])
         if text.startswith(context.text):
             return text[len(context.text) :]
@@ -95,7 +117,7 @@ class Text:
         return self._decode(token_ids)  # a bad byte, or a clean-up, has changed the prompt's text
 
     def decode_settled(self, token_ids: Sequence[int], context: Context) -> str:
-        """The start of the text that no further token can change."""
+        """Returns the start of the text that no further token can change."""
         if self.tokenizer is None:
             return ""
         end = len(token_ids)
@@ -106,13 +128,13 @@ class Text:
         return text[:-_CLEANED_UP] if self.tokenizer.clean_up_tokenization_spaces else text
 
     def from_whole_character(self, token_ids: Sequence[int]) -> list[int]:
-        """Without the leading bytes of a character that was cut, which would spoil their run."""
+        """Drops the leading bytes of a character that was cut, which would spoil their run."""
         return list(
             itertools.dropwhile(lambda id_: self._is_skipped_or(_INNER_BYTE_TOKEN, id_), token_ids)
         )
 
     def token_text(self, token_id: int) -> str:
-        """With the space before a word, which a decoder drops at the start of a text."""
+        """Keeps the space before a word, which a decoder drops at the start of a text."""
         if self.tokenizer is None:
             return ""
         text, piece = str(self.tokenizer.decode([token_id])), self._piece(token_id)
@@ -125,7 +147,7 @@ class Text:
         return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
 
     def _piece(self, token_id: int) -> str:
-        """Empty for a special token, and for one that the tokenizer lacks."""
+        """Returns "" for a special token, and for one that the tokenizer lacks."""
         [piece] = self.tokenizer.convert_ids_to_tokens([token_id], skip_special_tokens=True) or [""]
         return str(piece or "")
 
@@ -151,7 +173,7 @@ class Text:
 
 
 def checked_message(given: Any) -> dict[str, Any]:
-    """With its content as one text, which is all that a language model's template knows."""
+    """Makes its content one text, which is all that a language model's template knows."""
     message = dict(given) if isinstance(given, Mapping) else {}
     content = message.get("content")
     if isinstance(content, list):

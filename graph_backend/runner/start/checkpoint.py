@@ -26,7 +26,7 @@ class Checkpoint:
     """Opens what is small at once, so that bad input is refused before any weight is read."""
 
     def __init__(self, name: ModelName) -> None:
-        self.name, folder, commit = str(name), name.folder(), name.commit()
+        self.name, folder, commit = str(name), name.folder, name.commit
         self._is_local = is_local = commit is None
         self._source: dict[str, Any] = {"revision": commit or "main"}
         with self._loading("files", "check the checkpoint's files"):

@@ -28,7 +28,7 @@ _TEMPLATES = "additional_chat_templates"
 
 
 def weight_files(folder: Path, has: Callable[[str], bool]) -> tuple[list[str], list[str]]:
-    """The index of the shards, if any, and the files with the weights. `has` may download one."""
+    """Returns the shards' index, if any, and the files with weights. `has` may download one."""
     candidates = _WEIGHTS
     with contextlib.suppress(OSError, ValueError, AttributeError):  # transformers names the fault
         if stated := json.loads((folder / "config.json").read_bytes()).get("transformers_weights"):
@@ -80,11 +80,11 @@ class CheckpointFiles:
         return {name: tensor for file in files for name, tensor in file.tensors.items()}
 
     def digests(self) -> dict[str, str]:
-        """The digests of all but the weights' values."""
+        """Returns the digests of all but the weights' values."""
         return self._small | {name: file.header_digest for name, file in self.safetensors.items()}
 
     def weight_digests(self) -> dict[str, str]:
-        """The digests of the values that were read. A size and a time would miss some writes."""
+        """Hashes the values that were read, since a size and a time would miss some writes."""
         return {name: file.digest() for name, file in self.safetensors.items()}
 
     def require_unchanged(self) -> None:

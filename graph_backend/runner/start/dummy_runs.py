@@ -61,7 +61,7 @@ class DummyRuns:
         return tensor[: self._touched] if is_cache else tensor
 
     def fill_scratch(self, samples: Sequence[Tensor]) -> None:
-        """With real keys and values, different in each block.
+        """Fills the scratch blocks with real keys and values, different in each block.
 
         Zeros would hide a graph that reads the wrong slots. On noise, a trained model amplifies
         rounding until nothing can be compared; it also needs its first token, to rest attention on.
@@ -79,7 +79,7 @@ class DummyRuns:
                 self.scratch(tensor).zero_()
 
     def short_sequence(self) -> tuple[list[int], range]:
-        """Its tokens and blocks."""
+        """Returns the tokens and blocks of the sequence that the paged model is checked on."""
         tokens = short_sequence(self._vocabulary, self._max_model_len)
         return tokens[: self._blocks * self._steps.block_size], range(self._blocks)
 
@@ -92,5 +92,5 @@ def short_sequence(vocabulary: int, max_model_len: int) -> list[int]:
 
 
 def any_token(vocabulary: int, index: Any) -> Any:
-    """An ordinary token: special ones lie at a vocabulary's ends."""
+    """Returns an ordinary token: special ones lie at a vocabulary's ends."""
     return (vocabulary // 7 + 11 * index) % vocabulary

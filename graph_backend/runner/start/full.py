@@ -1,33 +1,29 @@
-"""A start with transformers' model, against which graphs are built and checked."""
+"""A full start's source: transformers' model, against which graphs are built and checked."""
 
 import functools
 
 from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.store import GraphStore
-from graph_backend.devices.base import Device
+from graph_backend.compilers import registry
 from graph_backend.graphs.load import LoadedGraphs, Progress
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import GraphSpec
 from graph_backend.runner.model import architecture
-from graph_backend.runner.model.kv_cache import KVLayout
+from graph_backend.runner.model.kv_cache import LayerCache
 from graph_backend.runner.model.model_steps import ModelSteps
 from graph_backend.runner.serve.text import Text
-from graph_backend.runner.start import location
-from graph_backend.runner.start.base import ModelFacts, Start, refusing
 from graph_backend.runner.start.checkpoint import Checkpoint
-from graph_backend.runner.start.direct import installation
 from graph_backend.runner.start.dummy_runs import DummyRuns
-from graph_backend.settings import Settings
+from graph_backend.runner.start.source import ModelFacts, Setup, Source, refusing
 
 
-class FullStart(Start):
-    def __init__(self, settings: Settings, device: Device, store: GraphStore) -> None:
-        self._settings, self._device, self._store = settings, device, store
-        self.checkpoint = checkpoint = Checkpoint(location.name_in(settings))
+class FullSource(Source):
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._settings, self._device = setup, setup.settings, setup.device
+        self.checkpoint = checkpoint = Checkpoint(setup.name)
         architecture.require_attention_only(checkpoint.config, checkpoint.name)
         config = checkpoint.text_config
-        self.max_model_len = architecture.max_model_len(config, settings.max_model_len)
-        self.text = Text(checkpoint.name, checkpoint.tokenizer, config.vocab_size)
+        max_model_len = architecture.max_model_len(config, self._settings.max_model_len)
+        self.text = Text(checkpoint.name, checkpoint.tokenizer, config.vocab_size, max_model_len)
         self.measured_step_bytes: int | None = None
         self.loaded: list[LoadedGraphs] = []
 
@@ -37,48 +33,45 @@ class FullStart(Start):
         self._model = self.checkpoint.load(self._dtype, self._device.torch_device)
 
     def facts(self) -> ModelFacts:
-        model = self._model
-        settings, is_npu = self._settings, self._device.torch_device.type == "npu"
+        model, settings = self._model, self._settings
+        # Outside the vendor's graphs, each part of a merged layer would compute all of it.
+        for_vendor_graphs = settings.graph_mode and self._builds_vendor_graphs()
         self._probe, self._stock_logits = architecture.adapt(
             model,
             self.checkpoint.name,
-            self.max_model_len,
-            # Anywhere else, each part of a merged layer would compute all of it.
-            for_vendor_graphs=is_npu and settings.graph_mode and settings.compiler != "fx",
+            self.text.max_model_len,
+            for_vendor_graphs=for_vendor_graphs,
         )
         stops = getattr(model.generation_config, "eos_token_id", None)
-        self.model_facts = ModelFacts(
+        return ModelFacts(
             architecture=type(model).__name__,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             dtype=str(self._dtype).removeprefix("torch."),
             layers=self._probe.shapes,
             end_tokens=[stops] if isinstance(stops, int) else stops or [],
         )
-        return self.model_facts
 
     def step_bytes(self, prefill_tokens: int) -> int:
-        run = functools.partial(architecture.dummy_run, self._model, self.max_model_len)
+        run = functools.partial(architecture.dummy_run, self._model, self.text.max_model_len)
         self.measured_step_bytes = self._device.step_bytes(self._settings, prefill_tokens, run)
         return self.measured_step_bytes
 
-    def steps(self, layout: KVLayout, plan: KVPlan) -> ModelSteps:
-        caches = layout.allocate(plan.num_blocks, self._device.torch_device)
-        self.model_steps = ModelSteps(self._model, caches, self.max_model_len)
-        return self.model_steps
+    def steps(self, caches: list[LayerCache], plan: KVPlan) -> ModelSteps:
+        self._steps = ModelSteps(self._model, caches, self.text.max_model_len)
+        return self._steps
 
     def validate(self, dummy_runs: DummyRuns) -> None:
         with refusing(self.checkpoint.name):
-            self.model_steps.require_stock_result(*dummy_runs.short_sequence(), self._stock_logits)
-        if not self._settings.graph_mode:  # this is an eager start's last stage
-            installation.end_own_use()
+            self._steps.require_stock_result(*dummy_runs.short_sequence(), self._stock_logits)
 
     def load_graphs(
-        self, spec: GraphSpec, dummy_runs: DummyRuns, progress: Progress | None
+        self, dummy_runs: DummyRuns, spec: GraphSpec, progress: Progress | None = None
     ) -> LoadedGraphs:
-        dummy_runs.fill_scratch(self._probe.samples)
-        self.loaded.append(load_or_build(spec, self._settings, self._store, progress))
+        if not self.loaded:  # later, a request may have these blocks
+            dummy_runs.fill_scratch(self._probe.samples)
+        self.loaded.append(load_or_build(spec, self._settings, self.setup.store, progress))
         return self.loaded[-1]
 
-    def load_prefill(self, spec: GraphSpec) -> LoadedGraphs:
-        self.loaded.append(load_or_build(spec, self._settings, self._store))
-        return self.loaded[-1]
+    def _builds_vendor_graphs(self) -> bool:
+        name = registry.resolve(self._settings.compiler, self._device.torch_device.type)
+        return bool(registry.COMPILERS[name].npu_graph)

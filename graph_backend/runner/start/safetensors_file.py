@@ -78,7 +78,7 @@ class StoredTensor:
             raise ChangedError(self.path)
 
     def peek(self, start: int, count: int) -> Tensor:
-        """A few of the values, to search by. They are not hashed, so they must not be served."""
+        """Returns a few values to search by. They are not hashed, so they must not be served."""
         size = min(count, self.numel() - start) * self.dtype.itemsize
         with open(self.path, "rb") as file:
             content = os.pread(file.fileno(), size, self.offset + start * self.dtype.itemsize)
@@ -87,7 +87,7 @@ class StoredTensor:
         return torch.frombuffer(bytearray(content), dtype=self.dtype)
 
     def digest(self) -> str:
-        """The digest of what was read. A tensor that nothing has read is read for this."""
+        """Returns the digest of what was read. A tensor that nothing has read is read now."""
         if not self._digests:
             self.read_into(None)
         if len(self._digests) > 1:

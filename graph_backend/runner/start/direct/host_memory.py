@@ -13,32 +13,32 @@ import psutil
 
 from graph_backend.cache.direct_store import DirectStore
 from graph_backend.cache.store import GraphStore
-from graph_backend.runner.start import location
+from graph_backend.runner.start.location import ModelName
 from graph_backend.settings import Settings
 
 _HUGE_PAGE = 2 * 2**20
 _PART_BYTES = 32 * 2**20
 
 
+def expected_bytes(settings: Settings) -> int:
+    """Guesses from this model's last start, since the key is not known until torch is there."""
+    if "transformers" in sys.modules or settings.device.startswith("npu"):
+        return 0
+    wanted = str(ModelName(settings.model, settings.revision)), settings.dtype
+    for record in DirectStore(GraphStore.of(settings, writable=False)).recent():
+        if (record.model, record.ingredients.get("dtype")) == wanted:
+            return record.host_bytes
+    return 0
+
+
 class HostMemory:
     """One mapping of huge pages, which are quicker to fill, and to read at each step."""
 
-    def __init__(self, expected_bytes: int = 0) -> None:
+    def __init__(self, size: int) -> None:
         self._pages: mmap.mmap | None = None
         self._is_wanted = threading.Event()
-        self._toucher = threading.Thread(target=self._touch, args=[expected_bytes], daemon=True)
+        self._toucher = threading.Thread(target=self._touch, args=[size], daemon=True)
         self._toucher.start()
-
-    @classmethod
-    def expected_for(cls, settings: Settings) -> "HostMemory":
-        """Only a guess, from this model's last start: the key is not known until torch is there."""
-        if "transformers" in sys.modules or settings.device.startswith("npu"):
-            return cls()
-        name = location.full_name(settings.model, settings.revision)
-        for record in DirectStore(GraphStore.of(settings, writable=False)).recent():
-            if (record.model, record.ingredients.get("dtype")) == (name, settings.dtype):
-                return cls(record.host_bytes)
-        return cls()
 
     def take(self, size: int) -> mmap.mmap:
         pages = self.release()

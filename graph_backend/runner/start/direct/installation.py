@@ -12,32 +12,20 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from graph_backend import _torch_private as private
 from graph_backend._gc import without_garbage_collection
 from graph_backend.cache import harmless
 from graph_backend.cache.explain import ABSENT, differences, reason_of
-from graph_backend.cache.key import digest, digest_json
+from graph_backend.cache.key import digest
 from graph_backend.graphs.key import origin, queries
 from graph_backend.graphs.key.snapshot import variable
-from graph_backend.runner.start.base import NotDirectError
-from graph_backend.runner.start.direct import import_hooks
-from graph_backend.runner.start.direct.namespaces import (
-    Namespaces,
-    torch_members,
-    transformers_modules,
-)
+from graph_backend.runner.start.direct import patches
+from graph_backend.runner.start.source import NotDirectError
 
 # What transformers reads on import and on loading. What a trace reads is among its entry's reads.
 _VARIABLES = ("USE_HUB_KERNELS", "ACCELERATE_", "FSDP_", "TRANSFORMERS_")
 _OF_NO_EFFECT = ("TRANSFORMERS_VERBOSITY", "TRANSFORMERS_OFFLINE", "TRANSFORMERS_NO_ADVISORY")
-# Functions and methods that are written in C.
-_NATIVE = (type(len), type(str.join), type(int.__add__))
-_METHODS = (staticmethod, classmethod, MethodType)
 _LOOKS_FOR = re.compile(rb"""(?:_is_package_available|find_spec)\(\s*["'](\w+)""")
 
 
@@ -53,7 +41,7 @@ class _OwnUse(NamedTuple):
 
     process: Process
     surroundings: dict[str, str]
-    namespaces: Namespaces
+    namespaces: patches.Namespaces
 
 
 _begun: Process | None = None
@@ -61,7 +49,7 @@ _ended: _OwnUse | None = None
 
 
 def has_imported_transformers() -> bool:
-    return bool(transformers_modules())
+    return bool(patches.transformers_modules())
 
 
 def begin_own_use() -> Process:
@@ -69,7 +57,8 @@ def begin_own_use() -> Process:
     global _begun
     _begun = None
     if not has_imported_transformers():
-        process = Process(_surroundings() | {"torch.functions": _torch_functions()}, time.time())
+        renamed = {"torch.functions": patches.renamed_in_torch()}
+        process = Process(_surroundings() | renamed, time.time())
     elif _ended is None:
         raise NotDirectError("this process had imported transformers, and may have patched it")
     elif changed := _ended.namespaces.first_change():
@@ -78,10 +67,7 @@ def begin_own_use() -> Process:
         raise NotDirectError(f"{reason_of(moved)} since transformers was imported")
     else:
         process = _ended.process
-    if any(private.global_module_hooks()):
-        raise NotDirectError("this process has set a hook on all modules")
-    if hook := import_hooks.unknown():
-        raise NotDirectError(f"this process has an import hook, {hook}, which may patch the model")
+    patches.require_no_hooks()
     _begun = process
     return process
 
@@ -94,7 +80,18 @@ def end_own_use() -> None:
         _ended = None
         # Without the note, later starts in this process are full, and nothing else is lost.
         with contextlib.suppress(Exception), without_garbage_collection():
-            _ended = _OwnUse(process, _surroundings(), Namespaces(dict(_torch_owners())))
+            _ended = _OwnUse(process, _surroundings(), patches.Namespaces())
+
+
+@contextlib.contextmanager
+def own_use() -> Iterator[None]:
+    """Surrounds a use of transformers that goes ahead even where that has been patched."""
+    with contextlib.suppress(Exception):
+        begin_own_use()
+    try:
+        yield
+    finally:
+        end_own_use()
 
 
 def _surroundings() -> dict[str, str]:
@@ -108,11 +105,11 @@ def _surroundings() -> dict[str, str]:
 
 
 def reads(of_entries: Iterable[str], started: float) -> dict[str, str]:
-    """After a full start: each source file that has had a part in it, and each variable.
+    """Returns each source file and each variable that has had a part in a full start.
 
     The entries' other reads are of objects, which follow from these where nothing is patched.
     """
-    names = [f"source:{module}" for module in transformers_modules() if _source_file(module)]
+    names = [f"source:{each}" for each in patches.transformers_modules() if _source_file(each)]
     for name in of_entries:
         kind, _, what = name.partition(":")
         if kind == "source" and not what.startswith("transformers."):
@@ -155,7 +152,7 @@ def _source_file(module: str) -> str | None:
 
 @functools.cache
 def _home(package: str, search_path: tuple[str, ...]) -> str | None:
-    """The file that importing it runs."""
+    """Returns the file that importing the package runs."""
     if loaded := sys.modules.get(package):
         return getattr(loaded, "__file__", None)
     spec = importlib.util.find_spec(package)
@@ -163,7 +160,7 @@ def _home(package: str, search_path: tuple[str, ...]) -> str | None:
 
 
 def _packages() -> Iterator[tuple[str, str]]:
-    """From the folders' names: reading their metadata takes a hundred times as long."""
+    """Takes versions from folders' names, since reading metadata takes a hundred times as long."""
     for folder in reversed(sys.path):
         for path in sorted(Path(folder).glob("*-*.*-info")):  # a checkout's own has no version
             name, _, version = path.stem.partition("-")
@@ -171,7 +168,7 @@ def _packages() -> Iterator[tuple[str, str]]:
 
 
 def _optional_packages() -> Iterator[tuple[str, str]]:
-    """Those that transformers looks for and would find, with or without metadata."""
+    """Yields those that transformers looks for and would find, with or without metadata."""
     source = _source_file("transformers.utils.import_utils")
     for name in sorted(set(_LOOKS_FOR.findall(Path(source).read_bytes())) if source else ()):
         if loaded := sys.modules.get(name.decode()):
@@ -183,39 +180,3 @@ def _optional_packages() -> Iterator[tuple[str, str]]:
         # Where there is no metadata, transformers takes the version from the code.
         is_source = (code := Path(path or "")).suffix == ".py" and code.is_file()
         yield name.decode().lower(), digest(code.read_bytes() if is_source else b"")
-
-
-def _torch_functions() -> str:
-    """A digest of the functions that stand under another's name, as after `F.silu = F.gelu`."""
-    renamed = {}
-    for owner, holder in _torch_owners():
-        for name, value in torch_members(holder).items():
-            value = value.__func__ if isinstance(value, _METHODS) else value
-            if not callable(value):
-                continue
-            if not _is_torchs(value):
-                raise NotDirectError(f"this process has replaced {owner}.{name}")
-            if (own_name := getattr(value, "__name__", None)) != name:
-                renamed[f"{owner}.{name}"] = str(own_name)
-    return digest_json(renamed)
-
-
-def _torch_owners() -> Iterator[tuple[str, Any]]:
-    yield from ((module.__name__, module) for module in (torch, torch.nn, torch.nn.functional))
-    layers = (value for value in vars(torch.nn).values() if isinstance(value, type))
-    yield from ((f"{kind.__module__}.{kind.__name__}", kind) for kind in (torch.Tensor, *layers))
-
-
-def _is_torchs(value: Any) -> bool:
-    if isinstance(value, _NATIVE):
-        return True
-    if isinstance(value, functools.partial):
-        return False
-    if isinstance(value, FunctionType):
-        is_deprecation = value.__globals__.get("__name__") == "typing_extensions"
-        is_known = is_deprecation or origin.of_namespace(value.__globals__) in origin.VERSIONED
-        return is_known and _is_torchs(vars(value).get("__wrapped__", len))
-    kind = value if isinstance(value, type) else type(value)
-    is_mock = kind.__module__ == "unittest.mock"
-    module = sys.modules.get(kind.__module__)
-    return not is_mock and module is not None and origin.of_module(module) in origin.VERSIONED

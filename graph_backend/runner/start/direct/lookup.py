@@ -1,24 +1,30 @@
-"""The key of a direct start, and finding or storing its record."""
+"""The key of a direct start, and finding and storing its record."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+
+import safetensors.torch
+from torch import Tensor
 
 from graph_backend._errors import summary
+from graph_backend.cache import harmless
 from graph_backend.cache.direct import DirectRecord
 from graph_backend.cache.direct_store import DirectStore
 from graph_backend.cache.explain import Difference, differences, reason_of
-from graph_backend.cache.key import GraphKey
-from graph_backend.cache.store import GraphStore
-from graph_backend.compilers import choice
+from graph_backend.cache.key import GraphKey, digest_json
+from graph_backend.cache.manifest import Blob, Files, Manifest
+from graph_backend.compilers import registry
+from graph_backend.compilers.base import Compiler
 from graph_backend.devices import npu
-from graph_backend.devices.base import Device
 from graph_backend.graphs.key import ingredients
-from graph_backend.runner.start import location
-from graph_backend.runner.start.base import NotDirectError
 from graph_backend.runner.start.checkpoint_files import CheckpointFiles
 from graph_backend.runner.start.direct import installation
-from graph_backend.settings import Settings, from_variable
+from graph_backend.runner.start.direct.recipe import RECIPE, TENSORS, Contents, Recipe
+from graph_backend.runner.start.source import NotDirectError, Setup
+from graph_backend.settings import from_variable
 
 _NO_RECORD = "no full start has recorded this checkpoint"
 # Every other setting is in the key, and so is one that is added later.
@@ -32,32 +38,58 @@ _SETTINGS_LEFT_OUT = {
 }
 
 
+class FoundRecord:
+    """A stored record, whose files are read when they are first needed."""
+
+    def __init__(self, stored: DirectRecord, store: DirectStore) -> None:
+        self.stored, self._store = stored, store
+
+    @functools.cached_property
+    def files(self) -> Files:
+        if (files := self._store.files(self.stored)) is None:
+            raise NotDirectError("its record is damaged")
+        return files
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        with full_start_if("its record cannot be read"):
+            return Recipe.decode(self.files[RECIPE])
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.files[TENSORS])
+
+
 class DirectLookup:
     """It is made before the start uses transformers, to see whether anything has patched that."""
 
-    def __init__(self, settings: Settings, device: Device, store: GraphStore) -> None:
-        self.settings, self.device, self.graph_store = settings, device, store
-        self.store, self.name = DirectStore(store), location.name_in(settings)
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._store = setup, DirectStore(setup.store)
         self._read = functools.cache(installation.read)
-        self._obstacle: str | None = None
+        self._why_never: str | None = None  # this start can neither use nor make a record
+        self._why_passed_over: str | None = None
+        [self._found] = itertools.tee(self._find(), 1)
         try:
             # An eager start does this too, or its import would count as the program's.
-            with unsure("the installation cannot be read"):
+            with full_start_if("the installation cannot be read"):
                 self.process = installation.begin_own_use()
         except NotDirectError as error:
-            self._obstacle = str(error)
-        if not store.layouts:
-            self._obstacle = "graph mode or its cache is off"
+            self._why_never = str(error)
+        if not (setup.settings.graph_mode and setup.settings.use_cache):
+            self._why_never = "graph mode or its cache is off"
 
     @functools.cached_property
     def files(self) -> CheckpointFiles:
-        return CheckpointFiles(self.name.folder())
+        return CheckpointFiles(self.setup.name.folder)
+
+    @functools.cached_property
+    def compiler(self) -> Compiler:
+        return registry.candidates(self.setup.settings, self.setup.device.torch_device.type)[0]
 
     def key(self, files: CheckpointFiles) -> GraphKey:
         """The weights' values are among a record's reads, since they are hashed as they load."""
-        settings, device = self.settings, self.device.torch_device.type
-        self.compiler = choice.candidates(settings, device)[0]
-        given, commit = settings.model_dump(exclude=_SETTINGS_LEFT_OUT), self.name.commit()
+        settings, device = self.setup.settings, self.setup.device.torch_device.type
+        given, commit = settings.model_dump(exclude=_SETTINGS_LEFT_OUT), self.setup.name.commit
         return GraphKey(
             {
                 **ingredients.toolchain(),  # as in a graph's key
@@ -69,7 +101,7 @@ class DirectLookup:
                 **{f"file:{name}": value for name, value in files.digests().items()},
                 **{name: "auto" if value is None else str(value) for name, value in given.items()},
                 # transformers chooses some tokenizers by a name on the hub.
-                "model": str(self.name) if commit else "a folder",
+                "model": settings.model if commit else "a folder",
                 # The hub's cache may lack a file that this commit has, such as an adapter.
                 **({"commit": commit} if commit else {}),
                 "device": device,
@@ -78,44 +110,79 @@ class DirectLookup:
             }
         )
 
-    def records(self) -> Iterator[DirectRecord]:
-        """Those that hold, but for their weights and KV size. Raises after the last, with why."""
-        if self._obstacle:
-            raise NotDirectError(self._obstacle)
-        if not self.graph_store.remote and self.store.is_empty():
+    def records(self) -> Iterator[FoundRecord]:
+        """Yields those that hold, apart from their weights and KV size. Each is read only once."""
+        return copy.copy(self._found)
+
+    def first_record(self) -> FoundRecord:
+        """Raises with the reason if there is none."""
+        if self._why_never:
+            raise NotDirectError(self._why_never)
+        if not self.setup.store.remote and self._store.is_empty():
             raise NotDirectError(_NO_RECORD)
-        with unsure("the checkpoint cannot be read"):
-            key = self.key(self.files)
-        reason = None
-        for record in self.store.find(key.digest):
-            if changed := self._changed_code(record):
-                reason = reason or reason_of(changed)
-            elif record.obstacle:
-                reason = record.obstacle
-            else:
-                yield record
-        others = (
-            differences(record.ingredients, key.ingredients) for record in self.store.recent()
-        )
+        with full_start_if("the checkpoint cannot be read"):
+            self._key = self.key(self.files)
+        if record := next(self.records(), None):
+            return record
+        if self._why_passed_over:
+            raise NotDirectError(self._why_passed_over)
+        ours = self._key.ingredients
+        others = (differences(record.ingredients, ours) for record in self._store.recent())
         nearest = min(filter(None, others), key=len, default=None)
-        raise NotDirectError(reason or (reason_of(nearest) if nearest else _NO_RECORD))
+        raise NotDirectError(reason_of(nearest) if nearest else _NO_RECORD)
 
-    def can_record(self) -> bool:
-        return not self._obstacle and self.store.can_publish()
-
-    def changed_weights(self, record: DirectRecord) -> list[Difference]:
+    def changed_weights(self, record: FoundRecord) -> list[Difference]:
         """Reads whichever tensors have not been loaded."""
-        recorded = {name: value for name, value in record.reads.items() if _is_file(name)}
-        with unsure("the checkpoint cannot be read"):
-            return differences(recorded, weight_reads(self.files))
+        recorded = {name: value for name, value in record.stored.reads.items() if _is_file(name)}
+        with full_start_if("the checkpoint cannot be read"):
+            return differences(recorded, _weight_reads(self.files))
 
-    def _changed_code(self, record: DirectRecord) -> list[Difference]:
-        recorded = {name: value for name, value in record.reads.items() if not _is_file(name)}
-        with unsure("the installation cannot be read"):
-            return differences(recorded, {name: self._read(name) for name in recorded})
+    def mark_used(self, record: FoundRecord) -> None:
+        self._store.mark_used(record.stored, record.files)
+
+    def can_publish(self) -> bool:
+        return not self._why_never and self._store.can_publish()
+
+    def publish(
+        self,
+        checkpoint: CheckpointFiles,
+        kv_plan: str,
+        entries: Sequence[Manifest],
+        contents: Contents | str,
+    ) -> None:
+        """In place of its contents, a record may have the reason why it needs a full start."""
+        key, of_weights = self.key(checkpoint), _weight_reads(checkpoint)
+        checkpoint.require_unchanged()
+        files, reads, host_bytes = ({}, {}, 0) if isinstance(contents, str) else contents
+        record = DirectRecord(
+            # The sources stay out: they are of all modules that this process has imported.
+            id=digest_json([key.digest, kv_plan, of_weights]),
+            key=key.digest,
+            model=harmless.label(self.setup.settings.model),
+            kv_plan=kv_plan,
+            ingredients=dict(key.ingredients),
+            reads=reads | of_weights if files else {},
+            entries={manifest.id: manifest.key for manifest in entries},
+            files={name: Blob.of(content) for name, content in files.items()},
+            host_bytes=host_bytes,
+            obstacle=contents if isinstance(contents, str) else None,
+        )
+        self._store.publish(record, files)
+
+    def _find(self) -> Iterator[FoundRecord]:
+        for record in self._store.find(self._key.digest):
+            of_code = {name: value for name, value in record.reads.items() if not _is_file(name)}
+            with full_start_if("the installation cannot be read"):
+                changed = differences(of_code, {name: self._read(name) for name in of_code})
+            if changed:
+                self._why_passed_over = self._why_passed_over or reason_of(changed)
+            elif record.obstacle:
+                self._why_passed_over = record.obstacle
+            else:
+                yield FoundRecord(record, self._store)
 
 
-def weight_reads(files: CheckpointFiles) -> dict[str, str]:
+def _weight_reads(files: CheckpointFiles) -> dict[str, str]:
     return {f"file:{name}": value for name, value in files.weight_digests().items()}
 
 
@@ -124,7 +191,7 @@ def _is_file(read: str) -> bool:
 
 
 @contextlib.contextmanager
-def unsure(what: str) -> Iterator[None]:
+def full_start_if(what: str) -> Iterator[None]:
     """Whatever goes wrong here, a full start either gets past it or gives the proper error."""
     try:
         yield
