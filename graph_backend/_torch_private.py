@@ -15,7 +15,7 @@ from torch import fx
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
@@ -69,12 +69,12 @@ def global_module_hooks() -> list[dict[int, Any]]:
 
 
 def compiled_original(function: Any) -> Any:
-    """What `torch.compile` or `torch.compiler.disable` has wrapped, or None."""
+    """Returns what `torch.compile` or `torch.compiler.disable` has wrapped, or None."""
     return vars(function).get("_torchdynamo_orig_callable")
 
 
 def branch_condition(frame: FrameType) -> Any:
-    """If this frame turns a comparison of symbolic sizes into a bool: that, as sympy has it."""
+    """Returns the comparison of symbolic sizes that this frame turns into a bool, if any."""
     is_branch = frame.f_code is torch.SymBool.__bool__.__code__
     return frame.f_locals["self"].node.expr if is_branch else None
 
@@ -84,7 +84,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def has_operator_overrides(tensor: torch.Tensor) -> bool:
-    """True for fake tensors, and for subclasses such as quantised or sharded weights."""
+    """This holds for fake tensors, and for subclasses such as quantised or sharded weights."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -98,19 +98,19 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 
 def is_faking_tensors() -> bool:
-    """As in a trace of this thread's."""
+    """Tells whether this thread is inside a trace."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def default_device() -> str:
-    """As `torch.get_default_device`, which takes long enough to show in a short call."""
+    """`torch.get_default_device` takes long enough to show in a short call."""
     if torch._C._len_torch_function_stack():
         return str(torch.get_default_device())
     return str(torch._C._get_default_device())
 
 
 def transform_in_effect() -> str | None:
-    """What must see each operator that runs, and would not see those of native code."""
+    """Names what must see each operator that runs, and would not see those of native code."""
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
@@ -126,7 +126,7 @@ def transform_in_effect() -> str | None:
 
 
 def guard_in_dynamo(condition: str) -> None:
-    """Has Dynamo trace the frame again that it is compiling, once this Python is false."""
+    """Makes Dynamo trace the frame that it is compiling again, once this Python is false."""
     from torch._dynamo.source import GlobalStateSource
     from torch._guards import Guard, TracingContext
 
@@ -138,13 +138,13 @@ def guard_in_dynamo(condition: str) -> None:
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """One native call that tells if tensors still have these dtypes, shapes and strides."""
+    """Returns one native call that tells if tensors still have these dtypes, shapes and strides."""
     check = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return check  # type: ignore[no-any-return]
 
 
 def written_arguments(node: fx.Node) -> list[fx.Node]:
-    """The nodes whose tensors this node changes in place."""
+    """Returns the nodes whose tensors this node changes in place."""
     written: list[fx.Node] = []
     if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
         for index, formal in enumerate(node.target._schema.arguments):
@@ -158,13 +158,16 @@ def is_mutable(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def storages_written_by(node: fx.Node) -> list[int]:
+    return [storage for target in written_arguments(node) for storage in target.meta["storages"]]
+
+
 def written_storages(graph: fx.Graph) -> set[int]:
-    targets = (target for node in graph.nodes for target in written_arguments(node))
-    return {storage for target in targets for storage in target.meta["storages"]}
+    return {storage for node in graph.nodes for storage in storages_written_by(node)}
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
-    """An operator call's arguments by name, defaults included."""
+    """Returns an operator call's arguments by name, defaults included."""
     assert isinstance(node.target, OpOverload)
     return by_name(node.target, node.args, node.kwargs)
 
@@ -175,7 +178,7 @@ def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
 
 
 def dynamo_frame_name() -> str:
-    """The class or function that Dynamo is compiling."""
+    """Names the class or function that Dynamo is compiling."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     try:
@@ -199,9 +202,8 @@ def is_wrapped_number(placeholder: fx.Node) -> bool:
 
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
-    """Real tensors, in the middle of a trace."""
+    """Lets the body compute on real tensors in the middle of a trace."""
     from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-    from torch.utils._python_dispatch import _disable_current_modes
 
     with _disable_current_modes(), temporarily_clear_interpreter_stack(), without_function_modes():
         yield
@@ -212,26 +214,20 @@ def has_fixed_address(tensor: torch.Tensor) -> bool:
 
 
 def core_decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import core_aten_decompositions
-
-    return dict(core_aten_decompositions())
+    return dict(torch._decomp.core_aten_decompositions())
 
 
 def other_decomposition(operator: Any) -> Callable[..., Any] | None:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(operator)
+    return torch._decomp.decomposition_table.get(operator)
 
 
 def is_surely_contiguous(tensor: torch.Tensor) -> bool:
-    """Puts no condition on symbolic sizes."""
-    from torch._prims_common import is_contiguous_or_false
-
-    return bool(is_contiguous_or_false(tensor))
+    """Unlike `is_contiguous`, this puts no condition on symbolic sizes."""
+    return bool(torch._prims_common.is_contiguous_or_false(tensor))
 
 
 def is_dispatched(operator: Any) -> bool:
-    """False for the overloads that only TorchScript has."""
+    """The overloads that only TorchScript has are not."""
     return bool(torch._C._dispatch_has_kernel(operator.name()))
 
 
@@ -241,7 +237,7 @@ def has_kernel(operator: Any, key: str) -> bool:
 
 @functools.cache
 def overridden_composites(key: str) -> list[Any]:
-    """ATen's composite operators that have a kernel of their own for this dispatch key."""
+    """Returns ATen's composite operators that have a kernel of their own for this dispatch key."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key
     operators = []
     for full_name in set(registered(key)) & set(registered("CompositeImplicitAutograd")):
@@ -252,7 +248,7 @@ def overridden_composites(key: str) -> list[Any]:
 
 
 def size_source(expression: Any) -> str:
-    """A symbolic size or condition as Python. Raises NotImplementedError where there is none."""
+    """Writes a symbolic size or condition as Python, or raises NotImplementedError."""
     from torch.utils._sympy.printers import PythonPrinter
 
     source: str = PythonPrinter().doprint(expression)
@@ -307,7 +303,7 @@ class FakeTracer:
             yield
 
     def correct_results(self, correct: Callable[[Any, Any, Any], Any]) -> None:
-        """Pass each operator's fake result through `correct`, after the operator and arguments."""
+        """Replaces each operator's fake result by `correct(operator, arguments, result)`."""
         dispatch, depth = self.mode.dispatch, 0
 
         def corrected(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -337,7 +333,7 @@ class FakeTracer:
         return size
 
     def conditions(self) -> list[Any]:
-        """What the traced code assumed of the symbols, as sympy expressions."""
+        """Returns what the traced code assumed of the symbols, as sympy expressions."""
         return [guard.expr for guard in self.mode.shape_env.guards]
 
     def record(
@@ -351,7 +347,7 @@ class FakeTracer:
         return make_fx(lambda *given: function(*given), decompositions)(*inputs)
 
     def add_input(self, like: torch.Tensor) -> tuple[torch.Tensor, fx.Node]:
-        """Give the graph that is being recorded one more input."""
+        """Gives the graph that is being recorded one more input."""
         from torch.fx.experimental import proxy_tensor
 
         mode: Any = proxy_tensor.get_proxy_mode()
@@ -377,7 +373,7 @@ def inductor_source(
     *,
     size_oblivious: bool,
 ) -> tuple[str, dict[str, torch.Tensor]]:
-    """Inductor's Python wrapper with its C++ kernels inline, and the constants that it names."""
+    """Returns Inductor's Python wrapper with its C++ kernels inline, and its constants."""
     from unittest.mock import patch
 
     from torch._dynamo.convert_frame import compile_lock
@@ -418,7 +414,7 @@ def inductor_extern_kernel(name: str) -> Any:
 
 
 def inductor_vector_flags() -> list[str]:
-    """The compiler flags for the vector instructions that Inductor writes code for."""
+    """Returns the compiler flags for the vector instructions that Inductor writes code for."""
     from torch._inductor import config
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 

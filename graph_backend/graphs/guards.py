@@ -20,7 +20,8 @@ from graph_backend.graphs import locking
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.key import places
 from graph_backend.graphs.key.places import Held, Place, Slot
-from graph_backend.graphs.key.snapshot import IDENTITY, UNDESCRIBED, ModelSnapshot
+from graph_backend.graphs.key.readings import IDENTITY
+from graph_backend.graphs.key.snapshot import UNDESCRIBED, ModelSnapshot
 from graph_backend.graphs.key.unchanged import Unchanged, layout
 from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.graphs.modes import Modes

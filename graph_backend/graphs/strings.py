@@ -6,7 +6,7 @@ One that may be a secret is stored as its hash, and each start finds it again in
 import ast
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,10 +35,10 @@ _USE = re.compile(r"\bstrings(\[|\.get\()'(hash:[0-9a-f]{32})'")
 
 @dataclass(frozen=True)
 class _Hashed:
-    """A string in a stored program."""
+    """Takes the place of a string in a stored program."""
 
     hash: str
-    is_message: bool  # of an assertion, which is not worth a trace
+    is_message: bool  # an assertion's message is not worth a trace
 
     def source(self) -> str:
         if self.is_message:
@@ -50,7 +50,7 @@ CONSTANT_WRITERS[_Hashed] = _Hashed.source
 
 
 def may_be_secret(node: fx.Node) -> set[str]:
-    """Among a node's arguments."""
+    """Returns the strings among a node's arguments that must not be stored."""
     found = {each for each in _strings_in((node.args, node.kwargs)) if not harmless.is_choice(each)}
     if found and getattr(node.target, "namespace", None) in _NAMESPACES:
         for name, value in private.named_arguments(node).items():
@@ -60,21 +60,26 @@ def may_be_secret(node: fx.Node) -> set[str]:
 
 
 def conceal(program: fx.Graph) -> None:
-    """Put hashes in place of those strings. No piece has any, since their calls stay outside."""
+    """Puts hashes in place of those strings. No piece has any, since their calls stay outside."""
     for node in program.nodes:
         if secrets := may_be_secret(node):
             _conceal(node, secrets)
 
 
 def of_entry(entry: Entry, lookup: Lookup) -> dict[str, str]:
-    """The strings that an entry's program needs, by their hashes."""
+    """Returns the strings that an entry's program needs, by their hashes."""
     uses = _USE.findall(entry.program)
     if not uses:
         return {}
     wanted = {hashed for _, hashed in uses}
     needed = {hashed for how, hashed in uses if how == "["}
     size = entry.manifest.batch_size
-    found = _by_hash(_held(lookup, size), wanted)
+    found = {}
+    for string in _known_without_a_trace(lookup, size):
+        if (hashed := harmless.hashed(string)) in wanted:
+            found[hashed] = string
+            if len(found) == len(wanted):
+                return found
     if needed - found.keys():
         warn_once(
             f"{lookup.spec.label} is traced at each start, since its graph holds a string that it "
@@ -102,18 +107,8 @@ def _conceal(node: fx.Node, secrets: set[str]) -> None:
     node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), replace)
 
 
-def _by_hash(strings: Iterable[str], wanted: set[str]) -> dict[str, str]:
-    found = {}
-    for string in strings:
-        if (hashed := harmless.hashed(string)) in wanted:
-            found[hashed] = string
-            if len(found) == len(wanted):
-                break
-    return found
-
-
-def _held(lookup: Lookup, size: int) -> Iterator[str]:
-    """Those that need no trace: in the model's attributes, globals, code and arguments."""
+def _known_without_a_trace(lookup: Lookup, size: int) -> Iterator[str]:
+    """Yields the strings in the model's attributes, globals, code and arguments."""
     for description in lookup.snapshot.descriptions():
         for fact in description.facts.values():
             if fact.startswith(("'", '"')):
@@ -126,13 +121,7 @@ def _held(lookup: Lookup, size: int) -> Iterator[str]:
     yield from _strings_in(lookup.spec.example_of(size).leaves)
 
 
-def _strings_in(value: object) -> list[str]:
-    return [leaf for leaf in _leaves(value) if type(leaf) is str]
-
-
-def _leaves(value: object) -> Iterator[object]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value
+def _strings_in(value: Any) -> list[str]:
+    leaves: list[object] = []
+    fx.node.map_aggregate(value, leaves.append)
+    return [leaf for leaf in leaves if type(leaf) is str]

@@ -25,7 +25,7 @@ from graph_backend.cache.manifest import (
 from graph_backend.compilers.base import NewRefusalsError, Piece
 from graph_backend.compilers.sizes import CONDITIONS
 from graph_backend.compilers.source import render
-from graph_backend.graphs import buckets, strings
+from graph_backend.graphs import strings
 from graph_backend.graphs.build.partition import partition, refused_calls, written_inputs
 from graph_backend.graphs.build.piece_pool import Job, PiecePool
 from graph_backend.graphs.build.rounding import TOLERANCES
@@ -40,7 +40,7 @@ from graph_backend.graphs.shapes import predicate
 
 @dataclass
 class Program:
-    """One bucket's graph, as calls of pieces. `jobs` compile them."""
+    """One bucket's graph, as calls of pieces. Its `jobs` compile those pieces."""
 
     batch_size: int
     trace: Trace
@@ -51,11 +51,13 @@ class Program:
 
     @property
     def borrows_its_trace(self) -> bool:
-        """One row may squeeze or broadcast as no other number does, unseen by a shared trace."""
+        """One row may squeeze or broadcast as no other number does, which that trace hides."""
         return self.batch_size == 1 and self.trace.batch_size != 1
 
 
 class Builder:
+    """Builds one model's graphs. Some compile in the background while others are verified."""
+
     def __init__(self, lookup: Lookup, graph_count: int) -> None:
         self._lookup, self._spec, self._compiler = lookup, lookup.spec, lookup.compilers[-1]
         if reason := self._compiler.why_unavailable():
@@ -117,7 +119,7 @@ class Builder:
         return self._verified(program)
 
     def _from_scratch(self, program: Program) -> Program:
-        """With its own trace, and no stored piece, since that may be a bad one."""
+        """Starts again with the size's own trace, and no stored piece, which may be a bad one."""
         trace = self._lookup.traces.at(1) if program.borrows_its_trace else program.trace
         program = self.partition(trace, program.batch_size)
         return self._started(program, self._pool.max_jobs, reuse=False)
@@ -153,7 +155,7 @@ class Builder:
             for index, function in graph.pieces.items():
                 key, files = pieces[index]
                 pieces[index] = key, {**files, **self._compiler.files_after_run(function)}
-        entry = self._entry(program, pieces, *self._conditions(program))
+        entry = self._entry(program, pieces, *self._what_to_recheck(program))
         self._clock = time.monotonic()
         return entry, output_tree
 
@@ -165,22 +167,22 @@ class Builder:
             raise CompileError(f"a piece of {self._spec.label} was compiled for other sizes")
         return conditions
 
-    def _conditions(self, program: Program) -> tuple[dict[str, str], str | None]:
-        """What a later start rechecks: the reads, or where they cannot tell all, the graph."""
+    def _what_to_recheck(self, program: Program) -> tuple[dict[str, str], str | None]:
+        """Returns the reads, or where those cannot tell all, a digest of the traced graph."""
         traces = self._padding.traces_used
-        if any(trace.unseen for trace in traces):
+        if any(trace.needs_trace for trace in traces):
             return {}, graph_digest(program.trace, program.batch_size)
         return {name: value for trace in traces for name, value in trace.reads.items()}, None
 
     def _require_repeatable(self, trace: Trace) -> None:
-        """What cannot be seen may be a clock or a counter, which a graph would freeze."""
-        if not trace.unseen or id(trace) in self._repeatable:
+        """What the reads cannot tell may be a clock or a counter, which a graph would freeze."""
+        if not trace.needs_trace or id(trace) in self._repeatable:
             return
         size = trace.batch_size
         if graph_digest(self._lookup.traces.again(size), size) != graph_digest(trace, size):
             raise TraceError(
                 f"cannot trace {self._spec.label}: it computes otherwise at each call "
-                f"({trace.unseen[0]}); pass what changes as a tensor argument"
+                f"({trace.needs_trace[0]}); pass what changes as a tensor argument"
             )
         self._repeatable.add(id(trace))
 
@@ -208,7 +210,7 @@ class Builder:
             ingredients=dict(key.ingredients),
             reads=reads,
             traced_graph=traced_graph,
-            inputs=buckets.data_shapes(example, dynamic.shapes if dynamic else None),
+            inputs=example.data_shapes(dynamic.shapes if dynamic else None),
             settings=harmless.values(self._spec.settings),
             calling=program.calling,
             program=Blob.of(source),

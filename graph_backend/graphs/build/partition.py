@@ -24,7 +24,7 @@ from graph_backend.kernels.library import KERNELS
 def partition(
     graph: fx.Graph, compiler: Compiler, spec: GraphSpec, sizes: Mapping[Any, int]
 ) -> tuple[fx.Graph, list[Piece]]:
-    """A graph that calls `piece_0`, `piece_1`, ..., and those pieces.
+    """Returns a graph that calls `piece_0`, `piece_1`, ..., and those pieces.
 
     `sizes` are a dynamic graph's symbols, with their values in the example.
     """
@@ -69,7 +69,7 @@ def partition(
 
 
 def refused_calls(graph: fx.Graph, compiler: Compiler) -> list[str]:
-    """For people: each kind of call that the compiler leaves out, with its first line of code."""
+    """Names each kind of call that the compiler leaves out, with its first line of code."""
     calls: dict[tuple[Any, str], str] = {}
     for node in graph.nodes:
         if node.op == "call_function" and (reason := _refusal(node, compiler)):
@@ -87,6 +87,7 @@ def written_inputs(graph: fx.Graph) -> list[int]:
 def _eager_nodes(
     graph: fx.Graph, operations: Sequence[fx.Node], compiler: Compiler, opaque: str | None
 ) -> set[fx.Node]:
+    """Returns the calls that must run between pieces."""
     whole = compiler.whole_graph
     creators: dict[int, fx.Node] = {}
     views: dict[int, list[fx.Node]] = defaultdict(list)
@@ -95,7 +96,7 @@ def _eager_nodes(
         for storage in node.meta.get("storages", ()):
             creators.setdefault(storage, node)
             views[storage].append(node)
-        for storage in _written_storages(node):
+        for storage in private.storages_written_by(node):
             writers[storage].append(node)
     returned = Counter(
         storage for node in graph.output_node().all_input_nodes for storage in node.meta["storages"]
@@ -117,7 +118,7 @@ def _eager_nodes(
 
     def must_be_eager(node: fx.Node) -> bool:
         here = run_of[node]
-        if not all(may_write(node, storage) for storage in _written_storages(node)):
+        if not all(may_write(node, storage) for storage in private.storages_written_by(node)):
             return True
         if node.target is operator.getitem and node.args[0] in eager:
             return True
@@ -132,9 +133,7 @@ def _eager_nodes(
 
     eager = {node for node in operations if not _is_compilable(node, whole)}
     eager |= {node for node in operations if _refusal(node, compiler) is not None}
-    eager |= {
-        node for node in operations if opaque and getattr(node.target, "namespace", "") == opaque
-    }
+    eager |= {node for node in operations if getattr(node.target, "namespace", "") == opaque}
     while True:  # each new cut can expose more
         runs = enumerate(groupby(operations, eager.__contains__))
         run_of = {node: index for index, (is_eager, run) in runs if not is_eager for node in run}
@@ -169,7 +168,3 @@ def _is_random(node: fx.Node, target: private.OpOverload) -> bool:
         return False
     arguments = private.named_arguments(node)
     return arguments.get("dropout_p") != 0 and arguments.get("train") is not False
-
-
-def _written_storages(node: fx.Node) -> list[int]:
-    return [s for written in private.written_arguments(node) for s in written.meta["storages"]]

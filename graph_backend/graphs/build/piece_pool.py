@@ -13,7 +13,7 @@ from graph_backend.settings import from_variable
 
 
 class Job(NamedTuple):
-    """A piece is one of the results of a compiler's run."""
+    """The compilation of one piece. One run of a compiler may give the results of several."""
 
     key: str
     results: Future[list[Files]]
@@ -36,6 +36,7 @@ class PiecePool:
         self._jobs: dict[str, Job] = {}
 
     def start(self, pieces: Iterable[Piece], threads: int, *, reuse: bool = True) -> list[Job]:
+        """Shares the pieces that are not yet compiled among `threads` runs of the compiler."""
         keyed = [(digest_json([self._identity, piece.source]), piece) for piece in pieces]
         by_key = dict(keyed)
         missing = [key for key in by_key if not (reuse and self._is_known(key))]

@@ -7,7 +7,7 @@ import torch
 
 from graph_backend._torch_private import TorchDispatchMode, pytree
 
-# Of a tensor's largest value.
+# Each is relative to a tensor's largest value.
 TOLERANCES = {"bfloat16": 8e-2, "float16": 2e-2, "float32": 1e-3, "float64": 1e-6}
 _HALVES = (torch.bfloat16, torch.float16)
 _TRIALS = 24  # at most; among a prefill's many tokens, some router is close to a tie
@@ -24,7 +24,7 @@ def first_mismatch(
     precision: str,
     recompute: Callable[[], Sequence[Any]],
 ) -> tuple[int, str] | None:
-    """The first value that is off by more than rounding explains, and how.
+    """Returns the first value that is off by more than rounding explains, and how it is off.
 
     Deep models and routers amplify half-precision rounding without a general bound. So before a
     value is called wrong, the references are recomputed with other roundings, to see how they move.
@@ -66,14 +66,13 @@ class _Dithered(TorchDispatchMode):
 
 
 def _distance(value: Any, reference: Any) -> float:
-    if not (isinstance(reference, torch.Tensor) and reference.is_floating_point()):
-        return 0.0
-    if not reference.numel():
+    if not (torch.is_tensor(reference) and reference.is_floating_point() and reference.numel()):
         return 0.0
     return float((value.float() - reference.float()).abs().nan_to_num(0, 0, 0).max())
 
 
 def mismatch(value: Any, reference: Any, precision: str, noise: float = 0) -> str | None:
+    """Says how a value is off, or returns None if it is within the tolerance or the noise."""
     if isinstance(value, float) and isinstance(reference, float):
         value, reference = torch.tensor(value), torch.tensor(reference)
     if not (isinstance(value, torch.Tensor) and isinstance(reference, torch.Tensor)):

@@ -22,12 +22,14 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Sizes:
+    """Puts `values` in place of the tracer's symbols."""
+
     def __init__(self, values: Mapping[Any, Any]) -> None:
         self._values, self._symbols = values, set(values.values())
         self._known: dict[Any, Any] = {}
 
     def number(self, value: Any) -> Any:
-        """None if it depends on a tensor's values, or varies and is no size."""
+        """Returns None if it depends on a tensor's values, or varies and is no size."""
         if not isinstance(value, _SYMBOLIC):
             return value
         key = (value.node.expr, value.node.pytype)
@@ -81,7 +83,7 @@ def specialize(trace: Trace, batch_size: int) -> fx.Graph:
 
 
 def graph_digest(trace: Trace, batch_size: int) -> str:
-    """Of all that an entry is built from, so it can stand in for whatever the model has read."""
+    """Hashes all that an entry is built from, so it stands in for whatever the model has read."""
     graph = specialize(trace, batch_size)
     inputs = [(str(n.meta["spec"]), n.meta["fixed"]) for n in graph.find_nodes(op="placeholder")]
     calling = trace.weights, trace.written_attributes, trace.reads_strides, trace.enters_autocast

@@ -17,20 +17,26 @@ from graph_backend._errors import GraphError, TraceError, is_out_of_resources, s
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
 from graph_backend.compilers.source import literal
+from graph_backend.devices.npu_strides import with_device_strides
 from graph_backend.graphs import locking
-from graph_backend.graphs.build import npu_tracing
 from graph_backend.graphs.build.effects import Effects, rebinds
 from graph_backend.graphs.build.fake_inputs import FakeInputs
-from graph_backend.graphs.key import ingredients, origin
-from graph_backend.graphs.key.reads import ReadRecorder, model_line
+from graph_backend.graphs.key import origin
+from graph_backend.graphs.key.reads import ReadTracer, model_line
+from graph_backend.graphs.key.record import ReadRecord
 from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.modes import Modes
 from graph_backend.graphs.shapes import predicate
 from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec, is_plain
+from graph_backend.kernels.attention import in_place_of_sdpa
 
 
 @dataclass(frozen=True)
 class Trace:
-    """`inputs` are the graph's placeholders: one for each of `weights`, then the arguments'."""
+    """A forward pass as a graph, with all that the graph itself does not tell.
+
+    `inputs` are its placeholders: one for each path in `weights`, and then one for each argument.
+    """
 
     module: fx.GraphModule
     inputs: list[fx.Node]
@@ -41,13 +47,13 @@ class Trace:
     conditions: list[Any]  # what the graph assumes of the batch size
     branches: list[Any]  # what the model's own Python asked of it
     reads: dict[str, str]
-    unseen: list[str]  # what the model reached that a later start could not recheck
-    unchecked: list[str]  # what it may have read, and no call could check
+    needs_trace: list[str]  # see `ReadRecord` for this and the next
+    unchecked: list[str]
     written_attributes: list[str]
     written_in_place: list[str]  # these could not be put back
     reads_strides: bool
     enters_autocast: bool
-    # Of a dynamic trace:
+    # Only a dynamic trace has the rest.
     sizes: dict[Any, int]  # each symbol that was left open, with its value in the example
     named: dict[Any, Any]  # from the tracer's symbols to those
     holds_if: list[str]  # its conditions, as Python
@@ -73,11 +79,12 @@ class Traces:
         self._by_size: dict[int, Trace] = {}
 
     def for_size(self, batch_size: int) -> Trace:
-        """Another size's, if that takes the same path through the model."""
+        """Reuses another size's trace, if that takes the same path through the model."""
         shared = (known for known in self._by_size.values() if known.holds_for(batch_size))
         return next(shared, None) or self.at(batch_size)
 
     def at(self, batch_size: int) -> Trace:
+        """Returns the trace that was made at this very size."""
         if batch_size in self._by_size:
             return self._by_size[batch_size]
         if not self._by_size:
@@ -90,20 +97,21 @@ class Traces:
                 f"{self.label} sets {', '.join(trace.written_attributes[:5])} in its forward "
                 "pass; graphs do not repeat that"
             )
-        if trace.unseen and not any(known.unseen for known in self._by_size.values()):
+        if trace.needs_trace and not any(known.needs_trace for known in self._by_size.values()):
             warn_once(
                 f"{self.label} is traced at each start, since the cache key cannot hold all that "
-                f"it depends on: {trace.unseen[0]}. It is still compiled only once"
+                f"it depends on: {trace.needs_trace[0]}. It is still compiled only once"
             )
         self._by_size[batch_size] = trace
         return trace
 
     def again(self, batch_size: int) -> Trace:
+        """Makes a new trace, with symbolic sizes if the model takes them, and does not keep it."""
         count("traces")
         given = self._spec, self._snapshot, self._device, batch_size
         dynamic = self._spec.dynamic_of(batch_size)
         if dynamic or (self._spec.axes and batch_size > 1):
-            modes = ingredients.modes(self._device)
+            modes = Modes.current(self._device)
             try:
                 trace = _trace(*given, symbolic=True)
                 # It does not hold for its own example if some size in it is 0, or a squeezed 1.
@@ -112,7 +120,7 @@ class Traces:
             except TraceError as error:
                 # Some code, more so in older torch, takes only a plain number as a size. Our own
                 # refusals stand: a second trace might not see an effect that the first has had.
-                if error.__cause__ is None or ingredients.modes(self._device) != modes:
+                if error.__cause__ is None or Modes.current(self._device) != modes:
                     raise
         return _trace(*given, symbolic=False)
 
@@ -128,20 +136,21 @@ def _trace(
     spec: GraphSpec, snapshot: ModelSnapshot, device: str, batch_size: int, *, symbolic: bool
 ) -> Trace:
     example = spec.example_of(batch_size)
-    tracer, recorder, effects = private.FakeTracer(), ReadRecorder(snapshot), Effects(device)
-    weights = _WeightsAsInputs(tracer, snapshot, recorder, effects)
+    tracer, record, effects = private.FakeTracer(), ReadRecord(snapshot), Effects(device)
+    python = ReadTracer(record)
+    weights = _WeightsAsInputs(tracer, snapshot, python, effects)
     output_trees: list[Any] = []
     before = snapshot.again().facts
 
     def forward(*given: Any) -> list[Any]:
         call = inputs.call(given)
         args, kwargs = call.arguments()
-        modes = ingredients.modes(device)
-        with weights, recorder.recording():
+        modes = Modes.current(device)
+        with weights, python.active():
             result = spec.model(*args, **kwargs)
-        if recorder.seeded_at:
-            raise _lost_effect(spec.label, f"sets torch's random state at {recorder.seeded_at}")
-        if ingredients.modes(device) != modes:
+        if python.seeded_at:
+            raise _lost_effect(spec.label, f"sets torch's random state at {python.seeded_at}")
+        if Modes.current(device) != modes:
             raise _lost_effect(spec.label, "changes one of torch's process-wide settings")
         if not call.is_same_as(Call.of(args, kwargs)):
             raise _lost_effect(spec.label, "changes a list or dict that it is given")
@@ -158,7 +167,7 @@ def _trace(
         ):
             inputs = FakeInputs(tracer, spec, batch_size, example, symbolic=symbolic)
             if device == "npu":
-                module = npu_tracing.record(tracer, forward, inputs.values)
+                module = _record_for_npu(tracer, forward, inputs.values)
             else:
                 module = tracer.record(forward, inputs.values)
     except GraphError:
@@ -166,9 +175,9 @@ def _trace(
     except Exception as error:
         if is_out_of_resources(error):
             raise
-        raise TraceError(_explained(spec.label, error, snapshot)) from error
+        raise TraceError(_failure_message(spec.label, error, snapshot)) from error
     finally:
-        recorder.forget_memoized()
+        record.clear_filled_caches()
 
     values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
     tensors = (value for value in values if isinstance(value, torch.Tensor))
@@ -185,9 +194,9 @@ def _trace(
     after = snapshot.again()
     changed = [path for path, fact in before.items() if after.facts.get(path) != fact]
     changed = [*written.in_place, *weights.rebound, *changed]
-    unseen_code = effects.unseen_code(module.graph)
-    unseen = [*spec.unseen, *recorder.unseen, *unseen_code]
-    unseen += [f"its forward pass changes {path} in place" for path in changed]
+    for sentence in effects.unrecorded_code(module.graph):
+        record.cannot_check(sentence)
+    changes = (f"its forward pass changes {path} in place" for path in changed)
     return Trace(
         module=module,
         inputs=[*used.values(), *arguments],
@@ -196,18 +205,32 @@ def _trace(
         batch_size=batch_size,
         symbol=inputs.batch_symbol,
         conditions=tracer.conditions(),
-        branches=recorder.branches,
-        reads={name: after.reading(name).value for name in recorder.reads},
-        unseen=unseen,
-        unchecked=[*recorder.unchecked, *unseen_code],
+        branches=python.branches,
+        reads={name: after.reading(name).value for name in record.reads},
+        needs_trace=[*spec.unseen, *record.needs_trace, *changes],
+        unchecked=record.unchecked,
         written_attributes=written.undone,
         written_in_place=changed,
         reads_strides=effects.reads_strides(writes_arguments=_writes_to(arguments, module.graph)),
         enters_autocast=effects.enters_autocast,
         sizes=inputs.sizes,
         named=inputs.symbols.by_traced,
-        holds_if=inputs.conditions(module.graph, recorder.branches),
+        holds_if=inputs.conditions(module.graph, python.branches),
     )
+
+
+def _record_for_npu(
+    tracer: private.FakeTracer, function: Callable[..., Any], inputs: Sequence[Any]
+) -> fx.GraphModule:
+    """torch-npu has its own versions of some composite operators. This traces torch's, as on a CPU,
+    so that padding and fusion know the parts and the batch size stays free."""
+    overridden = private.overridden_composites("PrivateUse1")
+    decompositions = {operator: operator.decompose for operator in overridden}
+    decompositions[torch.ops.aten.scaled_dot_product_attention.default] = in_place_of_sdpa
+    tracer.correct_results(with_device_strides)
+    # torch-npu's versions are autograd kernels, which would run before the tracer is asked.
+    with private.below_autograd():
+        return tracer.record(function, inputs, decompositions)
 
 
 def _lost_effect(label: str, effect: str) -> TraceError:
@@ -247,20 +270,20 @@ class _WeightsAsInputs(TorchFunctionMode):
         self,
         tracer: private.FakeTracer,
         snapshot: ModelSnapshot,
-        recorder: ReadRecorder,
+        python: ReadTracer,
         effects: Effects,
     ) -> None:
         self.nodes: dict[str, fx.Node] = {}
         self.rebound: list[str] = []  # the tensors that were given other memory or another shape
-        self._tracer, self._snapshot, self._recorder = tracer, snapshot, recorder
-        self._effects = effects
+        self._tracer, self._snapshot = tracer, snapshot
+        self._python, self._effects = python, effects
         self._fakes: dict[int, torch.Tensor] = {}
         self._paths: dict[int, str] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with self._recorder.paused():
+        with self._python.paused():
             fx.traceback.set_stack_trace([model_line(sys._getframe(1))])
             self._effects.note(func)
             if isinstance(func, private.OPERATOR_TYPES) and str(func).startswith("quantized."):
@@ -286,7 +309,7 @@ class _WeightsAsInputs(TorchFunctionMode):
                 id(held): path for path, held in reversed(self._snapshot.tensors.items())
             }
         path = self._paths.get(id(tensor))
-        if path is None and self._recorder.has_gaps:
+        if path is None and self._python.record.has_gaps:
             path = self._snapshot.adopt(tensor)
         if path is None:
             raise TraceError(
@@ -302,7 +325,7 @@ def _is_real(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not hasattr(value, "fake_mode")
 
 
-def _explained(label: str, error: Exception, snapshot: ModelSnapshot) -> str:
+def _failure_message(label: str, error: Exception, snapshot: ModelSnapshot) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if origin.of_file(frame.filename) not in origin.VERSIONED]
     where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from graph_backend import devices
 from graph_backend._errors import CompileError, InputError, is_out_of_resources, summary
 from graph_backend._torch_private import pytree
+from graph_backend.compilers import registry
 from graph_backend.graphs import buckets, locking
 from graph_backend.graphs.build.rounding import first_mismatch, is_half
 from graph_backend.graphs.graph import Graph
@@ -22,24 +22,20 @@ from graph_backend.graphs.spec import Call, GraphSpec
 Forward = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], Any]  # weights, arguments
 
 
-@dataclass(frozen=True)
-class Outcome:
-    outputs: list[Any]
-    written: list[torch.Tensor]  # copies of the inputs that the run wrote to
-    tree: Any
-
-    @property
-    def values(self) -> list[Any]:
-        return [*self.outputs, *self.written]
+class Outcome(NamedTuple):
+    values: list[Any]  # the outputs, and then copies of the inputs that the run wrote to
+    tree: Any  # the structure of the outputs
 
 
 class Verifier:
+    """Runs graphs and their model on example inputs."""
+
     def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot) -> None:
         self._spec, self._snapshot = spec, snapshot
         self.axes: buckets.Axes = spec.axes or ()
 
     def warm_up(self, graph: Graph) -> None:
-        """Run it once, so that a graph that raises does so now and not while serving."""
+        """Runs it once, so that a graph that raises does so now and not while serving."""
         sizes = self._sizes(graph)
         self.run(graph, self.example(graph), functools.partial(graph.run, sizes=sizes))
 
@@ -59,8 +55,10 @@ class Verifier:
         return expected.tree
 
     def compare_at_other_sizes(self, graph: Graph, lengths: Sequence[str]) -> list[str]:
-        """Of a dynamic graph. Returns conditions against each way for these `lengths` to be 1
-        that it is not shown to be right for."""
+        """Checks a dynamic graph at its trial sizes, and with each set of these `lengths` at 1.
+
+        Returns a condition that rules out each such set that the graph is not right for.
+        """
         dynamic = self._spec.dynamic_of(graph.manifest.batch_size)
         if dynamic is None or not dynamic.trials:
             return [f"{symbol} > 1" for symbol in lengths]
@@ -86,15 +84,14 @@ class Verifier:
             return False
 
     def pads_like_eager(self, graph: Graph, rows: int, output_axes: buckets.Axes) -> bool:
+        """Tells whether the graph, on this many rows and padding, gives eager's result."""
         full = self.example(graph)
-        pairs = zip(full.tensors, self.axes, strict=True)
-        call = full.with_tensors([buckets.first_rows(t, axes, rows) for t, axes in pairs])
+        call = full.with_tensors(_first_rows(full.tensors, self.axes, rows))
         padding = buckets.padding_rows(rows, graph.manifest.batch_size, full.tensors[0].device)
 
         def padded(weights: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[Any]:
             outputs = graph.run_padded(weights, tensors, self.axes, padding, rows)
-            cuts = zip(outputs, output_axes, strict=True)
-            return [buckets.first_rows(output, axes, rows) for output, axes in cuts]
+            return _first_rows(outputs, output_axes, rows)
 
         try:
             expected = self._eager(graph, call)
@@ -105,8 +102,16 @@ class Verifier:
         if not is_half(graph.calling.precision):
             return False
         # The graph's rounding may have turned a router's tie, which says nothing about padding.
-        unrounded = self._eager_padded(graph, call, padding, rows, output_axes)
+        pairs = zip(call.tensors, self.axes, strict=True)
+        whole = self._eager(graph, call.with_tensors([buckets.pad(*p, padding) for p in pairs]))
+        unrounded = Outcome(self.real_rows(graph, whole, output_axes, rows), whole.tree)
         return not self._difference(unrounded, expected, graph, call)
+
+    def real_rows(self, graph: Graph, outcome: Outcome, axes: buckets.Axes, rows: int) -> list[Any]:
+        """Cuts the padding off a run's values. `axes` are the outputs' batch dimensions."""
+        input_axes = [*[()] * len(graph.calling.weights), *self.axes]
+        written_axes = [input_axes[at] for at in graph.calling.written_inputs]
+        return _first_rows(outcome.values, [*axes, *written_axes], rows)
 
     def example(self, graph: Graph, sizes: Sizes = ()) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
@@ -114,7 +119,7 @@ class Verifier:
             call = dynamic.example(sizes or dynamic.sizes)
         else:
             call = self._spec.example(graph.manifest.batch_size)
-        all_axes = dynamic.axes if dynamic else self.axes
+        all_axes = dynamic.shapes.axes if dynamic else self.axes
         if not all_axes:
             return call
         generator = torch.Generator().manual_seed(0)
@@ -141,8 +146,8 @@ class Verifier:
         with context, torch.no_grad(), devices.fork_rng(inputs):
             try:
                 outputs, tree = pytree.tree_flatten(forward(weights, aliases))
-                kept = [v.clone() if isinstance(v, torch.Tensor) else v for v in outputs]
-                return Outcome(kept, [tensor.clone() for tensor in written], tree)
+                kept = [v.clone() if torch.is_tensor(v) else v for v in (*outputs, *written)]
+                return Outcome(kept, tree)
             finally:
                 for tensor, saved in zip(written, before, strict=True):
                     tensor.copy_(saved)
@@ -152,9 +157,9 @@ class Verifier:
         return dynamic.sizes if dynamic else ()
 
     def _difference(self, got: Outcome, expected: Outcome, graph: Graph, call: Call) -> str | None:
-        count = len(got.outputs)
-        if count != len(expected.outputs):
-            return f"{count} outputs in place of {len(expected.outputs)}"
+        count = got.tree.num_leaves
+        if count != expected.tree.num_leaves:
+            return f"{count} outputs in place of {expected.tree.num_leaves}"
         found = first_mismatch(
             got.values,
             expected.values,
@@ -165,22 +170,6 @@ class Verifier:
             return None
         index, how = found
         return f"{'output' if index < count else 'written tensor'} {index} {how}"
-
-    def _eager_padded(
-        self, graph: Graph, call: Call, padding: torch.Tensor, rows: int, output_axes: buckets.Axes
-    ) -> Outcome:
-        pairs = zip(call.tensors, self.axes, strict=True)
-        padded = call.with_tensors([buckets.pad(tensor, axes, padding) for tensor, axes in pairs])
-        whole = self._eager(graph, padded)
-        input_axes = [*[()] * len(graph.calling.weights), *self.axes]
-        written_axes = [input_axes[at] for at in graph.calling.written_inputs]
-
-        def cut(values: Sequence[Any], axes: buckets.Axes) -> list[Any]:
-            return [buckets.first_rows(*pair, rows) for pair in zip(values, axes, strict=True)]
-
-        return Outcome(
-            cut(whole.outputs, output_axes), cut(whole.written, written_axes), whole.tree
-        )
 
     def _eager(self, graph: Graph, call: Call) -> Outcome:
         def forward(weights: object, tensors: Sequence[torch.Tensor]) -> Any:
@@ -200,10 +189,14 @@ class Verifier:
             return self.run(graph, call, forward)
 
 
+def _first_rows(values: Sequence[Any], axes: buckets.Axes, rows: int) -> list[Any]:
+    return [buckets.first_rows(*pair, rows) for pair in zip(values, axes, strict=True)]
+
+
 def _advice(graph: Graph) -> str:
     if written := ", ".join(graph.calling.written_attributes):
         return f"forward changes {written}; keep such state in buffers, updated in place"
-    if graph.manifest.compiler == "fx":
+    if graph.manifest.compiler == registry.FALLBACK:
         return (
             "fx only repeats what was traced, so look for what the model does otherwise when "
             "traced, or from call to call, such as torch.compiler.is_compiling() or a counter"

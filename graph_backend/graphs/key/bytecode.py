@@ -1,8 +1,8 @@
-"""What a function's code is and refers to, wherever its file lies."""
+"""Reading a function's bytecode: its digest, and the names that each of its lines refers to."""
 
 import dis
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -15,7 +15,7 @@ _GLOBAL_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 def code_digest(code: CodeType) -> str:
-    """Of the code that runs, which is not the file's if that was edited after the import."""
+    """Hashes the code that runs, which is not the file's if that was edited after the import."""
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_argcount
     constants = [_constant(each) if type(each) in _NESTED else each for each in code.co_consts]
     text = repr((names, code.co_kwonlyargcount, constants))
@@ -30,7 +30,7 @@ def _constant(value: CodeType | frozenset[object]) -> tuple[str, object]:
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of the functions and comprehensions that it defines."""
+    """Yields the code, and that of the functions and comprehensions that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -39,7 +39,7 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 
 @dataclass
 class Line:
-    """What one line refers to. A dotted name is a list, so that attributes can be added to it."""
+    """The names that one line refers to. A dotted name is a list of its parts."""
 
     globals: list[list[str]] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # modules; a relative one starts with dots
@@ -48,7 +48,13 @@ class Line:
     compares_identities: bool = False  # other than with None and its like
 
 
-def lines(code: CodeType) -> Mapping[int, Line]:
+def all_globals(code: CodeType) -> list[str]:
+    """Returns each dotted global that the code names, whether or not its line ever runs."""
+    every_line = (line for each in with_nested(code) for line in lines(each).values())
+    return sorted({".".join(dotted) for line in every_line for dotted in line.globals})
+
+
+def lines(code: CodeType) -> dict[int, Line]:
     steps, numbers = _steps(code)
     bindings = _import_bindings(steps)
     found: dict[int, Line] = defaultdict(Line)
@@ -82,11 +88,11 @@ def lines(code: CodeType) -> Mapping[int, Line]:
                 open_names = [name for _, name in uses]
         elif step.opcode in dis.hasname and step.opname.startswith("LOAD_"):
             raise NotImplementedError(step.opname)  # a later Python's way to read a name
-    return found
+    return dict(found)
 
 
 def _steps(code: CodeType) -> tuple[list[dis.Instruction], list[int]]:
-    """The instructions, and the line of each."""
+    """Returns the instructions, and the line number of each."""
     starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
     steps, numbers = [], []
     for step in dis.get_instructions(code):
@@ -98,7 +104,7 @@ def _steps(code: CodeType) -> tuple[list[dis.Instruction], list[int]]:
 
 
 def _import_bindings(steps: list[dis.Instruction]) -> dict[str, list[tuple[str, list[str]]]]:
-    """For each local variable that an import sets: the module, and the dotted name in it."""
+    """Maps each local variable that an import sets to the module and the dotted name in it."""
     bindings = defaultdict(list)
     module, name, is_from, is_on_stack = "", list[str](), False, False
     for index, step in enumerate(steps):

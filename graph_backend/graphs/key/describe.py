@@ -11,7 +11,8 @@ import contextlib
 import functools
 import reprlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
@@ -23,13 +24,12 @@ from graph_backend import devices
 from graph_backend.cache import harmless
 from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
-from graph_backend.graphs.key import calls, classes, exemptions, native_types, origin, places
+from graph_backend.graphs.key import calls, exemptions, native_types, origin, places
 from graph_backend.graphs.key.bytecode import code_digest
-from graph_backend.graphs.key.classes import Shared, qualified_name
 from graph_backend.graphs.key.exemptions import Exemption
+from graph_backend.graphs.key.lookups import Routes
 from graph_backend.graphs.key.origin import Origin
-from graph_backend.graphs.key.places import MISSING, Attributes, Held, Ignores, Place, Probe, Slot
-from graph_backend.graphs.key.reach import Reach, Unknown
+from graph_backend.graphs.key.places import MISSING, Attribute, Held, Ignores, Place, Probe, Slot
 
 PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
 CACHE = ".<cache>"  # how the path ends of what a `functools.cache` holds
@@ -37,7 +37,8 @@ MAX_VALUES = 500_000
 MAX_PATH_LENGTH = 2000
 _LARGE_BUFFER_BYTES = 2**16  # the content of a larger one counts only if a trace can reach it
 _NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
-_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_IMMUTABLE_TYPE = 1 << 8  # a type flag, which the types of C code have
 _MODULES_WITH_STATE = ("sys", "os", "builtins", "numpy.random")
 # What `functools.wraps` and its like leave on a wrapper.
 _METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
@@ -47,32 +48,64 @@ _SORT_KEY.maxlevel, _SORT_KEY.maxstring, _SORT_KEY.maxother = 3, 1000, 1000
 
 
 class Deferred(NamedTuple):
-    """What is described only where a trace needs it.
+    """A part of the model that is left out of the key, and described only if a trace needs it.
 
-    That is: a class's members, always; an exempt attribute, if the code names it; what a function
-    has bound, if it runs; what a `functools.cache` holds, if it is called; and the content of a
-    large array, if the trace can reach it.
+    That is: a class's members, always; an exempt attribute or slot, if the code names it; a
+    function's closure and defaults, if it runs; what a `functools.cache` holds, if it is called;
+    and the content of a large array, if the trace can reach it.
     """
 
-    kind: Literal["class", "attribute", "function", "cache", "content"]
+    kind: Literal["class", "attribute", "slot", "function", "cache", "content"]
     path: str
-    owner: Any  # the class, the attributes' container, the function, the cache or the array
+    owner: Any  # the class, the attribute's dict or class, the instance, or the value itself
     detail: Any = None  # the attribute's name, or whether the cache was empty
 
 
+@dataclass
+class ClassInfo:
+    kind: type
+    name: str  # unique among the model's classes
+    exempt: Mapping[str, Exemption]
+
+    @functools.cached_property
+    def layout(self) -> tuple[type, list[Any]] | None:
+        """Finding it is slow, and most classes are met without an instance."""
+        return native_types.layout(self.kind)
+
+
+@dataclass
+class Shared:
+    """The state that all descriptions of one model have in common."""
+
+    exemptions: Sequence[Exemption]
+    classes: dict[type, ClassInfo] = field(default_factory=dict)
+    class_names: set[str] = field(default_factory=set)
+    paths: Mapping[int, tuple[str, object]] = field(default_factory=dict)  # the model's own objects
+    empty_caches: list[Any] = field(default_factory=list)  # each that a trace has found empty
+
+    def class_info(self, kind: type) -> ClassInfo:
+        if kind not in self.classes:
+            name = qualified_name(kind)
+            while name in self.class_names:
+                name += "'"
+            self.class_names.add(name)
+            self.classes[kind] = ClassInfo(kind, name, exemptions.for_class(kind, self.exemptions))
+        return self.classes[kind]
+
+
 class Description:
-    """The facts hold for as long as all `places` do.
+    """The facts about some values. They hold for as long as all `places` are unchanged.
 
     `parent` is the description that has deferred what this one describes.
     """
 
     def __init__(self, shared: Shared, parent: "Description | None" = None) -> None:
         self.facts: dict[str, str] = {}
-        self.unknown: list[Unknown] = []
+        self.unknown: dict[str, str] = {}  # by path, a sentence on why it cannot be described
         self.deferred: dict[str, Deferred] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.places: list[Place] = []
-        self.reach = Reach()
+        self.routes = Routes()
         self.paths: dict[int, tuple[str, object]] = {}  # each object is held, to keep its id
         self.size = 0  # in values, of which one with a long path counts as several
         self._shared = shared
@@ -85,14 +118,14 @@ class Description:
 
     @contextlib.contextmanager
     def failing_closed(self, path: str) -> Iterator[None]:
-        """Whatever is raised makes the path unknown."""
+        """Notes the path as unknown if the body raises."""
         try:
             yield
         except Exception as error:
             self._failed(path, error)
 
     def add(self, path: str, value: Any) -> str:
-        """Returns the path that it got."""
+        """Describes a value and all that it holds. Returns the path, which it makes unique."""
         if not path.isprintable():  # an attribute's name may be any string
             path = repr(path)[1:-1]
         while path in self.facts:  # a dict's key and an attribute, say, of one name
@@ -101,25 +134,18 @@ class Description:
         self.size += 1 + len(path) // 200
         self._queue.append((path, value))
         if len(self._queue) > 1:  # a walk is under way, and will come to it
-            self.reach.add(path, self._queue[0][0])
+            self.routes.parents[path] = self._queue[0][0]
         else:
             self._walk()
         return path
 
-    def add_slot(self, path: str, container: Any, key: Any) -> None:
-        self.places.append(slot := Slot.of(path, container, key))
+    def add_slot(self, slot: Slot) -> None:
+        self.places.append(slot)
         if slot.value is not MISSING:
-            self.add(path, slot.value)
-
-    def add_answer(self, path: str, ask: Callable[[], Any]) -> None:
-        probe = Probe.of(path, ask)
-        if not is_constant(probe.value):
-            self.facts[path] = self._unknown(path, "gives an object of its own")
-            return
-        self.places.append(probe)
-        self.add(path, probe.value)
+            self.add(slot.path, slot.value)
 
     def hold(self, path: str, container: Any, ignores: Ignores | None = None) -> Held:
+        """Watches a container's items. Describing them is left to the caller."""
         self.places.append(held := Held.of(path, container, ignores))
         return held
 
@@ -128,44 +154,8 @@ class Description:
         for index, hook in enumerate(self.hold(path, hooks).values):
             self.add(f"{path}.{index}", hook)
 
-    def add_members(self, path: str, kind: type) -> None:
-        """A class's bases, methods and data."""
-        self.places.append(Slot.of(path, Attributes(kind), "__mro__"))
-        self.add(f"{path}.<bases>", (type(kind), *kind.__bases__))
-        owner, exempt = classes.owner_of(kind), self._shared.class_info(kind).exempt
-
-        def ignores(name: str, value: Any) -> bool:
-            if name in exempt and exempt[name].even_if_named:
-                return True
-            # Python and torch keep counters and caches on classes.
-            is_private = name in exempt or name.startswith("__") or owner is Origin.FRAMEWORK
-            return is_private and not classes.is_method(value)
-
-        held = self.hold(path, Attributes(kind), ignores)
-        for name, value in zip(held.keys or (), held.values, strict=True):
-            member, is_ignored = f"{path}.{name}", ignores(name, value)
-            if not is_ignored:
-                added = self.add(member, value)
-                self.reach.add(added, path)
-                if not classes.is_method(value):
-                    self.reach.add_attribute(added, kind, name)
-            if name in exempt and exempt[name].even_if_named:
-                continue
-            if not classes.is_method(value) and (is_ignored or owner is Origin.USER):
-                self._defer("attribute", member, Attributes(kind), name)
-
-    def add_bound(self, path: str, function: FunctionType) -> None:
-        """A function's defaults and closure."""
-        self.places.append(Slot.of(path, Attributes(function), "__code__"))
-        self.hold(path, vars(function), functools.partial(_is_deferred, {}))
-        self.add_slot(f"{path}.<defaults>", Attributes(function), "__defaults__")
-        self.add_slot(f"{path}.<keyword defaults>", Attributes(function), "__kwdefaults__")
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
-            self.add_slot(f"{path}.{name}", Attributes(cell), "cell_contents")
-
-    def add_parts(self, path: str, value: Any) -> None:
-        """What an instance of a type that is written in C holds."""
+    def _add_parts(self, path: str, value: Any) -> None:
+        """Describes what an instance of a type that is written in C holds."""
         layout = self._shared.class_info(type(value)).layout
         assert layout
         read = functools.partial(native_types.PARTS[layout[0]], value)
@@ -196,7 +186,7 @@ class Description:
         # Whether two equal constants are one object is chance.
         if type(value) not in (tuple, torch.dtype, torch.device, torch.Size):
             if seen := self.paths.get(id(value)) or self._shared.paths.get(id(value)):
-                self.reach.add_alias(seen[0], path)
+                self.routes.aliases[seen[0]].append(path)
                 return f"same as {seen[0]}"
             self.paths[id(value)] = (path, value)
         if type(value) is FunctionType:
@@ -231,12 +221,12 @@ class Description:
         return f"{fact} as {self._class(type(tensor))}"
 
     def _function(self, path: str, function: FunctionType) -> str:
-        if classes.is_versioned(function):
+        if origin.is_versioned_function(function):
             return qualified_name(function)
         if original := private.compiled_original(function):
             self.add(f"{path}.<compiled>", original)
             return "torch.compile"
-        if function.__code__ is _DISPATCHER:  # the rest of it is a cache of this
+        if function.__code__ is _SINGLE_DISPATCH:  # the rest of it is a cache of this
             self.add(f"{path}.registry", vars(function)["registry"])
             return "functools.singledispatch"
         self._defer("function", f"{path}()", function)
@@ -262,25 +252,25 @@ class Description:
             fact = text if type(value) is base else f"{fact} {text}"
         elif native_types.size(value) > _LARGE_BUFFER_BYTES:
             self._defer("content", f"{path}.<content>", value)
-            self.reach.add(f"{path}.<content>", path)
+            self.routes.parents[f"{path}.<content>"] = path
         else:
-            self.add_parts(path, value)
+            self._add_parts(path, value)
             fact += self._items(path, value)
-        if isinstance(value, PurePath) and classes.owner_of(type(value)) is Origin.STANDARD:
+        if isinstance(value, PurePath) and origin.of_class(type(value)) is Origin.STANDARD:
             # It fills its private attributes as it is used.
             return f"{fact} {str(value)!r}"
         if base is native_types.MEMOIZED:
             self._defer("cache", path + CACHE, value, value.cache_info().currsize == 0)
-        if classes.is_mutable(type(value)):
-            slot = Slot.of(path, Attributes(value), "__class__")
+        if not type(value).__flags__ & _IMMUTABLE_TYPE:
+            slot = Attribute.of(path, value, "__class__")
             self.places += [slot] if slot.value is type(value) else []  # a proxy shows another
         for name in (each.__name__ for each in slots):
-            if not self._is_exempt(path, Attributes(value), name, info.exempt):
-                self.add_slot(f"{path}.{name}", Attributes(value), name)
+            if not self._is_exempt("slot", path, value, name, info.exempt):
+                self.add_slot(Attribute.of(f"{path}.{name}", value, name))
         if base is threading.local:  # each thread has a dict of its own
             self.places.append(Probe.of(path, lambda: dict(value.__dict__)))
         elif type(value).__dictoffset__:
-            slot = Slot.of(path, Attributes(value), "__dict__")
+            slot = Attribute.of(path, value, "__dict__")
             if slot.changes():
                 return self._unknown(path, "makes up its attributes when asked")
             self.places.append(slot)
@@ -289,36 +279,35 @@ class Description:
         if isinstance(value, torch.nn.Module):
             self._torch_module(path, value.__dict__, info.exempt)
         else:
-            self._attributes(path, places.items_of(value.__dict__), info.exempt)
+            self._attributes(path, value.__dict__, info.exempt)
         return fact
 
     def _items(self, path: str, value: Any) -> str:
-        kind, items = type(value), places.items_of(value)
-        if not issubclass(kind, places.CONTAINERS):
+        base = places.base_of(value)
+        if base not in places.CONTAINERS:
             return ""
-        if self.size + len(items) > MAX_VALUES:
-            return self._unknown(path, f"holds {len(items)} values, which is too many")
-        is_frozen = issubclass(kind, tuple | frozenset)
-        held = Held.of(path, items) if is_frozen else self.hold(path, items)
+        if self.size + (length := base.__len__(value)) > MAX_VALUES:
+            return self._unknown(path, f"holds {length} values, which is too many")
+        held = Held.of(path, value) if base in (tuple, frozenset) else self.hold(path, value)
         if held.keys is not None:
-            return self._dict_items(path, held.keys, held.values)
+            return self._dict_items(path, held)
         # Items that sort by address only cause a miss.
-        is_set = issubclass(kind, set | frozenset)
+        is_set = base in (set, frozenset)
         ordered = sorted(held.values, key=_SORT_KEY.repr) if is_set else held.values
         for index, item in enumerate(ordered):
             self.add(f"{path}.{index}", item)
         return f" of {len(ordered)}"
 
-    def _dict_items(self, path: str, keys: list[Any], values: list[Any]) -> str:
+    def _dict_items(self, path: str, held: Held) -> str:
         names = []
-        for index, (key, value) in enumerate(zip(keys, values, strict=True)):
+        for index, (key, value) in enumerate(held.items()):
             is_name = type(key) is str and key.isidentifier()
             name = harmless.key(key) if is_name else f"<{index}>"
             if not is_name:
                 self.add(f"{path}.<key {index}>", key)
             self.add(f"{path}.{name}", value)
             names.append(name)
-        return f" of {len(keys)} {digest(' '.join(names))[:8]}"
+        return f" of {len(names)} {digest(' '.join(names))[:8]}"
 
     def _torch_module(
         self, path: str, attributes: dict[str, Any], exempt: Mapping[str, Exemption]
@@ -326,11 +315,10 @@ class Description:
         self._attributes(path, attributes, exempt, private.MODULE_INTERNALS)
         for group in private.MODULE_MEMBERS:
             members = self.hold(path, attributes[group])
-            names = members.keys or []
-            for name, member in zip(names, members.values, strict=True):
+            for name, member in members.items():
                 self.add(f"{path}.{name}", member)
-            if len(names) > 1:
-                self.facts[f"{path}.<order of {group}>"] = digest(" ".join(names))
+            if len(members.values) > 1:
+                self.facts[f"{path}.<order of {group}>"] = digest(" ".join(members.keys or ()))
         for group in private.MODULE_HOOKS:
             self.add_hooks(f"{path}.{group}", attributes[group])
             for index, key in enumerate(attributes[group]):
@@ -342,50 +330,55 @@ class Description:
         path: str,
         container: Any,
         exempt: Mapping[str, Exemption],
-        described_elsewhere: Iterable[str] = (),
+        described_elsewhere: Container[str] = (),
     ) -> None:
         if exemptions.ALL in exempt:
             held = Held.of(path, container)
         else:
-            held = self.hold(path, container, functools.partial(_is_deferred, exempt))
-        present = dict(zip(held.keys or (), held.values, strict=True))
+            held = self.hold(path, container, functools.partial(is_deferred, exempt))
+        present = dict(held.items())
         for name, value in present.items():
-            if name in described_elsewhere or self._is_exempt(path, container, name, exempt):
+            if name in described_elsewhere:
                 continue
-            if _is_deferred(exempt, name, value):
+            if self._is_exempt("attribute", path, container, name, exempt):
+                continue
+            if is_deferred(exempt, name, value):
                 self._defer("attribute", f"{path}.{name}", container, name)
             else:
-                self.reach.add_attribute(self.add(f"{path}.{name}", value), container, name)
+                added = self.add(f"{path}.{name}", value)
+                if type(container) is dict:  # a subclass's keys cannot be marked
+                    self.routes.attributes[added] = container, name
         for name in exempt:
             if name not in present and name != exemptions.ALL:  # the next start may have it
-                self._is_exempt(path, container, name, exempt)
+                self._is_exempt("attribute", path, container, name, exempt)
 
     def _is_exempt(
-        self, path: str, container: Any, name: str, exempt: Mapping[str, Exemption]
+        self, kind: str, path: str, owner: Any, name: str, exempt: Mapping[str, Exemption]
     ) -> bool:
         """An exempt attribute that may count after all is deferred."""
         exemption = exempt.get(name) or exempt.get(exemptions.ALL)
         if exemption and not exemption.even_if_named:
-            self._defer("attribute", f"{path}.{name}", container, name)
+            self._defer(kind, f"{path}.{name}", owner, name)
         return exemption is not None
 
     def _class(self, kind: type) -> str:
         name = self._shared.class_info(kind).name
         if kind not in self._classes:
             self._classes.add(kind)
-            if classes.has_members_to_describe(kind):
+            if not (kind.__flags__ & _IMMUTABLE_TYPE or origin.is_standard_class(kind)):
                 self._defer("class", f"<{name}>", kind)
         return name.removeprefix("builtins.")
 
     def _module(self, path: str, module: ModuleType) -> str:
-        """Handed around as a value. Which of its names are then read cannot be told."""
+        """Nothing tells which names are read from a module that is handed around as a value."""
         name = module.__name__
         if origin.of_module(module) in origin.VERSIONED and name not in _MODULES_WITH_STATE:
             return name
         return self._unknown(path, f"is the module {name}")
 
     def _unknown(self, path: str, predicate: str) -> str:
-        self.unknown.append(Unknown(path, predicate))
+        shown = path if len(path) <= 200 else f"{path[:100]}..."
+        self.unknown.setdefault(path, f"{shown.removeprefix('global:')} {predicate}")
         return f"unknown: {predicate}"
 
     def _failed(self, path: str, error: Exception) -> None:
@@ -394,7 +387,7 @@ class Description:
     def _defer(self, kind: Any, path: str, owner: Any, detail: Any = None) -> None:
         if kind != "class":  # a class has one path, wherever it is found
             # Closures that hold each other would otherwise be deferred anew without end.
-            key = kind, id(places.owner_of(owner)), detail
+            key = kind, id(owner), detail
             for above in self._deferred_above:
                 if key in above:
                     self.facts[f"{path}.<deferred>"] = f"same as {above[key]}"
@@ -403,11 +396,15 @@ class Description:
         self.deferred[path] = Deferred(kind, path, owner, detail)
 
 
-def is_constant(value: object) -> bool:
-    if type(value) in (tuple, torch.Size):
-        return all(map(is_constant, value))  # type: ignore[call-overload]
-    return type(value) in PLAIN or type(value) in (torch.dtype, torch.device)
+def qualified_name(named: type | Callable[..., Any]) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
 
 
-def _is_deferred(exempt: Mapping[str, Exemption], name: str, value: Any) -> bool:
-    return name in exempt or (name in _METADATA and not classes.is_method(value))
+def is_method(value: object) -> bool:
+    return isinstance(value, FunctionType | staticmethod | classmethod | property) or (
+        callable(value) and not isinstance(value, type)
+    )
+
+
+def is_deferred(exempt: Mapping[str, Exemption], name: str, value: Any) -> bool:
+    return name in exempt or (name in _METADATA and not is_method(value))

@@ -69,7 +69,7 @@ EXEMPT_GLOBALS = (
 
 
 def for_class(kind: type, exemptions: Sequence[Exemption]) -> dict[str, Exemption]:
-    """By attribute."""
+    """Returns the exemptions that apply to a class and its instances, by attribute."""
     owners = tuple(exemption.owner for exemption in exemptions)
     bases = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
     matching = [exemptions[index] for base in bases for index in _matching(base, owners)]

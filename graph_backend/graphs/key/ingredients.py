@@ -18,12 +18,10 @@ from graph_backend.cache.document import FORMAT_VERSION
 from graph_backend.cache.key import GraphKey, digest, digest_json
 from graph_backend.compilers.base import Compiler
 from graph_backend.devices import npu
-from graph_backend.graphs import buckets
-from graph_backend.graphs.build.effects import autocast_dtype
 from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.classes import Shared
-from graph_backend.graphs.key.describe import Description
+from graph_backend.graphs.key.describe import Description, Shared
 from graph_backend.graphs.key.snapshot import ModelSnapshot
+from graph_backend.graphs.modes import Modes
 from graph_backend.graphs.spec import GraphSpec
 
 _INDEX = re.compile(r"\.\d+(?=\.|$)")
@@ -32,10 +30,12 @@ _MOST_NAMED = 2000
 
 
 class Keys:
+    """The keys of one model's graphs, which differ by batch size and compiler."""
+
     def __init__(self, spec: GraphSpec, snapshot: ModelSnapshot, device: str) -> None:
         self._toolchain = toolchain()
         self._device = npu.identity() if device == "npu" else {}
-        self._modes = modes(device)
+        self._modes = Modes.current(device).for_key()
         self._model = {"structure": digest_json(snapshot.facts)}
         if not spec.is_generated:
             self._model |= _named(snapshot.facts)
@@ -60,7 +60,7 @@ class Keys:
 
     @property
     def model_digest(self) -> str:
-        """The same for every batch size."""
+        """It is the same for every batch size and compiler."""
         return digest_json(
             [self._toolchain, self._modes, self._model, dict(self._spec.ingredients)]
         )
@@ -76,23 +76,11 @@ def toolchain() -> dict[str, str]:
 
 
 def modes(device: str) -> dict[str, str]:
-    """Process-wide switches that change what an operator computes."""
-    return {
-        "default_dtype": str(torch.get_default_dtype()),
-        "default_device": torch.get_default_device().type,
-        "autocast": autocast(device),
-        "autocast_dtype": str(autocast_dtype(device)),  # for a model that turns autocast on itself
-        "deterministic": str(torch.are_deterministic_algorithms_enabled()),
-    }
-
-
-def autocast(device: str) -> str:
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return str(torch.get_autocast_dtype(device)) if is_on else "off"
+    return Modes.current(device).for_key()
 
 
 def _named(facts: Mapping[str, str]) -> dict[str, str]:
-    """The model's facts for `explain` and `show`, with repeated layers merged."""
+    """Returns the model's facts for `explain` and `show`, with repeated layers merged."""
     groups: dict[str, list[str]] = {}
     for path, fact in facts.items():
         if path.startswith("model"):
@@ -102,10 +90,10 @@ def _named(facts: Mapping[str, str]) -> dict[str, str]:
 
 
 def extra(value: object) -> tuple[dict[str, str], list[str]]:
-    """A caller's own key, and what in it cannot be described. Its tensors count by value."""
+    """Describes `extra_key`, with its tensors by value. Also returns what cannot be described."""
     description = Description(Shared(exemptions=()))
     description.add("extra_key", value)
-    facts, unknown = description.facts, list(map(str, description.unknown))
+    facts, unknown = description.facts, list(description.unknown.values())
     for path, tensor in description.tensors.items():
         with description.failing_closed(path):
             facts[path] += repr(tensor.tolist())
@@ -118,11 +106,9 @@ def extra(value: object) -> tuple[dict[str, str], list[str]]:
 
 def _inputs(spec: GraphSpec, batch_size: int) -> str:
     call = spec.example_of(batch_size)
-    if dynamic := spec.dynamic_of(batch_size):
-        return "; ".join(map(harmless.value, buckets.describe_dynamic(call, dynamic.shapes)))
-    described = "; ".join(map(harmless.value, buckets.describe_call(call, spec.axes)))
-    if spec.axes:
-        return described  # always contiguous
+    described = "; ".join(map(harmless.value, call.describe(spec.shapes_of(batch_size, call))))
+    if spec.axes or spec.dynamic_of(batch_size):
+        return described  # the tensors are contiguous, or their shapes give the strides
     return f"{described}; strides {[tensor.stride() for tensor in call.tensors]}"
 
 

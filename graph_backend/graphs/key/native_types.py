@@ -92,7 +92,7 @@ MUTABLE = frozenset(
 
 
 def size(value: Any) -> int:
-    """The bytes that are hashed to describe it."""
+    """Returns the number of bytes that are hashed to describe it."""
     if issubclass(type(value), numpy.ndarray):
         # The objects in an array may be tensors, which a trace has to find.
         return 0 if value.dtype.hasobject else int(value.nbytes)
@@ -100,7 +100,7 @@ def size(value: Any) -> int:
 
 
 def memoized(cache: Any) -> list[Any]:
-    """A `functools.cache`'s keys and results by turns. Only the garbage collector lists them."""
+    """Returns a `functools.cache`'s keys and results by turns. Only `gc` can list them."""
     held, info = gc.get_referents(cache), cache.cache_info()
     if info.maxsize is None:
         [table] = (each for each in held if type(each) is dict and each is not vars(cache))
@@ -117,9 +117,9 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
 
 
 def layout(kind: type) -> tuple[type, list[Any]] | None:
-    """The listed type that it derives from, and the `__slots__` that it adds.
+    """Returns the listed type that a class derives from, and the `__slots__` that it adds.
 
-    None if its instances hold anything more, which only C code could see.
+    Returns None if its instances hold anything more, which only C code could see.
     """
     base = next(base for base in kind.__mro__ if base in PARTS or base in BY_REPR)
     slots = [

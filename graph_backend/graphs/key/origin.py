@@ -1,11 +1,13 @@
-"""Whose code a file is, which decides how closely a change to it is watched for."""
+"""Who wrote a file, a class or a function. That decides how closely it is watched for changes."""
 
 import enum
 import functools
 import os
+import sys
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -41,7 +43,7 @@ def of_file(filename: str) -> Origin:
 
 
 def of_namespace(namespace: Mapping[str, Any]) -> Origin:
-    """From a module's globals. Code that was typed in, or made by `exec`, is the user's."""
+    """Takes a module's globals. Code that was typed in, or made by `exec`, is the user's."""
     name, filename = str(namespace.get("__name__")), namespace.get("__file__")
     if name.startswith("torch."):  # some of its modules have no file, or a made-up one
         return Origin.FRAMEWORK
@@ -53,3 +55,29 @@ def of_namespace(namespace: Mapping[str, Any]) -> Origin:
 
 def of_module(module: object) -> Origin:
     return of_namespace(getattr(module, "__dict__", {}))
+
+
+def of_class(kind: type) -> Origin:
+    return of_module(sys.modules.get(kind.__module__))
+
+
+def is_standard_class(kind: type) -> bool:
+    """`types.new_class` and `make_dataclass` put their own module's name on a user's class."""
+    return of_class(kind) is Origin.STANDARD and _is_found_by_name(kind)
+
+
+def is_versioned_function(function: FunctionType) -> bool:
+    """Tells whether it is Python's or torch's own, and not their wrapper around other code."""
+    if of_namespace(function.__globals__) not in VERSIONED:
+        return False
+    if not function.__closure__:
+        return True
+    is_theirs = of_module(sys.modules.get(function.__module__)) in VERSIONED
+    return is_theirs and _is_found_by_name(function)
+
+
+def _is_found_by_name(named: Any) -> bool:
+    found = sys.modules.get(named.__module__)
+    for name in named.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is named

@@ -1,84 +1,43 @@
-"""Where a described value was found, so that it can be looked at again and put back."""
+"""The places in which described values were found, so that they can be checked and restored."""
 
 import collections
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from graph_backend.graphs.key.lookups import all_plain
+from graph_backend.graphs.key.lookups import dict_of, unmarked
 
 # A subclass comes before its base.
 CONTAINERS = (collections.OrderedDict, dict, tuple, list, set, frozenset, collections.deque)
-_BY_REPR = (int, float, complex, str, bytes, torch.device, torch.Size)
 MAX_HASHED_BYTES = 2**22  # of one array, at each call
-_FIRST, _SECOND = operator.itemgetter(0), operator.itemgetter(1)
 MISSING: Any = object()  # what a place holds that has no value
 Ignores = Callable[[Any, Any], bool]  # from a key and its value
+_BY_REPR = (int, float, complex, str, bytes, torch.device, torch.Size)
+_FIRST, _SECOND = operator.itemgetter(0), operator.itemgetter(1)
 
 
-class Attributes:
-    """An object's `__slots__`, a cell or a class, indexed as a dict is."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    def __getitem__(self, name: str) -> Any:
-        if isinstance(self.owner, type) and name != "__mro__":
-            return vars(self.owner)[name]
-        try:
-            return object.__getattribute__(self.owner, name)
-        except (AttributeError, ValueError):  # ValueError is from an empty cell
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._base.__setattr__(self.owner, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        self._base.__delattr__(self.owner, name)
-
-    @property
-    def _base(self) -> Any:
-        return type if isinstance(self.owner, type) else object
-
-
-class Items:
-    """A container as its built-in base sees it. A subclass's own methods may raise or never end."""
-
-    def __init__(self, owner: Any, base: Any) -> None:
-        self.owner, self.base = owner, base
-
-    def __len__(self) -> int:
-        return int(self.base.__len__(self.owner))
-
-    def __iter__(self) -> Iterator[Any]:
-        items: Iterator[Any] = self.base.__iter__(self.owner)
-        return items
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.base.__getitem__(self.owner, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.base.__setitem__(self.owner, key, value)
-
-    def __delitem__(self, key: Any) -> None:
-        self.base.__delitem__(self.owner, key)
-
-
-def items_of(container: Any) -> Any:
+def base_of(container: Any) -> Any:
+    """Returns the built-in type to read it with. A subclass's methods may raise or never end."""
     kind = type(container)
-    base = next((base for base in CONTAINERS if issubclass(kind, base)), kind)
-    return container if base is kind else Items(container, base)
+    if kind in CONTAINERS:
+        return kind
+    return next((base for base in CONTAINERS if issubclass(kind, base)), kind)
 
 
-def owner_of(container: Any) -> Any:
-    return container.owner if type(container) in (Attributes, Items) else container
+def is_class(value: object) -> bool:
+    """Unlike `isinstance`, this does not ask the value, which may be a proxy."""
+    return issubclass(type(value), type)
+
+
+def members_of(container: Any) -> Any:
+    return dict_of(container) if issubclass(type(container), type) else container
 
 
 class Slot(NamedTuple):
-    """A place that held `value` when it was described."""
+    """An item of a container or a member of a class, with its value when it was described."""
 
     path: str
     container: Any
@@ -87,31 +46,53 @@ class Slot(NamedTuple):
 
     @classmethod
     def of(cls, path: str, container: Any, key: Any) -> "Slot":
-        is_dict = issubclass(type(owner_of(container)), dict) and type(container) is not Attributes
+        members = members_of(container)
+        if issubclass(type(members), dict):  # indexing would fill a defaultdict
+            return cls(path, container, key, dict.get(members, key, MISSING))
         try:
-            # Indexing would fill a defaultdict.
-            value = dict.get(owner_of(container), key, MISSING) if is_dict else container[key]
-        except (KeyError, IndexError):
-            value = MISSING
-        return cls(path, container, key, value)
+            return cls(path, container, key, base_of(members).__getitem__(members, key))
+        except LookupError:
+            return cls(path, container, key, MISSING)
 
     def now(self) -> "Slot":
-        return Slot.of(self.path, self.container, self.key)
+        return self.of(self.path, self.container, self.key)
 
     def changes(self) -> list[str]:
         return [] if self.now().value is self.value else [self.path]
 
     def restore(self) -> None:
-        if self.value is MISSING:
-            del self.container[self.key]
+        if is_class(self.container):
+            self._put_back(type.__setattr__, type.__delattr__)
         else:
-            self.container[self.key] = self.value
+            self._put_back(base_of(self.container).__setitem__, base_of(self.container).__delitem__)
+
+    def _put_back(self, assign: Callable[..., None], delete: Callable[..., None]) -> None:
+        if self.value is MISSING:
+            delete(self.container, self.key)
+        else:
+            assign(self.container, self.key, self.value)
+
+
+class Attribute(Slot):
+    """An attribute that lies in no dict, such as one of `__slots__` or a function's `__code__`."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, path: str, container: Any, key: Any) -> "Slot":
+        try:
+            return cls(path, container, key, object.__getattribute__(container, key))
+        except (AttributeError, ValueError):  # ValueError is from an empty cell
+            return cls(path, container, key, MISSING)
+
+    def restore(self) -> None:
+        self._put_back(object.__setattr__, object.__delattr__)
 
 
 class Held(NamedTuple):
-    """A container or a class, and its items when it was described.
+    """A whole container or class, with the items that it held when it was described.
 
-    The items that `ignores` picks are in no fact, so a change to them is none.
+    The items that `ignores` picks are in no fact, so changing them does not count.
     """
 
     path: str
@@ -124,19 +105,17 @@ class Held(NamedTuple):
     def of(cls, path: str, container: Any, ignores: Ignores | None = None) -> "Held":
         if type(container) in (dict, collections.OrderedDict) and not container:  # as most are
             return cls(path, container, [], [], ignores)
-        owner = owner_of(container)
-        if type(container) is Attributes:
-            items = list(vars(owner).items())
-        elif issubclass(type(owner), collections.OrderedDict):
-            items = list(collections.OrderedDict.items(owner))
-        elif issubclass(type(owner), dict):
-            items = list(dict.items(owner))
-        elif hasattr(container, "keys"):  # as TorchScript's list of a module's members has
-            items = list(container.items())
-        else:
-            return cls(path, container, None, list(container))
+        members = members_of(container)
+        base = base_of(members)
+        if not hasattr(base, "keys"):  # TorchScript's members have them, though they are no dict
+            return cls(path, container, None, list(base.__iter__(members)))
+        items = list(base.items(members))
         keys, values = list(map(_FIRST, items)), list(map(_SECOND, items))
-        return cls(path, container, all_plain(keys), values, ignores)
+        return cls(path, container, unmarked(keys), values, ignores)
+
+    def items(self) -> Iterable[tuple[Any, Any]]:
+        """Returns nothing unless it is a mapping."""
+        return zip(self.keys or (), self.values, strict=False)
 
     def now(self) -> "Held":
         return Held.of(self.path, self.container, self.ignores)
@@ -145,10 +124,10 @@ class Held(NamedTuple):
         if not self.values and type(self.container) in CONTAINERS and not self.container:
             return []
         now = self.now()
-        if self.keys is None or now.keys is None:
-            return [] if are_identical(self.values, now.values) else [self.path]
-        if are_identical(self.values, now.values) and are_identical(self.keys, now.keys):
+        if _are_identical(self.values, now.values) and _are_identical(self.keys, now.keys):
             return []
+        if self.keys is None:
+            return [self.path]
         before, after = self._counted(), now._counted()
         changed = [
             # Only attributes have `ignores`. A dict's key may be a secret.
@@ -159,32 +138,28 @@ class Held(NamedTuple):
         return changed or ([] if list(before) == list(after) else [self.path])
 
     def restore(self) -> None:
-        if type(self.container) is Attributes:
-            before = dict(zip(self.keys or (), self.values, strict=True))
-            for name in {*before, *vars(self.container.owner)}:
-                slot = Slot(self.path, self.container, name, before.get(name, MISSING))
-                if slot.changes():
-                    slot.restore()
+        if is_class(self.container):
+            before = dict.fromkeys(vars(self.container), MISSING) | dict(self.items())
+            restore(Slot(self.path, self.container, *member) for member in before.items())
             return
-        owner = owner_of(self.container)
-        base: Any = next(base for base in CONTAINERS if issubclass(type(owner), base))
-        base.clear(owner)
+        base = base_of(self.container)
+        base.clear(self.container)
         if self.keys is None:
-            (base.update if base is set else base.extend)(owner, self.values)
-        for key, value in zip(self.keys or (), self.values, strict=False):
-            base.__setitem__(owner, key, value)
+            (base.update if base is set else base.extend)(self.container, self.values)
+        for key, value in self.items():
+            base.__setitem__(self.container, key, value)
 
     def _counted(self) -> dict[Any, Any]:
-        """Other keys than strings go by their identity, since 1 equals 1.0 and True."""
+        """Keys other than strings go by their identity, since 1 equals 1.0 and True."""
         return {
             key if type(key) is str else id(key): value
-            for key, value in zip(self.keys or (), self.values, strict=True)
+            for key, value in self.items()
             if not (self.ignores and self.ignores(key, value))
         }
 
 
 class Probe(NamedTuple):
-    """State that only a call can read, such as an array's content. It cannot be put back."""
+    """State that only a call can read, such as an array's content. It cannot be restored."""
 
     path: str
     read: Callable[[], Any]
@@ -205,12 +180,8 @@ class Probe(NamedTuple):
 Place = Slot | Held | Probe
 
 
-def are_identical(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
 def changes(places: Iterable[Place]) -> list[str]:
-    """The paths that hold something else by now."""
+    """Returns the paths that hold something else by now, or can no longer be read."""
     found = []
     for place in places:
         try:
@@ -221,7 +192,7 @@ def changes(places: Iterable[Place]) -> list[str]:
 
 
 def restore(places: Iterable[Slot | Held]) -> set[str]:
-    """Returns the paths that had changed."""
+    """Puts the described values back, and returns the paths that had changed."""
     changed = [(place, paths) for place in places if (paths := changes([place]))]
     for place, _ in changed:
         # What cannot be put back still differs afterwards, and the trace reports that.
@@ -229,6 +200,11 @@ def restore(places: Iterable[Slot | Held]) -> set[str]:
             if place.changes():
                 place.restore()
     return {path for _, paths in changed for path in paths}
+
+
+def _are_identical(first: list[Any] | None, second: list[Any] | None) -> bool:
+    first, second = first or [], second or []
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _is_same(first: Any, second: Any) -> bool:

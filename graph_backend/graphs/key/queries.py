@@ -5,6 +5,7 @@ function reads.
 """
 
 import ast
+import dis
 import functools
 import importlib
 import inspect
@@ -24,7 +25,7 @@ _LITERALS = (type(None), bool, int, str)
 
 
 def of_frame(frame: FrameType) -> str | None:
-    """For a Python function that has just been entered."""
+    """Returns the query that a Python function stands for, if any, as it is entered."""
     code, module = frame.f_code, str(frame.f_globals.get("__name__"))
     if code in _LOG_LEVEL:
         return f"logging:level:{(frame.f_locals['self'].name,)!r}"
@@ -43,14 +44,18 @@ def of_frame(frame: FrameType) -> str | None:
 
 
 def of_native_call(frame: FrameType, function: BuiltinFunctionType) -> str | None:
-    """Only for a call without arguments, since a profiler is not shown them."""
+    """A profiler is not shown a native call's arguments, so only one without any is a query."""
     module, name = str(function.__module__), function.__name__
     found = getattr(sys.modules.get(module), name, None)
-    is_known = found is function and _may_ask(module, name, function)
-    return f"{module}:{name}:()" if is_known and calls.has_no_arguments(frame) else None
+    if found is not function or not _may_ask(module, name, function):
+        return None
+    operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    is_call = dis.opname[operation] in ("CALL", "CALL_FUNCTION", "CALL_METHOD")
+    return f"{module}:{name}:()" if is_call and count == 0 else None
 
 
 def asking(query: str) -> Callable[[], Any]:
+    """Returns a function that asks again. A stored name can call nothing but a known query."""
     module, name, written = query.split(":", 2)
     arguments = ast.literal_eval(written)
     if module == "logging":

@@ -1,9 +1,9 @@
-"""Whether a batch may be run in parts: no row's result may depend on another row, or on its place.
+"""Proving that a batch may be run in parts: no row depends on another row, or on its own place.
 
 Padding asks less, since it only adds rows at the end. Here, whatever is not proven is refused.
 """
 
-from torch import Tag, fx
+from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.graphs.padding import operators
@@ -24,7 +24,7 @@ def rows_are_independent(flow: RowFlow) -> bool:
             return False
         if not isinstance(node.target, private.OpOverload):
             continue
-        written = (each for n in private.written_arguments(node) for each in n.meta["storages"])
+        written = private.storages_written_by(node)
         if any(each in inputs and not flow.row_dimensions.get(inputs[each]) for each in written):
             return False  # state, which each part would write again
         numbered = row_numbers.intersection(node.all_input_nodes)
@@ -52,7 +52,7 @@ def _counts_from_zero(node: fx.Node, flow: RowFlow) -> bool:
 
 
 def _takes_own_row(node: fx.Node, numbered: set[fx.Node], flow: RowFlow) -> bool:
-    """As in `mask[arange(batch)[:, None], positions]`."""
+    """Tells whether it has the form `mask[arange(batch)[:, None], positions]`."""
     if name_of(node) != "index" or private.written_arguments(node):
         return False
     given = private.named_arguments(node)
@@ -66,23 +66,18 @@ def _takes_own_row(node: fx.Node, numbered: set[fx.Node], flow: RowFlow) -> bool
 
 
 def _works_row_by_row(node: fx.Node, flow: RowFlow) -> bool:
-    name = name_of(node)
-    is_random = Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    if operators.is_foreign(node) or (is_random and not operators.is_attention(node)):
+    if operators.is_foreign(node) or operators.is_random(node):
         return False
     sources = [source for source in node.all_input_nodes if flow.row_dimensions[source]]
     if not sources:
-        return not flow.row_dimensions[node] or name in _SPREADING
+        return not flow.row_dimensions[node] or name_of(node) in _SPREADING
     if _is_view_of_all(node):
         return True  # and it has not lost the rows
-    given = private.named_arguments(node)
     if any(not flow.row_dimensions[target] for target in private.written_arguments(node)):
         return False
     for source in sources:
-        rank = len(source.meta["spec"].shape)
-        along = set(operators.mixed_dimensions(node, source))
-        if name in operators.CAUSAL or operators.is_attention(node):
-            along |= {given["dim"] % rank} if "dim" in given else {rank - 1, rank - 2}
+        along = operators.ordered_dimensions(node, source)
+        along.update(operators.mixed_dimensions(node, source))
         if not along.isdisjoint(flow.row_dimensions[source]):
             return False
     return True

@@ -1,4 +1,4 @@
-"""Along which dimensions each operator combines or moves its inputs' elements."""
+"""The dimensions along which each operator combines or moves its inputs' elements."""
 
 from collections.abc import Collection
 from typing import Any
@@ -49,7 +49,7 @@ LOOKUPS = _names("index gather index_select embedding")
 
 
 def name_of(node: fx.Node) -> str:
-    """One name for an operator's overloads and its in-place form."""
+    """Returns one name for an operator's overloads and its in-place form."""
     if not isinstance(node.target, private.OpOverload):
         return ""
     if node.target.namespace not in ("aten", "npu") and node.target not in KERNELS:
@@ -59,7 +59,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def is_foreign(node: fx.Node) -> bool:
-    """Another library's operator, whose name has its namespace in it."""
+    """Tells whether it is another library's operator, whose name has its namespace in it."""
     return "." in name_of(node)
 
 
@@ -67,8 +67,22 @@ def is_attention(node: fx.Node) -> bool:
     return node.target is attention or name_of(node).startswith("_scaled_dot_product")
 
 
+def is_random(node: fx.Node) -> bool:
+    """Attention is tagged as random for its dropout, which inference does not use."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and not is_attention(node)
+
+
+def ordered_dimensions(node: fx.Node, source: fx.Node) -> set[int]:
+    """Returns the input's dimensions along which an element's result depends on its index."""
+    if name_of(node) not in CAUSAL and not is_attention(node):
+        return set()
+    along, rank = private.named_arguments(node).get("dim"), len(source.meta["spec"].shape)
+    return {each % rank for each in ([-1, -2] if along is None else [along])}
+
+
 def _fills_by_mask(given: dict[str, Any]) -> bool:
-    """As in `x[mask] = 0`."""
+    """Tells whether an `index_put` has the form `x[mask] = 0`."""
     specs = [each and each.meta["spec"] for each in (*given["indices"], given["values"])]
     if len(specs) != 2 or None in specs:
         return False
@@ -76,7 +90,7 @@ def _fills_by_mask(given: dict[str, Any]) -> bool:
 
 
 def mixed_dimensions(node: fx.Node, source: fx.Node) -> Collection[int]:
-    """Those of one input. For an operator that is not listed, all of them."""
+    """Returns the input's dimensions that the operator mixes. An unlisted one mixes them all."""
     every = range(len(source.meta["spec"].shape))
     name, given = name_of(node), private.named_arguments(node)
     tags = getattr(node.target, "tags", ())

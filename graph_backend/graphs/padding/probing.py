@@ -6,7 +6,7 @@ that are all alike nor a clamp further on can hide anything.
 
 import contextlib
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,12 +29,14 @@ _SHIFTS = (32.0, -32.0)
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax")
 _MASKING = ("_softmax", "_safe_softmax", "tril", "triu")  # their zeros keep padding out of a matmul
 _UNCHANGED_ARGUMENTS = ("index", "indices", "attn_mask", "attn_bias")
+# A call's results and the arguments that it writes, each under the node that describes it.
+Results = Mapping[fx.Node, Any]
 
 
 def unaffected_at_each_operator(
     flow: RowFlow, sizes: Sequence[int], graph: Graph, verifier: Verifier
 ) -> list[int]:
-    """The sizes at which no unproven operator lets padding into the real rows."""
+    """Returns the sizes at which no unproven operator lets padding into the real rows."""
     prober = _Prober(flow, sizes, graph.calling.precision)
     example = verifier.example(graph)
     verifier.run(graph, example, prober.run)
@@ -49,11 +51,9 @@ def unaffected_at_each_operator(
 def unaffected_as_a_whole(
     flow: RowFlow, sizes: Sequence[int], graph: Graph, verifier: Verifier
 ) -> list[int]:
-    """The sizes at which other padding in the arguments changes no real row of a result."""
+    """Returns the sizes at which other padding in the arguments changes no real row of a result."""
     example = verifier.example(graph)
-    input_axes = [*[()] * len(graph.calling.weights), *verifier.axes]
-    axes = [*flow.output_axes, *(input_axes[at] for at in graph.calling.written_inputs)]
-    expected = verifier.run(graph, example, graph.run).values
+    expected = verifier.run(graph, example, graph.run)
 
     def passes(rows: int, shift: float) -> bool:
         tensors = [
@@ -61,13 +61,11 @@ def unaffected_as_a_whole(
             for tensor, dims in zip(example.tensors, verifier.axes, strict=True)
         ]
         try:
-            got = verifier.run(graph, example.with_tensors(tensors), graph.run).values
+            got = verifier.run(graph, example.with_tensors(tensors), graph.run)
         except (IndexError, RuntimeError) as error:  # no valid input for this model
             raise UndecidedError from error
-        return _are_identical(real_rows(got, rows), real_rows(expected, rows))
-
-    def real_rows(values: Sequence[Any], rows: int) -> list[Any]:
-        return [buckets.first_rows(*pair, rows) for pair in zip(values, axes, strict=True)]
+        real = (verifier.real_rows(graph, each, flow.output_axes, rows) for each in (got, expected))
+        return _are_identical(*real)
 
     size = flow.batch_size
     passed = [rows for rows in sizes if all(passes(rows, shift) for shift in _SHIFTS)]
@@ -77,53 +75,46 @@ def unaffected_as_a_whole(
 
 
 class _Prober:
+    """Interprets the graph, and tries each unproven operator with other padding on the way."""
+
     def __init__(self, flow: RowFlow, sizes: Sequence[int], precision: str) -> None:
         self.sizes = list(sizes)  # those that have passed so far
         self._flow, self._precision = flow, precision
+        self._values: dict[fx.Node, Any] = {}
 
     def run(self, weights: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Any]:
         nodes = list(self._flow.graph.nodes)
         nodes = nodes[: nodes.index(self._flow.unproven[-1]) + 1]
         last_user = {source: node for node in nodes for source in node.all_input_nodes}
         inputs = self._flow.graph.find_nodes(op="placeholder")
-        values: dict[fx.Node, Any] = dict(zip(inputs, [*weights, *tensors], strict=True))
+        values = self._values = dict(zip(inputs, [*weights, *tensors], strict=True))
         with private.without_autocast():
             for node in nodes:
                 if node.op == "get_attr":
                     values[node] = node.meta["constant"]
                 elif node.op == "call_function" and self.sizes:
                     if node in self._flow.unproven:
-                        self._probe(node, values)
+                        self._probe(node)
                     values[node] = _call(node, values)
                     for source in node.all_input_nodes:
                         if last_user[source] is node:
                             del values[source]
         return []
 
-    def _probe(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> None:
-        expected = self._results(node, values, {})
-        sources = self._sources_to_change(node, values)
+    def _probe(self, node: fx.Node) -> None:
+        expected, sources = self._results(node, {}), self._sources_to_change(node)
 
         def passes(rows: int, shift: float) -> bool:
-            changed = {
-                source: _changed(values[source], self._padding(source, values[source], rows), shift)
-                for source in sources
-            }
-            try:
-                got = self._results(node, values, changed)
-            except Exception as error:  # the operator refuses what was made up
-                raise UndecidedError from error
+            values = ((source, self._values[source]) for source in sources)
+            changed = {s: _changed(v, self._padding(s, v, rows), shift) for s, v in values}
+            got = self._made_up_results(node, changed)
             return _are_identical(self._real_rows(got, rows), self._real_rows(expected, rows))
 
-        if operators.is_foreign(node) and not self._is_alike_without_padding(
-            node, values, expected
-        ):
+        if operators.is_foreign(node) and not self._is_alike_without_padding(node, expected):
             raise RowsMixError
         self.sizes = [rows for rows in self.sizes if all(passes(rows, each) for each in _SHIFTS)]
 
-    def _is_alike_without_padding(
-        self, node: fx.Node, values: Mapping[fx.Node, Any], padded: Mapping[fx.Node, Any]
-    ) -> bool:
+    def _is_alike_without_padding(self, node: fx.Node, padded: Results) -> bool:
         """Another library's operator may count its rows, which other padding would not show.
 
         Other shapes may round otherwise, so this is tried where the numbers differ most.
@@ -137,31 +128,31 @@ class _Prober:
                 value = value.index_select(dimension, kept)
             return value
 
-        fewer = {source: cut(source, values[source]) for source in node.all_input_nodes}
-        try:
-            got = self._results(node, values, fewer)
-        except Exception as error:
-            raise UndecidedError from error
+        fewer = {source: cut(source, self._values[source]) for source in node.all_input_nodes}
+        got = self._made_up_results(node, fewer)
         compared = [each for each in padded if each not in flow.lost]
         expected = [cut(each, padded[each]) for each in compared]
         found = [got[each] for each in compared]
         return not first_mismatch(found, expected, self._precision, lambda: expected)
 
-    def _sources_to_change(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> list[fx.Node]:
+    def _sources_to_change(self, node: fx.Node) -> list[fx.Node]:
         given = private.named_arguments(node)
         kept = pytree.tree_leaves([given.get(name) for name in _UNCHANGED_ARGUMENTS])
         is_matmul = name_of(node).endswith("mm")
         sources = [source for source in node.all_input_nodes if self._flow.row_dimensions[source]]
         free = [s for s in sources if s not in kept and not (is_matmul and _is_masked(s))]
         # Another library's operator may crash on lengths or tables that are made up.
-        floats = [source for source in free if values[source].is_floating_point()]
+        floats = [source for source in free if self._values[source].is_floating_point()]
         return floats or free or ([] if name_of(node) in operators.LOOKUPS else sources)
 
-    def _results(
-        self, node: fx.Node, values: Mapping[fx.Node, Any], changed: Mapping[fx.Node, Tensor]
-    ) -> dict[fx.Node, Any]:
-        """Its results and the arguments that it writes, each under the node that describes it."""
-        given = {source: values[source] for source in node.all_input_nodes} | dict(changed)
+    def _made_up_results(self, node: fx.Node, changed: Mapping[fx.Node, Tensor]) -> Results:
+        try:
+            return self._results(node, changed)
+        except Exception as error:  # the operator refuses what was made up
+            raise UndecidedError from error
+
+    def _results(self, node: fx.Node, changed: Mapping[fx.Node, Tensor]) -> Results:
+        given = {source: self._values[source] for source in node.all_input_nodes} | dict(changed)
         written = {source: given[source].clone() for source in private.written_arguments(node)}
         state = torch.get_rng_state()
         result = _call(node, given | written)
@@ -171,7 +162,7 @@ class _Prober:
         items = [user for user in node.users if user.target is operator.getitem and user.users]
         return written | {item: result[item.args[1]] for item in items}  # type: ignore[index]
 
-    def _real_rows(self, results: Mapping[fx.Node, Any], rows: int) -> list[Any]:
+    def _real_rows(self, results: Results, rows: int) -> list[Any]:
         return [
             value.masked_fill(self._padding(node, value, rows), 0)
             if isinstance(value, Tensor)
@@ -196,7 +187,7 @@ def _is_masked(node: fx.Node) -> bool:
 
 
 def _padding_mask(like: Tensor, runs: Mapping[int, int], rows: int, batch_size: int) -> Tensor:
-    """True where an element belongs to a row past the first `rows`. It broadcasts to `like`."""
+    """Marks the elements that belong to a row past the first `rows`. It broadcasts to `like`."""
     mask = torch.zeros((), dtype=torch.bool)
     for dimension, run in runs.items():
         row = torch.arange(like.shape[dimension]) // run % batch_size
@@ -205,7 +196,7 @@ def _padding_mask(like: Tensor, runs: Mapping[int, int], rows: int, batch_size: 
 
 
 def _changed(tensor: Tensor, where: Tensor, shift: float) -> Tensor:
-    """With the same strides, since an operator may choose its kernel by them."""
+    """Puts other values `where` it says. Strides stay, since they may choose the kernel."""
     if not where.ndim:
         return tensor
     if tensor.is_floating_point() or tensor.is_complex():
@@ -221,22 +212,18 @@ def _changed(tensor: Tensor, where: Tensor, shift: float) -> Tensor:
 
 def _filled(call: Call, axes: buckets.Axes, value: int) -> Call:
     pairs = zip(call.tensors, axes, strict=True)
-    return call.with_tensors(
-        [
-            torch.full_like(t, value) if dims and not t.is_floating_point() else t
-            for t, dims in pairs
-        ]
-    )
+    filled = [
+        torch.full_like(t, value) if at and not t.is_floating_point() else t for t, at in pairs
+    ]
+    return call.with_tensors(filled)
 
 
 def _are_identical(values: Sequence[Any], references: Sequence[Any]) -> bool:
-    def each() -> Iterator[bool]:
-        for value, reference in zip(values, references, strict=True):
-            if not isinstance(value, Tensor):
-                yield repr(value) == repr(reference)
-            elif value.shape != reference.shape:
-                yield False
-            else:
-                yield bool(((value == reference) | (value.isnan() & reference.isnan())).all())
+    def is_identical(value: Any, reference: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return repr(value) == repr(reference)
+        return value.shape == reference.shape and bool(
+            ((value == reference) | (value.isnan() & reference.isnan())).all()
+        )
 
-    return all(each())
+    return all(is_identical(*pair) for pair in zip(values, references, strict=True))

@@ -32,7 +32,7 @@ class UndecidedError(Exception):
 
 @dataclass
 class RowFlow:
-    """What a graph does with its rows. It is proven if `unproven` and `lost` are both empty."""
+    """What a graph does with its rows. Padding is proven if `unproven` and `lost` are empty."""
 
     graph: fx.Graph
     batch_size: int
@@ -43,7 +43,7 @@ class RowFlow:
 
 
 def _are_aligned(small: fx.Graph, large: fx.Graph) -> bool:
-    """Whether they call the same operators on the same values."""
+    """Tells whether they call the same operators on the same values."""
 
     def outline(graph: fx.Graph) -> list[Any]:
         number = {node: index for index, node in enumerate(graph.nodes)}
@@ -62,6 +62,7 @@ def _are_aligned(small: fx.Graph, large: fx.Graph) -> bool:
 def follow_rows(
     small: fx.Graph, rows: int, large: fx.Graph, batch_size: int, row_wise_namespace: str | None
 ) -> RowFlow:
+    """`small` is the graph for `rows`. Operators in `row_wise_namespace` keep rows apart."""
     if not _are_aligned(small, large):
         raise UndecidedError
     follower = _Follower(small, rows, RowFlow(large, batch_size), row_wise_namespace)
@@ -73,13 +74,15 @@ def follow_rows(
 
 
 class _Follower:
+    """Visits the large graph's nodes in order, each beside its twin in the small graph."""
+
     def __init__(self, small: fx.Graph, rows: int, flow: RowFlow, namespace: str | None) -> None:
         self.flow, self._rows, self._batch_size = flow, rows, flow.batch_size
         self._small = dict(zip(flow.graph.nodes, small.nodes, strict=True))
         self._row_wise_namespace = namespace
         self._runs: dict[fx.Node, Runs] = {}
-        self._from_data: set[fx.Node] = set()
-        self._creators: dict[int, fx.Node] = {}
+        self._from_data: set[fx.Node] = set()  # the values that depend on an input
+        self._creators: dict[int, fx.Node] = {}  # by storage
         # Padding repeats the last row. These storages hold values in which it no longer does.
         self._by_position: set[int] = set()
         self._written = private.written_storages(flow.graph)
@@ -92,13 +95,13 @@ class _Follower:
             self._creators.setdefault(storage, node)
         if node.op == "placeholder" or not self._from_data.isdisjoint(node.all_input_nodes):
             self._from_data.add(node)
-        if node.op == "get_attr" and not _same(node.meta["constant"], self._constant_of(node)):
+        if node.op == "get_attr" and _constant(node) != _constant(self._small[node]):
             raise RowsMixError
         runs = self._call(node) if node.op == "call_function" else {}
         self._place_rows(node, runs)
 
     def _call(self, node: fx.Node) -> Runs | None:
-        """The runs of its result, or None if the rows are lost."""
+        """Returns the runs of a call's result, or None if the rows are lost in it."""
         if not isinstance(node.target, private.OpOverload):
             if _scalars(node) != _scalars(self._small[node]):
                 raise RowsMixError
@@ -116,7 +119,7 @@ class _Follower:
         if runs is None or not node.meta["static"]:
             return None
         if self._depends_on_position(node, sources):
-            self._by_position.update(node.meta["storages"], _written_storages(node))
+            self._by_position.update(node.meta["storages"], private.storages_written_by(node))
         if getattr(node.target, "namespace", None) == self._row_wise_namespace:
             return runs
         if is_reshape:
@@ -130,6 +133,7 @@ class _Follower:
         return runs
 
     def _unproven(self, node: fx.Node, runs: Runs) -> Runs | None:
+        """Leaves a call that works along the rows to `probing.py`, if that can judge it."""
         name, given = name_of(node), private.named_arguments(node)
         if name in operators.PERMUTATIONS:
             return None  # a later operator may put the rows back
@@ -162,6 +166,7 @@ class _Follower:
             self.flow.row_dimensions[node] = places
 
     def _varying(self, node: fx.Node) -> list[int]:
+        """Returns the dimensions whose length follows the batch size."""
         pairs = zip(_shape(self._small[node]), _shape(node), strict=True)
         return [dimension for dimension, (small, large) in enumerate(pairs) if small != large]
 
@@ -203,7 +208,7 @@ class _Follower:
         return runs
 
     def _moves_whole_blocks(self, node: fx.Node, mixed: list[fx.Node]) -> bool:
-        """As in `cat([x, y])` and its `chunk`, `x[:]`, `x[0]`, and `x[-1]`, which is repeated."""
+        """This holds for `cat([x, y])`, its `chunk`, `x[:]`, `x[0]` and the repeated `x[-1]`."""
         name, given = name_of(node), private.named_arguments(node)
         if name not in ("cat", "split", "split_with_sizes", "slice", "select"):
             return False
@@ -269,26 +274,21 @@ class _Follower:
             raise RowsMixError
 
     def _depends_on_position(self, node: fx.Node, sources: list[fx.Node]) -> bool:
-        name = name_of(node)
+        """Tells whether equal rows may get different results, by their place in the batch."""
+        name, first = name_of(node), node.all_input_nodes[:1]
         if any(not self._by_position.isdisjoint(each.meta["storages"]) for each in sources):
             return True
         if not self._has_rows(node):  # but it may write to some of the rows
-            return bool(_written_storages(node)) and not self._writes_shared_state(node)
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if name in ("arange", "eye") or (is_random and not operators.is_attention(node)):
+            return bool(private.storages_written_by(node)) and not self._writes_shared_state(node)
+        if name in ("arange", "eye") or operators.is_random(node):
             return True
         if name == "slice":
-            return self._varying(node) != self._varying(node.all_input_nodes[0])
-        if name in operators.CAUSAL or operators.is_attention(node):
-            source = node.all_input_nodes[0]
-            along = private.named_arguments(node).get("dim")
-            dimensions = [-1, -2] if along is None else [along]
-            return any(each % len(_shape(source)) in self._varying(source) for each in dimensions)
-        return False
+            return self._varying(node) != self._varying(*first)
+        return any(operators.ordered_dimensions(node, s) & {*self._varying(s)} for s in first)
 
     def _writes_shared_state(self, node: fx.Node) -> bool:
-        """Whether rows are written into a tensor that has no place for each."""
-        if written := _written_storages(node):
+        """Tells whether rows are written into a tensor that has no place for each."""
+        if written := private.storages_written_by(node):
             return not all(self._has_rows(self._creators[storage]) for storage in written)
         return name_of(node) in operators.OVERWRITES and not self._has_rows(node)
 
@@ -314,9 +314,6 @@ class _Follower:
             axes.append(dimensions)
         return axes
 
-    def _constant_of(self, node: fx.Node) -> Any:
-        return self._small[node].meta["constant"]
-
 
 def _live_nodes(graph: fx.Graph) -> set[fx.Node]:
     live: set[fx.Node] = set()
@@ -339,10 +336,6 @@ def _adds_up(node: fx.Node) -> bool:
     )
 
 
-def _written_storages(node: fx.Node) -> list[int]:
-    return [each for target in private.written_arguments(node) for each in target.meta["storages"]]
-
-
 def _shape(node: fx.Node) -> tuple[int, ...]:
     spec = node.meta.get("spec")
     return spec.shape if spec else ()
@@ -356,7 +349,6 @@ def _scalars(node: fx.Node) -> list[str]:
     return _leaves([node.args, node.kwargs])
 
 
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, torch.Tensor):
-        return repr(first.tolist()) == repr(second.tolist())
-    return type(first) is type(second)
+def _constant(node: fx.Node) -> object:
+    value = node.meta["constant"]
+    return repr(value.tolist()) if isinstance(value, torch.Tensor) else type(value)

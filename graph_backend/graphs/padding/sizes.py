@@ -20,12 +20,7 @@ from graph_backend.graphs.build.verify import Verifier
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.padding import probing
 from graph_backend.graphs.padding.independence import rows_are_independent
-from graph_backend.graphs.padding.rows import (
-    RowFlow,
-    RowsMixError,
-    UndecidedError,
-    follow_rows,
-)
+from graph_backend.graphs.padding.rows import RowFlow, RowsMixError, UndecidedError, follow_rows
 from graph_backend.graphs.spec import DYNAMIC
 
 _MOST_PROBED = 32  # of one bucket's sizes
@@ -34,7 +29,7 @@ OutputAxes = list[list[int]]
 
 
 class Padding:
-    """`traces_used` are those that the last decision rests on."""
+    """Decides for each of a model's graphs. The last decision rests on `traces_used`."""
 
     def __init__(self, traces: Traces, verifier: Verifier) -> None:
         self.traces_used: list[Trace] = []
@@ -43,7 +38,7 @@ class Padding:
         self._independent: set[int] = set()  # the ids of traces
 
     def decide(self, trace: Trace, graph: Graph) -> dict[str, Any]:
-        """The fields of the graph's calling convention that concern padding."""
+        """Returns the fields of the graph's calling convention that concern padding."""
         self.traces_used = [trace]
         padded: list[int] = []
         undecided: list[int] = []
@@ -73,7 +68,7 @@ class Padding:
         }
 
     def _split_conditions(self, trace: Trace) -> list[str] | None:
-        """On the size of a larger batch, for the model to treat it as it treats this one."""
+        """Returns what the size of a larger batch must meet to be run in parts. None forbids it."""
         if id(trace) not in self._independent or not _sizes_are_polynomials(trace):
             return None
         batch = {trace.symbol: type(trace.symbol)("batch", integer=True, positive=True)}
@@ -83,7 +78,7 @@ class Padding:
             return None
 
     def _groups(self, trace: Trace, batch_size: int) -> list[tuple[Trace, list[int]]]:
-        """The smaller sizes with their trace. One look at the graph holds for a whole group."""
+        """Groups the smaller sizes by their trace. One look at the graph holds for a group."""
         if not self._verifier.axes or batch_size in (1, DYNAMIC):
             return []
         if trace.symbol is None:
@@ -114,7 +109,7 @@ class Padding:
     def _unaffected(
         self, trace: Trace, other: Trace, sizes: list[int], graph: Graph
     ) -> tuple[list[int], OutputAxes]:
-        """Those of `sizes` that padding does not affect, and their outputs' batch dimensions."""
+        """Returns the sizes that padding does not affect, and the outputs' batch dimensions."""
         if other is trace and id(trace) in self._proven:
             return sizes, self._proven[id(trace)]
         if (other.weights, other.output_tree) != (trace.weights, trace.output_tree):
@@ -150,7 +145,7 @@ class Padding:
 
 
 def _sizes_are_polynomials(trace: Trace) -> bool:
-    """Otherwise, as with `min(n, 4)` or `n % 2`, two batch sizes do not stand for the others."""
+    """With a size such as `min(n, 4)` or `n % 2`, two batch sizes do not stand for the others."""
     values = pytree.tree_leaves([node.meta.get("val") for node in trace.module.graph.nodes])
     sizes = (size for value in values for size in getattr(value, "shape", [value]))
     symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
