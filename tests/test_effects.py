@@ -1,6 +1,7 @@
 """What a forward pass does that a trace does not record."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -82,25 +83,27 @@ def test_the_dtype_of_an_autocast_that_the_model_turns_on(counts):
 
 
 @torch.no_grad()
-def test_a_deep_copy_follows_the_copied_weights():
+def test_a_deep_copy_follows_the_copied_weights(counts):
     graphs = capture(model := nn.Linear(2, 2), compiler="inductor")
     twin, twin_graphs = copy.deepcopy((model, graphs))
     twin.weight.mul_(3)
     x = torch.randn(2, 2)
     assert_close((graphs(x), twin_graphs(x)), (model(x), twin(x)))
     assert not torch.equal(model(x), twin(x))
+    assert (counts("compiles"), counts("eager_calls")) == (1, 0)
 
 
 @torch.no_grad()
-def test_graphs_keep_serving_after_torch_compile():
+def test_graphs_keep_serving_after_torch_compile(counts):
     graphs, x = capture(model := nn.Sequential(nn.Linear(2, 2))), torch.randn(2, 2)
     torch.compile(model, backend="eager")(x)
     assert_close(graphs(x), model(x))
+    assert (counts("compiles"), counts("eager_calls")) == (1, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("fault", [lambda y: y * 1.15, lambda y: y.flip(0)], ids=["scale", "rows"])
-def test_the_check_against_eager_can_fail_in_half_precision(dtype, fault, monkeypatch, cache):
+def test_the_check_against_eager_can_fail_in_half_precision(dtype, fault, monkeypatch):
     torch.manual_seed(0)
     layers = (layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()))
     model, load = nn.Sequential(*layers).to(dtype), FxCompiler.load
@@ -109,11 +112,17 @@ def test_the_check_against_eager_can_fail_in_half_precision(dtype, fault, monkey
         piece = load(self, files)
         return lambda *inputs: list(map(fault, piece(*inputs)))
 
-    monkeypatch.setattr(FxCompiler, "load", faulty)
-    with pytest.raises(GraphError, match="disagrees with eager") as raised:
-        capture(model, lambda n: torch.randn(n, 64).to(dtype))
-    assert "fx only repeats what was traced" in str(raised.value)
-    assert not list(cache.rglob("*.json"))
+    def inputs(n):
+        return torch.randn(n, 64).to(dtype)
+
+    refused = pytest.raises(
+        GraphError, match=r"disagrees with eager.*fx only repeats what was traced"
+    )
+    with patch.object(FxCompiler, "load", faulty), refused:
+        capture(model, inputs)
+    monkeypatch.setenv("GRAPH_CACHE_NO_COMPILE", "1")
+    with pytest.raises(GraphError, match="has no cached graph"):
+        capture(model, inputs)
 
 
 @torch.no_grad()

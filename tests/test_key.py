@@ -201,28 +201,33 @@ def test_padding_is_decided_again_for_an_entry_that_was_found_by_its_trace(tmp_p
     assert counts("hits") == 1
 
 
-@pytest.mark.parametrize("family", ["bert", "llama", "vit", "resnet"])
-def test_stock_models_need_no_trace(family, tmp_path):
-    sizes = {"vit": TINY | {"image_size": 32}, "resnet": {"hidden_sizes": [8], "depths": [1]}}
-    config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes.get(family, TINY))
-    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
+def test_stock_models_need_no_trace(tmp_path):
+    vision = {"vit": TINY | {"image_size": 32}, "resnet": {"hidden_sizes": [8], "depths": [1]}}
+    families = {"bert": TINY, "llama": TINY, **vision}
+    for family, sizes in families.items():
+        one_layer = {} if family == "resnet" else {"num_hidden_layers": 1}
+        config = transformers.AutoConfig.for_model(family, use_cache=False, **sizes | one_layer)
+        transformers.AutoModel.from_config(config).save_pretrained(tmp_path / family)
     program = write(
         tmp_path / "program.py",
         """
-        import json, torch, transformers, graph_backend
-        model = transformers.AutoModel.from_pretrained("model")
+        import json, sys, torch, transformers, graph_backend
         def inputs(n):
             if model.main_input_name == "pixel_values":
                 return torch.rand(n, 3, 32, 32)
             return torch.randint(100, (n, 5)), torch.ones(n, 5, dtype=torch.long)
-        # The second capture comes after a trace in one start, and after none in the other.
-        for sizes in ([2], [3]):
-            graph_backend.capture(model, inputs, sizes, compiler="fx")
+        for family in sys.argv[1:]:
+            model = transformers.AutoModel.from_pretrained(family)
+            # The second capture comes after a trace in one start, and after none in the other.
+            for sizes in ([2], [3]):
+                graph_backend.capture(model, inputs, sizes, compiler="fx")
         print(json.dumps(graph_backend.stats()))
         """,
     )
-    assert "traced at each start" not in script(program, cwd=tmp_path).ok().err
-    assert script(program, cwd=tmp_path, prelude=NO_BUILDING).json["hits"] == 2
+    assert "traced at each start" not in script(program, *families, cwd=tmp_path).ok().err
+    # In the other order, so that no key depends on the models that were loaded before.
+    warm = script(program, *reversed(families), cwd=tmp_path, prelude=NO_BUILDING)
+    assert warm.json["hits"] == 2 * len(families)
 
 
 def test_changes_after_capture_to_a_class_a_closure_or_a_set_are_refused():

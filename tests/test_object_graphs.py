@@ -239,6 +239,9 @@ def test_a_tensor_in_what_cannot_be_described_is_never_stale(caplog):
 
 
 def test_a_fault_in_recording_reads_is_not_the_models(counts, caplog):
-    with patch("graph_backend.graphs.key.bytecode.lines", side_effect=NotImplementedError):
-        assert [limit_of(capture(Model([], limit))) for limit in (6, 8, 6)] == [6, 8, 6]
+    def model(limit):
+        get = eval(f"lambda: {limit}", {"__name__": Raising()})  # a call asks for its module's name
+        return lambda x: x.clamp(max=get())
+
+    assert [limit_of(capture(model(limit))) for limit in (6, 8, 6)] == [6, 8, 6]
     assert (counts("hits"), caplog.text.count(TRACED)) == (1, 1)

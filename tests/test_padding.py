@@ -15,6 +15,7 @@ from graph_backend import GraphError
 from graph_backend.compilers.fx import FxCompiler
 
 TABLE = torch.arange(160.0).view(40, 4) / 9
+ONE_LAYER = TINY | {"num_hidden_layers": 1}
 
 
 @torch.library.custom_op("padding_tests::opaque", mutates_args=())
@@ -118,13 +119,13 @@ def assert_refused(graphs, *arguments):
 
 @dtypes
 @pytest.mark.parametrize("name", [*RIGHT, "last row"])
-def test_what_pads_rightly_is_served_from_the_graph(name, dtype, caplog):
+def test_what_pads_rightly_is_served_from_the_graph(name, dtype, counts):
     model = RIGHT.get(name, lambda x: x - x[-1])
     graphs = on_zeros(model, dtype)
     for rows in range(2, 8):
         x = far_from_the_examples(rows, dtype)
         assert_close(graphs(x), model(x), rtol=0.01, atol=1e-3)
-    assert "eagerly" not in caplog.text
+    assert counts("eager_calls") == 0
     assert_close(graphs(x[:1]), model(x[:1]), rtol=0.01, atol=1e-3)
 
 
@@ -157,7 +158,7 @@ def test_any_chain_gives_eagers_result_or_a_refusal(names):
             assert_close(got, model(x))
 
 
-def test_a_mask_by_blocks_is_served_at_whole_blocks_only():
+def test_a_mask_by_blocks_is_served_at_whole_blocks_only(counts):
     def model(x):
         block = torch.arange(x.shape[0]) // 4
         return attend(x, attn_mask=block <= block[:, None])
@@ -166,6 +167,7 @@ def test_a_mask_by_blocks_is_served_at_whole_blocks_only():
     for rows in (4, 36, 68):
         x = far_from_the_examples(rows) / 30
         assert_close(graphs(x), model(x))
+    assert counts("eager_calls") == 0
     for rows in (1, 37, 69):
         assert_refused(graphs, far_from_the_examples(rows))
 
@@ -199,13 +201,13 @@ def test_an_encoder_layer_in_bfloat16():
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_a_length_as_the_batch_pads_in_a_decoder_and_not_in_an_encoder(attention):
+def test_a_length_as_the_batch_pads_in_a_decoder_and_not_in_an_encoder(attention, counts):
     def tokens(length):
         # Its own mask hides what padding would add, but a user's need not.
         return torch.zeros(1, length).long(), (torch.arange(length) < 1).long()[None]
 
     def captured(family):
-        config = transformers.AutoConfig.for_model(family, use_cache=False, **TINY)
+        config = transformers.AutoConfig.for_model(family, use_cache=False, **ONE_LAYER)
         model = transformers.AutoModel.from_config(config, attn_implementation=attention).eval()
         return model, capture(lambda ids, mask: model(ids, attention_mask=mask)[0], tokens)
 
@@ -213,6 +215,7 @@ def test_a_length_as_the_batch_pads_in_a_decoder_and_not_in_an_encoder(attention
     assert_refused(captured("bert")[1], ids, mask)
     model, graphs = captured("llama")
     assert_close(graphs(ids, mask), model(ids)[0], rtol=1e-4, atol=1e-4)
+    assert counts("eager_calls") == 0
 
 
 def test_a_real_encoder_in_bfloat16():
@@ -224,19 +227,20 @@ def test_a_real_encoder_in_bfloat16():
 
 @torch.no_grad()
 def test_experts_whose_tokens_are_sorted():
-    config = transformers.Qwen3MoeConfig(use_cache=False, **TINY, **FAMILIES["qwen3_moe"])
+    config = transformers.Qwen3MoeConfig(use_cache=False, **ONE_LAYER, **FAMILIES["qwen3_moe"])
     model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
     graphs = capture(model, lambda n: torch.randint(100, (n, 5)), [4])
     ids = torch.randint(100, (3, 5))
     assert_close(graphs(ids)[0], model(ids)[0], rtol=0.05, atol=0.05)
 
 
-def test_a_model_that_takes_no_symbolic_size_is_traced_at_each():
+def test_a_model_that_takes_no_symbolic_size_is_traced_at_each(counts):
     def model(x):
         return x + dict.fromkeys(range(9), 1)[x.shape[0]]
 
     x = torch.randn(3, 4)
     assert_close(capture(model, lambda n: torch.randn(n, 4), [4])(x), x + 1)
+    assert counts("eager_calls") == 0
 
 
 def test_a_float32_graph_that_is_wrong_only_when_padded_is_not_padded(monkeypatch):

@@ -37,18 +37,28 @@ FILES = {
 }
 
 
-@pytest.fixture
-def program(tmp_path):
-    (folder := tmp_path / "project").mkdir()
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A project, and the cache that its first start has filled."""
+    folder = tmp_path_factory.mktemp("built")
+    (folder / "project").mkdir()
     for name, source in FILES.items():
-        write(folder / name, source)
-    assert script(folder / "program.py").json["compiles"] == 1
-    return folder / "program.py"
+        write(folder / "project" / name, source)
+    first = script(folder / "project/program.py", env={"GRAPH_CACHE_DIR": folder / "cache"})
+    assert first.json["compiles"] == 1
+    return folder
 
 
-def assert_missed(stats):
+@pytest.fixture
+def program(built, tmp_path):
+    """A copy of both. The last tests show that copying alone causes no miss."""
+    shutil.copytree(built, tmp_path, dirs_exist_ok=True)
+    return tmp_path / "project/program.py"
+
+
+def assert_missed(stats, change):
     # A rebuild after a failed comparison would be right too, but only by luck.
-    assert (stats["hits"], stats["compiles"], stats["damaged"]) == (0, 1, 0)
+    assert (stats["hits"], stats["compiles"], stats["damaged"]) == (0, 1, 0), change
 
 
 @pytest.mark.parametrize(
@@ -63,24 +73,24 @@ def assert_missed(stats):
 def test_edited_source_misses(program, name, old, new):
     path = program.with_name(name)
     path.write_text(path.read_text().replace(old, new))
-    assert_missed(script(program).json)
+    assert_missed(script(program).json, new)
 
 
-@pytest.mark.parametrize(
-    "patch",
-    [
-        "os.environ['ACTIVATION'] = 'relu'",
-        "helpers.GAIN = 3.0",
-        "helpers.TABLE['shift'] = 0.0",
-        "helpers.activate = torch.sigmoid",
-        "Model.forward = lambda self, x: self.linear(x)",
-        "model.linear.register_forward_pre_hook(lambda module, x: (x[0] * 2,))",
-        "torch.nn.modules.module.register_module_forward_hook(lambda *call: call[-1] + 1)",
-        "torch.__version__ = '2.13.1'",
-    ],
-)
-def test_a_change_at_run_time_misses_and_both_versions_stay(program, patch):
-    assert_missed(script(program, env={"PATCH": patch}).json)
+PATCHES = [
+    "os.environ['ACTIVATION'] = 'relu'",
+    "helpers.GAIN = 3.0",
+    "helpers.TABLE['shift'] = 0.0",
+    "helpers.activate = torch.sigmoid",
+    "Model.forward = lambda self, x: self.linear(x)",
+    "model.linear.register_forward_pre_hook(lambda module, x: (x[0] * 2,))",
+    "torch.nn.modules.module.register_module_forward_hook(lambda *call: call[-1] + 1)",
+    "torch.__version__ = '2.13.1'",
+]
+
+
+def test_each_change_at_run_time_misses_and_the_first_version_stays(program):
+    for patch in PATCHES:
+        assert_missed(script(program, env={"PATCH": patch}).json, patch)
     assert script(program).json["hits"] == 1
 
 
@@ -99,5 +109,7 @@ def test_another_place_and_environment_hit(program, cache, tmp_path):
 
 
 def test_a_secret_that_the_model_reads_is_not_stored(program, cache):
-    script(program, env={"ACTIVATION": "hunter2-secret"}).ok()
-    assert not any(b"hunter2" in path.read_bytes() for path in cache.rglob("*.json"))
+    assert_missed(script(program, env={"ACTIVATION": "hunter2-secret"}).json, "the variable")
+    stored = b"".join(path.read_bytes() for path in cache.rglob("*") if path.is_file())
+    assert b"env:ACTIVATION" in stored
+    assert b"hunter2" not in stored
