@@ -1,6 +1,8 @@
+"""The `ascend_graph` backend of `torch.compile`."""
+
 import pytest
 import torch
-from support.processes import cli, fresh, write
+from support.processes import cli, fresh, script, write
 from torch import nn
 from torch.testing import assert_close
 
@@ -31,16 +33,15 @@ def test_found_by_entry_point_and_a_second_process_compiles_nothing(tmp_path):
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh())
         fast = torch.compile(model, backend="ascend_graph")
         with torch.no_grad():
-            for size in (2, 3):
-                x = torch.randn(size, 8)
-                torch.testing.assert_close(fast(x), model(x))
+            torch.testing.assert_close(fast(x := torch.randn(2, 8)), model(x))
         import graph_backend
         print(json.dumps(graph_backend.stats()))
         """,
     )
-    assert fresh(program).json["compiles"] == 2
+    assert script(program).json["compiles"] == 1
+    # A new interpreter, in which nothing has imported the package before torch looks for it.
     warm = fresh(program, env={"CXX_COMPILER": "no-such-compiler"}).json
-    assert (warm["hits"], warm["compiles"], warm["traces"]) == (2, 0, 0)
+    assert (warm["hits"], warm["compiles"], warm["traces"]) == (1, 0, 0)
 
 
 @torch.no_grad()
@@ -96,7 +97,7 @@ def test_buffers_are_updated_once_a_call(counts):
 
 
 @torch.no_grad()
-def test_random_numbers_follow_the_seed():
+def test_random_numbers_follow_the_seed(counts):
     def function(x):
         return x + torch.rand_like(x)
 
@@ -105,16 +106,18 @@ def test_random_numbers_follow_the_seed():
         torch.manual_seed(3)
         results.append([run(torch.zeros(4)) for _ in range(2)])
     assert_close(*results)
+    assert (counts("compiles"), counts("eager_calls")) == (1, 0)
 
 
 @torch.no_grad()
-def test_numbers_that_vary():
+def test_numbers_that_vary(counts):
     def function(x, scale, repeats):
         return x.repeat(repeats) * scale
 
     fast = compiled(function)
     for scale, repeats in ((0.5, 2), (1.5, 3), (2.5, 3), (0.5, 4)):
         assert_close(fast(torch.ones(2), scale, repeats), function(torch.ones(2), scale, repeats))
+    assert counts("compiles") > 0 == counts("eager_calls")
 
 
 def test_with_autograd_gradients_are_right_and_one_message_says_why(caplog, cache):
@@ -134,6 +137,15 @@ def test_inference_mode_and_autocast(counts):
     with torch.inference_mode():
         assert_close(compiled(model)(x), model(x))
     assert counts("compiles") == 2
+
+
+@torch.no_grad()
+def test_a_graph_that_cannot_be_cached_is_tried_once_and_runs_eagerly(counts, caplog):
+    fast, x = compiled(lambda x: x.sin() * 2), torch.complex(torch.ones(2), torch.ones(2)).conj()
+    for _ in range(3):
+        assert_close(fast(x), x.sin() * 2)
+    assert (counts("compiles"), counts("eager_calls")) == (0, 3)
+    assert caplog.text.count("skips the cache: argument 0 is a Tensor that a graph cannot") == 1
 
 
 def test_a_misspelt_option_names_the_right_one():

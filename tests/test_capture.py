@@ -1,3 +1,5 @@
+"""`capture` with a graph for each of some batch sizes."""
+
 import cProfile
 import functools
 import shutil
@@ -6,6 +8,7 @@ import statistics
 import pytest
 import sympy
 import torch
+from support.processes import cli
 from torch import nn
 from torch.testing import assert_close
 
@@ -42,6 +45,40 @@ def capture(model, make_inputs=rows, sizes=(1, 2, 4), compiler="fx", **more):
     return graph_backend.capture(model, make_inputs, sizes, compiler=compiler, **more)
 
 
+def stored_in(cache):
+    return b"".join(path.read_bytes() for path in cache.rglob("*") if path.is_file())
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 8)
+
+    def forward(self, x, ids):
+        return (x * self.table(ids)).softmax(-1)
+
+
+def with_ids(size):
+    return *rows(size), torch.arange(size)
+
+
+@pytest.fixture(scope="module")
+def built_natively(tmp_path_factory):
+    capture(Gated(), with_ids, [4], "auto", cache_dir=(folder := tmp_path_factory.mktemp("native")))
+    return folder
+
+
+@pytest.fixture
+def native(built_natively, cache):
+    """The test's cache starts with native code for `Gated` at size 4, which is slow to build."""
+    shutil.copytree(built_natively, cache)
+
+
+@pytest.fixture(scope="module")
+def shifted(tmp_path_factory):
+    return capture(Net(), lambda n: (*rows(n), 1.0), cache_dir=tmp_path_factory.mktemp("shifted"))
+
+
 def test_every_size_is_served_from_one_trace(counts):
     graphs = capture(model := Net())
     for size in range(1, 5):
@@ -68,8 +105,7 @@ def test_other_weights_hit_and_are_never_stored(counts, cache):
     [x] = rows(3)
     assert_close(graphs(x), tuned(x))
     assert (counts("hits"), counts("compiles")) == (3, 3)
-    stored = b"".join(path.read_bytes() for path in cache.rglob("*") if path.is_file())
-    assert tuned.layers[0].weight.detach().numpy().tobytes()[:32] not in stored
+    assert tuned.layers[0].weight.detach().numpy().tobytes()[:32] not in stored_in(cache)
 
 
 @pytest.mark.parametrize(
@@ -122,28 +158,45 @@ def test_other_changes_are_refused_after_capture_and_miss_before_it(change, coun
         (None, 1.0),
     ],
 )
-def test_other_arguments_get_a_clear_error(arguments):
-    graphs = capture(Net(), lambda size: (*rows(size), 1.0))
+def test_other_arguments_get_a_clear_error(arguments, shifted):
     with pytest.raises(GraphError, match=r"were given|fits none"):
-        graphs(*arguments)
+        shifted(*arguments)
 
 
-def test_native_graphs_take_any_strides_and_report_a_bad_index():
-    class Lookup(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.table = nn.Embedding(10, 8)
+def test_arguments_with_two_batch_sizes_are_shown():
+    graphs = capture(torch.add, lambda size: rows(size) * 2, [4])
+    with pytest.raises(GraphError, match=r"\[batch, 8\].* given .*\[1, 8\].*\[3, 8\]"):
+        graphs(*rows(1), *rows(3))
 
-        def forward(self, x, ids):
-            return (x * self.table(ids)).softmax(-1)
 
-    graphs = capture(
-        model := Lookup(), lambda size: (*rows(size), torch.arange(size)), [4], "inductor"
-    )
+def test_native_graphs_take_any_strides_and_report_a_bad_index(native):
+    graphs = capture(model := Gated(), with_ids, [4], "inductor")
     for x in (torch.randn(8, 4).T, torch.randn(8).expand(4, 8), torch.randn(4, 16)[:, ::2]):
         assert_close(graphs(x, torch.arange(4)), model(x, torch.arange(4)))
     with pytest.raises((RuntimeError, IndexError), match="out of"):
         graphs(x, torch.arange(4) + 8)
+
+
+def test_torchs_modes_are_checked_for_a_call_that_has_been_served_before(counts, caplog):
+    graphs, x = capture(lambda x: x + torch.ones(8), sizes=[2]), torch.ones(2, 8)
+    assert graphs(x).dtype == torch.float32
+    with torch.autocast("cpu"), pytest.raises(GraphError, match="autocast was off at capture"):
+        graphs(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert graphs(x).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "while torch's default dtype is not what it was" in caplog.text
+    assert (graphs(x).dtype, counts("eager_calls")) == (torch.float32, 1)
+
+
+def test_padding_is_refused_where_it_would_part_a_written_argument_from_its_alias():
+    graphs = capture(lambda a, b: a.add_(1) + b, lambda size: (*rows(size), *rows(size)), [4])
+    x = torch.zeros(4, 8)
+    assert_close(graphs(x, x[:]), torch.full((4, 8), 2.0))
+    with pytest.raises(GraphError, match="argument 0, which shares memory"):
+        graphs(x[:3], x[:3])
 
 
 def test_a_model_that_branches_on_the_batch_size():
@@ -204,7 +257,7 @@ def test_control_flow_on_values_names_the_line():
         capture(lambda x: x if x.sum() > 0 else -x)
 
 
-def test_a_wrong_graph_is_raised_and_not_published(monkeypatch, cache):
+def test_a_wrong_graph_is_raised_and_not_published(monkeypatch):
     load = FxCompiler.load
 
     def off_by_one(self, files):
@@ -214,7 +267,7 @@ def test_a_wrong_graph_is_raised_and_not_published(monkeypatch, cache):
     monkeypatch.setattr(FxCompiler, "load", off_by_one)
     with pytest.raises(GraphError, match="disagrees with eager"):
         capture(Net())
-    assert not list(cache.rglob("*.json"))
+    assert cli("list", "--json").json == []
 
 
 def test_one_added_size_is_built_and_the_extra_key_counts(counts):
@@ -225,18 +278,17 @@ def test_one_added_size_is_built_and_the_extra_key_counts(counts):
     assert (counts("hits"), counts("compiles")) == (2, 4)
 
 
-def test_without_a_cxx_compiler(monkeypatch, caplog, counts):
-    capture(model := Net(), sizes=[2], compiler="auto")
+def test_without_a_cxx_compiler(native, monkeypatch, caplog, counts):
     monkeypatch.setenv("CXX_COMPILER", "no-such-compiler")
-    capture(model, sizes=[2], compiler="auto")
+    capture(model := Gated(), with_ids, [4], "auto")
     assert counts("hits") == 1
     assert "without native code" not in caplog.text
-    graphs = capture(model, sizes=[2, 4], compiler="auto")
+    graphs = capture(model, with_ids, [2, 4], "auto")
     assert caplog.text.count("without native code") == 1
-    [x] = rows(4)
-    assert_close(graphs(x), model(x))
+    given = with_ids(2)
+    assert_close(graphs(*given), model(*given))
     with pytest.raises(GraphError, match="no C\\+\\+ compiler"):
-        capture(model, sizes=[4], compiler="inductor")
+        capture(model, with_ids, [2], "inductor")
 
 
 def test_a_failing_cxx_compiler_is_raised(monkeypatch):
@@ -270,9 +322,10 @@ def test_sympy_is_watched_only_where_the_model_calls_it(uses_sympy, cache, caplo
         return x * (len(x) + 1)
 
     def by_sympy(x):
-        return x * int(sympy.factorial(3))
+        return x * int(sympy.igcd(6, 12))
 
+    by_sympy(1)  # sympy then has a result in a cache, which no key can hold
     capture(by_sympy if uses_sympy else by_size, sizes=[2], extra_key="sympy")
-    [manifest] = cache.glob("entries/*/*.json")
-    assert "source:sympy" not in manifest.read_text()
+    assert b'"source:sympy' not in stored_in(cache)
+    assert uses_sympy or b'"source:' in stored_in(cache)
     assert ("traced at each start" in caplog.text) == uses_sympy

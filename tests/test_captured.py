@@ -37,7 +37,8 @@ def tokens(n, length=5):
 
 
 def bert():
-    return transformers.BertModel(transformers.BertConfig(use_cache=False, **TINY)).eval()
+    config = transformers.BertConfig(use_cache=False, **TINY | {"num_hidden_layers": 1})
+    return transformers.BertModel(config).eval()
 
 
 def warnings_in(caplog):
@@ -160,6 +161,18 @@ def test_one_tensor_given_twice():
     assert (graphs(x, x).max(), graphs(x, x.clone()).max()) == (1, 2)
 
 
+def test_one_tensor_given_twice_to_a_graph_that_is_built_later():
+    def compare(a, b):
+        return a if a is b else a + b
+
+    def model(a, b):
+        return compare(a, b) if a.shape[1] == 5 else a * b
+
+    graphs = capture(model, lambda n, length: (*torch.rand(2, n, length),), max_length=8)
+    x = torch.ones(2, 5)
+    assert (graphs(x, x).max(), graphs(x, x.clone()).max()) == (1, 2)
+
+
 def test_pickling_is_refused_with_the_fix():
     with pytest.raises(GraphError, match="pickle the model, and capture it in the other process"):
         pickle.dumps(nn.Sequential(capture(nn.Linear(2, 2))))
@@ -248,7 +261,7 @@ def test_a_quantised_layer_is_refused_by_its_name():
 
 
 @pytest.mark.parametrize("route", ["capture", "torch.compile"])
-def test_threads_that_all_need_a_new_graph(route, cache):
+def test_threads_that_all_need_a_new_graph(route, counts):
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).requires_grad_(False)
 
     def function(x):
@@ -263,6 +276,7 @@ def test_threads_that_all_need_a_new_graph(route, cache):
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(fast, inputs)), list(map(function, inputs)))
     assert not torch.compiler.is_compiling()
+    assert counts("compiles") > 1 > counts("eager_calls")
 
 
 def test_a_forked_child_is_served_by_native_graphs(tmp_path):

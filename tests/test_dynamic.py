@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from support.encoder import one_layer_bert
 from support.models import sentences, tiny_bert
 from support.processes import cli, script, write
 from torch import nn
@@ -36,10 +37,10 @@ def compiled(model, compiler="fx", dynamic=None, **options):
     return torch.compile(model, backend="ascend_graph", dynamic=dynamic, options=options)
 
 
-@both_compilers
-def test_one_graph_serves_bert_at_every_shape(compiler, counts):
-    captured(tiny_bert(), sentences, compiler)
-    graphs = captured(model := tiny_bert(), sentences, compiler)
+@pytest.mark.parametrize(("compiler", "bert"), [("fx", tiny_bert), ("inductor", one_layer_bert)])
+def test_one_graph_serves_bert_at_every_shape(compiler, bert, counts):
+    captured(bert(), sentences, compiler)
+    graphs = captured(model := bert(), sentences, compiler)
     for shape in SHAPES[2:]:  # transformers' attention branches at a length of 1
         inputs = sentences(*shape)
         assert_close(graphs(**inputs), model(**inputs), rtol=1e-4, atol=1e-4)
@@ -77,7 +78,7 @@ def test_what_depends_on_a_size_is_right_at_every_size(name, counts):
     assert (counts("compiles"), counts("eager_calls")) == (before, 0)
 
 
-def test_native_code_is_right_at_every_size():
+def test_native_code_is_right_at_every_size(counts):
     def all_at_once(x):
         return [rule(x) for name, rule in BY_SIZE.items() if not name.startswith(("a br", "sq"))]
 
@@ -85,6 +86,7 @@ def test_native_code_is_right_at_every_size():
     for shape in ((1, 9), (2, 5), (11, 4), (3, 64), (40, 33), (1, 1)):
         x = grid(*shape)
         assert_close(graphs(x), all_at_once(x))
+    assert counts("eager_calls") == 0
 
 
 def test_the_far_end_of_the_range_is_built_at_capture(counts):
@@ -181,7 +183,7 @@ def test_wrong_examples(make_inputs, max_length, message):
 
 
 def test_a_kv_cache_among_the_results_gets_its_fix(llama):
-    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama, num_hidden_layers=1)
     with pytest.raises(GraphError, match=r"DynamicCache.*use_cache=False"):
         captured(model, sentences)
     graphs = captured(model, lambda *sizes: sentences(*sizes) | {"use_cache": False})
@@ -192,11 +194,12 @@ def test_a_kv_cache_among_the_results_gets_its_fix(llama):
 
 PROGRAM = """
 import json, sys, torch, transformers
-from support.models import sentences, tiny_bert
+from support.encoder import one_layer_bert
+from support.models import sentences
 import graph_backend
 
 def sweep(backend, **how):
-    model = tiny_bert()
+    model = one_layer_bert()
     fast = torch.compile(model, backend=backend, dynamic=sys.argv[1] == "dynamic" or None, **how)
     for batch in (1, 2, 3, 5, 8):
         for length in (4, 7, 12, 30, 64):
@@ -204,7 +207,7 @@ def sweep(backend, **how):
             torch.testing.assert_close(fast(**inputs), model(**inputs), rtol=1e-4, atol=1e-4)
 
 def generate(backend, **how):
-    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2])
+    model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2], num_hidden_layers=1)
     prompt = torch.tensor([[5, 6, 7, 8]])
     expected = model.generate(prompt, max_new_tokens=24)
     model.forward = torch.compile(model.forward, backend=backend, **how)

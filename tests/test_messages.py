@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from support.models import TINY
+from support.encoder import one_layer_bert
 from support.processes import cli
 
 from graph_backend.cli.main import app
 
 
-def test_explain_names_the_setting_and_its_effects_only_on_request(tiny):
-    cli("warm", *tiny, "--max-model-len", 128).ok()
+def test_a_miss_has_its_reason_once_and_explain_gives_its_effects_only_on_request(tiny):
+    cold = cli("warm", *tiny, "--max-model-len", 128).ok().err
+    assert cold.count("miss for") == cold.count("at batch sizes 1, 2 and prefill: ") == 1
     changed = [*tiny[:-1], "--max-model-len", 64]
     heading, setting, hidden, _ = cli("explain", *changed).ok().out.splitlines()
     assert heading.startswith("Batch sizes 1, 2 and prefill: differs from entry")
@@ -26,15 +26,10 @@ def test_explain_names_the_setting_and_its_effects_only_on_request(tiny):
     assert logged.endswith("): max_model_len 128 -> 64")
 
 
-def test_a_cold_start_gives_its_reason_once(tiny):
-    logged = cli("warm", *tiny, "--batch-sizes", "1,2,4,8").ok().err
-    assert logged.count("miss for") == logged.count("at batch sizes 1, 2, 4, 8 and prefill: ") == 1
-
-
 @torch.no_grad()
 def test_entries_of_torch_compile_have_the_models_name_and_their_shapes():
     torch.compiler.reset()
-    model = transformers.BertModel(transformers.BertConfig(**TINY)).eval()
+    model = one_layer_bert()
     fast = torch.compile(model, backend="ascend_graph", dynamic=False, options={"compiler": "fx"})
     for length in (3, 5):
         fast(torch.ones(2, length, dtype=torch.long))

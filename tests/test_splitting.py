@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.models import sentences, tiny_bert
+from support.encoder import one_layer_bert
+from support.models import sentences
 from torch import nn
 from torch.testing import assert_close
 
@@ -18,7 +19,8 @@ def rows(size):
 @torch.no_grad()
 def test_bert_takes_keywords_and_any_batch(counts):
     for _ in range(2):
-        graphs = capture(model := tiny_bert(), lambda n: sentences(n, 6), [1, 4], compiler="fx")
+        model = one_layer_bert()
+        graphs = capture(model, lambda n: sentences(n, 6), [1, 4], compiler="fx")
     for size in (1, 3, 5, 8, 11):
         inputs = sentences(size, 6)
         assert_close(graphs(**inputs), model(**inputs))

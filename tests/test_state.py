@@ -134,7 +134,7 @@ def test_what_no_call_can_check_is_found_behind_a_function(holders):
 
 @torch.no_grad()
 @pytest.mark.parametrize("route", ["capture", "torch.compile"])
-def test_each_kind_of_call_of_native_code(route):
+def test_each_kind_of_call_of_native_code(route, counts):
     def model(x):
         return x * 2 + torch.ones(2).sum()
 
@@ -144,6 +144,8 @@ def test_each_kind_of_call_of_native_code(route):
         function = graph_backend.capture(model, lambda n: torch.rand(n, 2), [2])
     for call in CALLS.values():
         torch.testing.assert_close(call(function, x := torch.rand(2, 2)), call(model, x))
+    assert counts("compiles") > 0
+    assert counts("eager_calls") < len(CALLS) - 1
 
 
 @seed(int(os.environ.get("SEED", "0")))

@@ -1,4 +1,4 @@
-"""From a function that makes example inputs to the graphs that `capture` returns."""
+"""The body of `capture`, which learns from the example inputs what sizes may vary."""
 
 import contextlib
 import functools

@@ -36,7 +36,7 @@ _MODES_THAT_RUN_EAGERLY = {
 
 
 class _Example(NamedTuple):
-    """What a call must look like for the graphs of one bucket, or of all that differ only in it."""
+    """What a call must look like to be served by a bucket's graph, or by a dynamic one."""
 
     bucket: int
     shapes: Shapes
@@ -118,12 +118,14 @@ class Dispatcher:
         self._dynamic_loads = int(DYNAMIC in loaded.graphs)  # failed ones count too
         self._why_many_graphs = self._why_no_more_graphs = ""
         self._buckets = self._routes_to(loaded)
+        # Found by their sizes, and never padded. Dynamo's static graphs join them.
         self._dynamic = [self._buckets.pop(DYNAMIC)] if DYNAMIC in self._buckets else []
         self._smallest_bucket = {
             rows: size
             for size, route in reversed(self._buckets.items())
             for rows in (*route.graph.calling.padded_sizes, size)
         }
+        # With batch dimensions, one example stands for all buckets.
         distinct = list(self._buckets)[: 1 if self._spec.axes else None]
         self._examples = list(map(self._example, distinct + [DYNAMIC] * len(self._dynamic)))
 

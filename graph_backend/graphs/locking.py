@@ -17,7 +17,7 @@ _users: set[int] = set()  # the threads that are inside `using_models`
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """One thread at a time loads or builds."""
+    """Lets one thread at a time load or build."""
     # A model that runs eagerly may call a compiled one, which waits here for another thread.
     was_using = threading.get_ident() in _users
     try:
@@ -40,7 +40,7 @@ def changing_models() -> Iterator[None]:
 
 @contextlib.contextmanager
 def using_models() -> Iterator[None]:
-    """Any number of threads may run models or look at them, while none changes one."""
+    """Lets any number of threads run models or look at them, while none changes one."""
     if threading.get_ident() in _users:
         yield
         return
