@@ -13,7 +13,7 @@ from graph_backend import _versions
 from graph_backend.cache import inventory
 from graph_backend.cache.layout import Layout
 from graph_backend.diagnosis.finding import Finding, ask
-from graph_backend.vllm_plugin import allowlist, switch
+from graph_backend.vllm_plugin import allowlist
 
 _LOW_DISK = 2**30
 _GE_PACKAGES = ("protobuf", "attrs", "decorator", "scipy")
@@ -109,7 +109,9 @@ def _parts(facts: Mapping[str, Any], torch: str) -> Iterator[Finding]:
         is_old = transformers != "None" and bool(_versions.too_old("transformers", transformers))
     yield _part("runner", error, f"works with transformers {transformers}", is_old)
     if vllm := _versions.installed("vllm"):
-        reason = switch.why_not_served(vllm)
+        from graph_backend.vllm_plugin import compat  # not at the top, for the other commands' sake
+
+        reason = compat.why_not_served(vllm)
         yield _part("vllm", reason, f"graph mode works with {vllm}", is_old=True)
 
 

@@ -1,4 +1,4 @@
-"""Translation to and from vLLM. These entry points run in every vLLM process: keep them light."""
+"""The vLLM plugin. Its two entry points run in every vLLM process, so they import little."""
 
 from importlib import metadata
 from pathlib import Path
@@ -7,19 +7,19 @@ NAME = "ascend_graph"  # of both entry points, so that VLLM_PLUGINS admits both 
 
 
 def register() -> None:
-    """The general plugin."""
+    """The entry point of the general plugin, which adds graph mode to any platform."""
     from graph_backend.vllm_plugin import hooks
 
     hooks.install()
 
 
 def host_platform() -> str | None:
-    """The platform plugin, which steps in only where vLLM has no other."""
+    """The entry point of the CPU platform, which offers itself only where vLLM has no other."""
     import vllm
 
-    from graph_backend.vllm_plugin import switch
+    from graph_backend.vllm_plugin import compat
 
-    if switch.why_not_served(getattr(vllm, "__version__", "")):
+    if compat.why_not_served():
         return None
     # A build for a device may run where it sees none, as a cluster's driver does.
     if any(Path(vllm.__file__).parent.glob("_C*.so")):

@@ -7,7 +7,7 @@ from graph_backend.vllm_plugin import NAME
 
 
 def problem() -> tuple[str, str] | None:
-    """What the list leaves out, and the fix."""
+    """Returns the cause and the fix, if the list leaves out our plugin or one of vllm-ascend."""
     if "VLLM_PLUGINS" not in os.environ:
         return None
     # As vLLM reads it: an empty value allows nothing, and spaces are part of a name.

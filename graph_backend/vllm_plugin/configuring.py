@@ -3,82 +3,68 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from graph_backend._errors import SettingError
 from graph_backend._log import logger, warn_once
+from graph_backend.compilers import registry
 from graph_backend.settings import Settings, additional_config, load
+from graph_backend.vllm_plugin import NAME, compat, metrics
 
 WORKERS = "graph_backend.vllm_plugin.workers."
-_CARRIED = "ascend_graph"
 _THE_DEFAULT = "leave out graph_compiler: the default, auto, caches vllm-ascend's own graphs"
 
 
-def carried(holder: Any) -> dict[str, Any]:
-    """The user's `keys`, what was decided from them, and from `warm`, `look_only` and `kv_budget`.
+@dataclass(frozen=True)
+class WarmOptions:
+    """What `warm` and `explain` ask of a start. The defaults are those of any other start."""
 
-    They travel to the workers on a part of the configuration that vLLM neither hashes nor copies.
+    check_only: bool = False
+    must_store: bool = False
+    kv_budget: int | None = None
+
+
+@dataclass
+class GraphModeConfig:
+    """The user's keys, and what was decided from them.
+
+    It travels to the workers on `observability_config`, which vLLM neither hashes nor copies.
     """
-    found: dict[str, Any] = vars(getattr(holder, "observability_config", holder)).get(_CARRIED, {})
-    return found
+
+    keys: dict[str, Any]
+    vllm_sizes: list[int]  # the capture sizes that the user gave to vLLM itself
+    warm: WarmOptions = WarmOptions()
+    own_capture: bool = False  # whether the graphs are ours, and not vllm-ascend's
+    batch_sizes: tuple[int, ...] = ()
+    metrics_folder: str = ""
+    start_time: float = 0.0  # of the process that made the configuration; set last
 
 
-def carry(holder: Any, **values: Any) -> None:
-    """On vLLM's configuration, or on the arguments that it will be made from."""
-    target = getattr(holder, "observability_config", holder)
-    setattr(target, _CARRIED, carried(holder) | values)
+def config_of(vllm_config: Any) -> GraphModeConfig:
+    config: GraphModeConfig | None = getattr(vllm_config.observability_config, NAME, None)
+    if config is None:
+        raise SettingError("the graph worker needs enable_graph_mode; unset worker_cls")
+    return config
 
 
 def settings_of(vllm_config: Any, device: str) -> Settings:
-    """Our keys, and those of vLLM's own settings that we have too."""
-    ours = carried(vllm_config)
+    """Returns the settings that our keys give, with those that vLLM has under its own names."""
+    config = config_of(vllm_config)
     return load(
         {
-            "additional_config": ours["keys"],
-            "model": label(vllm_config.model_config.model),
+            "additional_config": config.keys,
+            "model": _label(vllm_config.model_config.model),
             "enforce_eager": device != "npu" and bool(vllm_config.model_config.enforce_eager),
             "max_num_seqs": vllm_config.scheduler_config.max_num_seqs,
             "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes or None,
-            "kv_budget": ours.get("kv_budget"),
-            "must_store": ours.get("look_only") is False,
+            "kv_budget": config.warm.kv_budget,
+            "must_store": config.warm.must_store,
             "captured_by_engine": device == "npu",
         }
     )
-
-
-def label(model: object) -> str:
-    return os.path.abspath(str(model)) if os.path.isdir(str(model)) else str(model)
-
-
-def captures(vllm_config: Any, device: str) -> bool:
-    """Whether the graphs are ours, and not the engine's own."""
-    if device != "npu":
-        return True
-    is_chosen = settings_of(vllm_config, device).compiler != "auto"
-    return is_chosen and not vllm_config.model_config.enforce_eager
-
-
-def batch_sizes(vllm_config: Any) -> tuple[int, ...]:
-    """Those whose decode steps get a graph."""
-    return tuple(carried(vllm_config)["sizes"])
-
-
-def has_taken_keys(vllm_config: Any) -> bool:
-    return "keys" in carried(vllm_config)
-
-
-@contextlib.contextmanager
-def around_platform(vllm_config: Any, device: str, *, is_last: bool) -> Iterator[None]:
-    """Around each of the platform's changes to the configuration."""
-    # vLLM asks again of copies, such as a draft model's, for which all is decided.
-    is_new = _take_keys(vllm_config) and "sizes" not in carried(vllm_config)
-    if is_new:
-        _before_platform(vllm_config, device)
-    yield
-    if is_new and is_last:
-        _after_platform(vllm_config, device)
 
 
 def log_as_vllm_does() -> None:
@@ -88,47 +74,65 @@ def log_as_vllm_does() -> None:
         logger.parent = init_logger("vllm.ascend_graph")
 
 
-def inspecting(engine_args: Any, device: str) -> contextlib.AbstractContextManager[None]:
-    given = engine_args.additional_config
-    if device != "npu" or not isinstance(given, dict):
-        return contextlib.nullcontext()
-    ours, _ = additional_config.split(given)
-    if not additional_config.values(ours).get("enable_graph_mode"):
+def caching_model_inspection(
+    engine_args: Any, device: str
+) -> contextlib.AbstractContextManager[None]:
+    """vLLM inspects the model's class while it makes its configuration, before any worker."""
+    if device != "npu" or not isinstance(engine_args.additional_config, dict):
         return contextlib.nullcontext()
     from graph_backend.cache.folder_store import FolderStore
     from graph_backend.vllm_plugin.engine_cache import inspection
 
     log_as_vllm_does()
-    look_only = carried(engine_args).get("look_only")
-    settings = load({"additional_config": ours, "must_store": look_only is False})
+    ours, _ = additional_config.split(engine_args.additional_config)
+    warm = getattr(engine_args, NAME, WarmOptions())
+    settings = load({"additional_config": ours, "must_store": warm.must_store})
     if not settings.use_cache:
         return contextlib.nullcontext()
-    store = FolderStore.of(settings, writable=not look_only)
-    return inspection.cached(store, label(engine_args.model))
+    store = FolderStore.of(settings, writable=not warm.check_only)
+    return inspection.cached(store, _label(engine_args.model))
 
 
-def _take_keys(vllm_config: Any) -> bool:
-    """Whether graph mode is on."""
-    if isinstance(vllm_config.additional_config, dict):
-        ours, others = additional_config.split(vllm_config.additional_config)
-        if ours:
-            vllm_config.additional_config = others
-        if additional_config.values(ours).get("enable_graph_mode"):
-            carry(vllm_config, keys=ours, user_sizes=_users_sizes(vllm_config))
-    return has_taken_keys(vllm_config) and vllm_config.model_config is not None
+@contextlib.contextmanager
+def around_platform(vllm_config: Any, device: str, *, is_last: bool) -> Iterator[None]:
+    """Surrounds each of the platform's changes to a configuration whose switch is on."""
+    _take_keys(vllm_config)
+    config = getattr(vllm_config.observability_config, NAME, None)
+    # vLLM asks again of copies, such as a draft model's, for which all is decided.
+    is_new = config and not config.start_time and vllm_config.model_config is not None
+    if is_new:
+        _before_platform(vllm_config, device)
+    yield
+    if is_new and is_last:
+        _after_platform(vllm_config, device)
 
 
-def _users_sizes(vllm_config: Any) -> list[int]:
-    compilation = vllm_config.compilation_config
-    given = compilation.decode_cudagraph_capture_request_sizes
-    return sorted(set(given or compilation.cudagraph_capture_sizes or ()))
+def _label(model: object) -> str:
+    return os.path.abspath(str(model)) if os.path.isdir(str(model)) else str(model)
+
+
+def _take_keys(vllm_config: Any) -> None:
+    if not isinstance(vllm_config.additional_config, dict):
+        return
+    ours, others = additional_config.split(vllm_config.additional_config)
+    if ours:
+        vllm_config.additional_config = others
+    if additional_config.values(ours).get("enable_graph_mode"):
+        all_sizes = vllm_config.compilation_config.cudagraph_capture_sizes or ()
+        sizes = sorted(set(compat.decode_sizes(vllm_config) or all_sizes))
+        setattr(vllm_config.observability_config, NAME, GraphModeConfig(ours, sizes))
+
+
+def _uses_own_capture(vllm_config: Any, device: str) -> bool:
+    is_chosen = settings_of(vllm_config, device).compiler != "auto"
+    return device != "npu" or (is_chosen and not vllm_config.model_config.enforce_eager)
 
 
 def _before_platform(vllm_config: Any, device: str) -> None:
     from vllm.config import CompilationMode, CUDAGraphMode
 
     settings = settings_of(vllm_config, device)  # a bad value fails here, and not in a worker
-    if not captures(vllm_config, device):
+    if not _uses_own_capture(vllm_config, device):
         return
     _refuse_unsupported(vllm_config, settings, device)
     vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -139,9 +143,10 @@ def _before_platform(vllm_config: Any, device: str) -> None:
 def _refuse_unsupported(vllm_config: Any, settings: Settings, device: str) -> None:
     parallel, model = vllm_config.parallel_config, vllm_config.model_config
     on_npu = device == "npu"
+    builds_ge = on_npu and registry.COMPILERS[settings.compiler].npu_graph == "GE"
     features = {
         f"the device {device!r}": device not in ("cpu", "npu"),
-        "GE graphs, which cannot run inside ACL graphs": on_npu and settings.compiler == "torchair",
+        "GE graphs, which cannot run inside ACL graphs": builds_ge,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "expert parallelism": parallel.enable_expert_parallel,
@@ -165,31 +170,24 @@ def _refuse_unsupported(vllm_config: Any, settings: Settings, device: str) -> No
 
 
 def _after_platform(vllm_config: Any, device: str) -> None:
-    from graph_backend.vllm_plugin import metrics
-
     log_as_vllm_does()
-    parallel = vllm_config.parallel_config
+    config, parallel = config_of(vllm_config), vllm_config.parallel_config
     if not parallel.worker_cls.startswith(WORKERS):
         parallel.worker_cls = WORKERS + parallel.worker_cls.replace(".", ":")
-    sizes = _choose_sizes(vllm_config, device)
-    carry(
-        vllm_config,
-        sizes=sizes,
-        metrics=metrics.publish(sizes, parallel.world_size * parallel.data_parallel_size),
-        started=psutil.Process().create_time(),
-    )
+    config.own_capture = _uses_own_capture(vllm_config, device)
+    config.batch_sizes = _choose_sizes(vllm_config, device)
+    config.metrics_folder = metrics.serve()
+    config.start_time = psutil.Process().create_time()
 
 
 def _choose_sizes(vllm_config: Any, device: str) -> tuple[int, ...]:
-    """Those of our keys, or else the user's, or else the default: on an NPU, the engine's."""
+    """Our keys win over vLLM's capture sizes. On an NPU, the default is the engine's choice."""
     from vllm.config import CUDAGraphMode
-
-    from graph_backend.vllm_plugin import compat
 
     compilation, settings = vllm_config.compilation_config, settings_of(vllm_config, device)
     ours = settings.buckets(vllm_config.parallel_config.tensor_parallel_size)
     is_given = settings.batch_sizes or settings.double_batch_sizes
-    users = carried(vllm_config)["user_sizes"]
+    users = config_of(vllm_config).vllm_sizes
     if is_given and users and users != list(ours):
         warn_once(f"graph_batch_sizes gives the decode sizes {list(ours)}, in place of {users}")
     if device != "npu":
@@ -200,4 +198,4 @@ def _choose_sizes(vllm_config: Any, device: str) -> tuple[int, ...]:
         return ()
     if is_given:
         compat.set_decode_sizes(vllm_config, list(ours))
-    return tuple(compilation.decode_cudagraph_capture_request_sizes or ())
+    return compat.decode_sizes(vllm_config)

@@ -1,4 +1,4 @@
-"""Running a vLLM model outside a step, to trace it and to check its graphs.
+"""Runs a vLLM model outside a step, to trace it and to check its graphs.
 
 Attention and collectives are outside the graphs, so local functions take their place here. A rank
 then needs no request and no KV cache, and never waits for another rank, which may have hit.
@@ -21,6 +21,7 @@ from graph_backend.vllm_plugin import compat
 
 @contextlib.contextmanager
 def alone(vllm_config: Any) -> Iterator[None]:
+    """Lets this rank run its model with no KV cache and no other rank."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(vllm_config))
         stack.enter_context(compat.local_collectives(get_tp_group()))
@@ -33,14 +34,14 @@ def alone(vllm_config: Any) -> Iterator[None]:
 
 
 def step(vllm_config: Any, tokens: int) -> Any:
-    """With no metadata, as in vLLM's own profiling run."""
+    """Sets the forward context with no attention metadata, as vLLM's own profiling run does."""
     return set_forward_context(None, vllm_config, num_tokens=tokens)
 
 
 def _attention(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, output: Tensor, **more: Any
 ) -> Tensor:
-    """Nearly what a first token gets, its own value, but with each query and key counting."""
+    """Returns about each token's own value. Queries and keys move it, so a check sees them too."""
     group = query.shape[1] // key.shape[1]
     values, keys = (rows.repeat_interleave(group, 1) for rows in (value, key))
     wobble = (query.tanh() + keys.tanh()).mean(-1, keepdim=True) + query[..., :1].tanh() / 8

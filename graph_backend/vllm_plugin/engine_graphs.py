@@ -1,7 +1,7 @@
-"""Graph mode for one rank whose graphs are vllm-ascend's own."""
+"""Reports on one rank's graphs where vllm-ascend builds them, and we only keep its folders."""
 
-import contextlib
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from graph_backend._errors import CacheMissError
@@ -19,17 +19,18 @@ from graph_backend.vllm_plugin.engine_cache.rank import COMPILER, EngineCache
 class EngineGraphs:
     """One entry holds the graph of every batch size, since the engine compiles a range at once."""
 
-    def __init__(self, cache: EngineCache, settings: Settings, sizes: Sequence[int]) -> None:
-        self._cache, self._settings, self._sizes = cache, settings, sizes
-        self._stack = contextlib.ExitStack()
-        self._stack.enter_context(compat.noting_compiles(self._note_compile))
+    def __init__(
+        self, cache: EngineCache, settings: Settings, sizes: Sequence[int], patches: ExitStack
+    ) -> None:
+        self._cache, self._settings, self._sizes, self._patches = cache, settings, sizes, patches
+        patches.enter_context(compat.noting_compiles(self._note_compile))
         self._status: Status = "compiled" if cache.missing else "hit"
         self.misses: list[dict[str, Any]] = []
         self.compiled_pieces = 0
         self.replayed_tokens: int | None = None  # in this step
 
-    def check(self) -> None:
-        """In place of a start."""
+    def check(self, kv_plan: str | None) -> None:
+        """Finds what a start would miss, and why. No key of the engine's holds the KV plan."""
         self._status = "miss" if self._cache.missing else "hit"
         for spec in self._cache.missing:
             why = {"kind": spec.kind, **self._cache.explain(spec).report()}
@@ -37,6 +38,7 @@ class EngineGraphs:
             self.misses += [{"batch_size": size, **why} for size in sizes or [0]]
 
     def report_misses(self) -> None:
+        """Logs why each folder is missing, and raises if compiling is ruled out."""
         if self._settings.use_cache:
             for spec in self._cache.missing:
                 why = self._cache.explain(spec, COMPARED_AT_A_MISS)
@@ -50,7 +52,8 @@ class EngineGraphs:
             )
 
     def started(self, model_runner: Any, store: GraphStore, compile_seconds: float) -> None:
-        self._stack.enter_context(compat.noting_replays(model_runner, self._note_replay))
+        """Counts the start in the cache's statistics, and begins to watch for replays."""
+        self._patches.enter_context(compat.noting_replays(model_runner, self._note_replay))
         restored, count = self._cache.restored.get(COMPILE_CACHE), max(len(self._sizes), 1)
         if restored and self._status == "hit":
             saved = max(restored.compile_seconds - compile_seconds, 0)
@@ -63,9 +66,6 @@ class EngineGraphs:
         entry = self._cache.entries.get(COMPILE_CACHE)
         entry_id = entry.id if entry else None
         return [GraphReport(size, entry_id, self._status, COMPILER) for size in self._sizes]
-
-    def close(self) -> None:
-        self._stack.close()
 
     def _note_compile(self) -> None:
         self.compiled_pieces += 1

@@ -1,4 +1,4 @@
-"""vLLM's own list of what shapes a graph, less what differs from pod to pod."""
+"""vLLM's compile factors as ingredients of our keys, without what differs from pod to pod."""
 
 import dataclasses
 import enum
@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from graph_backend.cache import harmless
 from graph_backend.settings.schema import ProcessSettings
+from graph_backend.vllm_plugin import compat
 
 # Where a pod, its peers and its files are. A data-parallel rank has folders of its own.
 _PLACE_VARIABLE = re.compile(
@@ -34,8 +35,7 @@ _GROUP = re.compile(
 
 
 def of_environment() -> dict[str, Any]:
-    from vllm import envs
-
+    """Returns the variables that may shape a graph or a kernel."""
     ours = {source.variable for source in ProcessSettings.sources().values()}
     of_ascend = {
         name: value
@@ -43,18 +43,19 @@ def of_environment() -> dict[str, Any]:
         if name in (*_ASCEND_VARIABLES, *_TRITON_VARIABLES)
         or (name.startswith("VLLM_ASCEND_") and name not in ours)
     }
-    found = envs.compile_factors() | of_ascend
+    found = compat.environment_factors() | of_ascend
     return {name: value for name, value in found.items() if not _PLACE_VARIABLE.fullmatch(name)}
 
 
 def of_config(vllm_config: Any) -> dict[str, Any]:
-    found = dict(vllm_config.compile_factors())
+    """Returns the settings that may shape a graph or a kernel."""
+    found = compat.config_factors(vllm_config)
     if isinstance(vllm_config.additional_config, dict):
         found["additional"] = additional(vllm_config)
     speculative = vllm_config.speculative_config
     models = [vllm_config.model_config, speculative and speculative.draft_model_config]
     locations = {str(place) for m in models if m for place in (m.model, m.model_weights) if place}
-    return _anywhere(found, locations)  # type: ignore[no-any-return]
+    return _without_locations(found, locations)  # type: ignore[no-any-return]
 
 
 def additional(vllm_config: Any) -> dict[str, Any]:
@@ -63,17 +64,17 @@ def additional(vllm_config: Any) -> dict[str, Any]:
 
 
 def named(prefix: str, factors: Mapping[str, Any]) -> dict[str, str]:
-    """As ingredients of a key, so that `explain` can name the one that has changed."""
+    """Flattens factors into ingredients, so that `explain` can name the one that has changed."""
     return {name: _text(value) for name, value in _leaves(prefix, factors)}
 
 
-def _anywhere(value: Any, locations: set[str]) -> Any:
+def _without_locations(value: Any, locations: set[str]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _anywhere(each, locations) for key, each in value.items()}
+        return {key: _without_locations(each, locations) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_anywhere(each, locations) for each in value]
+        return [_without_locations(each, locations) for each in value]
     if isinstance(value, str) and value.startswith('{\n  "'):  # a transformers config, as JSON
-        return _anywhere(json.loads(value), locations)
+        return _without_locations(json.loads(value), locations)
     return _MODEL if isinstance(value, str) and value in locations else value
 
 
@@ -96,7 +97,7 @@ def _text(value: Any) -> str:
 
 @functools.cache
 def _choices() -> dict[str, str]:
-    """The names of the values of vLLM's enumerated settings, by their JSON."""
+    """Returns the names of the values of vLLM's enumerated settings, by their JSON."""
     from vllm import config
     from vllm.config.utils import normalize_value
 

@@ -1,11 +1,6 @@
-"""What `warm` asks of vllm-ascend, which builds some kernels only when a request needs them."""
+"""The requests that `warm` sends, since vllm-ascend builds some kernels only when one is needed."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
-
-from graph_backend._errors import summary
-from graph_backend._log import logger
 
 Rounds = list[list[tuple[Any, Any]]]  # a round's prompts run together, each with its sampling
 _SAMPLING: list[dict[str, Any]] = [
@@ -19,7 +14,7 @@ _NEW_TOKENS = 4
 
 
 def of(vllm_config: Any) -> Rounds:
-    """Each kind of sampling alone, and then all of them beside a prompt that needs two chunks."""
+    """Tries each kind of sampling alone, and then all beside a prompt that needs two chunks."""
     from vllm import SamplingParams
 
     model = vllm_config.model_config
@@ -37,14 +32,3 @@ def of(vllm_config: Any) -> Rounds:
     together = [request(3 + at, sampling) for at, sampling in enumerate(_SAMPLING)]
     chunked = request(vllm_config.scheduler_config.max_num_batched_tokens + 1, _SAMPLING[0])
     return [*alone, [*together, chunked]]
-
-
-@contextlib.contextmanager
-def unless_refused() -> Iterator[None]:
-    """A server would refuse it too, as it does some sampling options under speculation."""
-    from vllm.exceptions import VLLMClientError
-
-    try:
-        yield
-    except (ValueError, VLLMClientError) as error:
-        logger.info("left out a warm-up request: %s", summary(error))

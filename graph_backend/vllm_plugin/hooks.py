@@ -1,4 +1,4 @@
-"""Where the plugin steps into vLLM's making of its configuration, on any release of vLLM.
+"""Hooks into vLLM's making of its configuration. They are installed on any release of vLLM.
 
 The rest of the plugin is imported only once the switch is on and the release is one that it serves.
 """
@@ -8,15 +8,9 @@ import inspect
 import sys
 from typing import Any
 
-from graph_backend import _versions
 from graph_backend._errors import SettingError
 from graph_backend._log import warn_once
-from graph_backend.vllm_plugin import switch
-
-# vllm-ascend, which has its vLLM's number, read some of our keys itself before the first of these.
-# From the second, it refuses the keys that it does not know.
-_VENDOR_DROPPED_KEYS, _VENDOR_REFUSES_KEYS = (0, 13), (0, 27)
-_CONFIGURING = f"{__package__}.configuring"
+from graph_backend.vllm_plugin import NAME, compat, switch
 
 
 def install() -> None:
@@ -31,7 +25,7 @@ def install() -> None:
     _wrap_platform(platform, "check_and_update_config", is_last=True)
     # A process that has not imported it, such as a worker, makes no configuration from arguments.
     engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
-    if engine_args and not switch.why_not_served(_vllm_version()):
+    if engine_args and not compat.why_not_served():
         _wrap_arguments(engine_args, platform)
 
 
@@ -42,7 +36,8 @@ def _wrap_platform(platform: Any, hook: str, *, is_last: bool) -> None:
 
     @functools.wraps(original)
     def wrapped(cls: type, vllm_config: Any, *given: Any, **more: Any) -> Any:
-        if not _is_served(vllm_config, platform.device_type):
+        if not _is_served(vllm_config):
+            _step_aside(vllm_config, platform.device_type)
             return original(vllm_config, *given, **more)
         from graph_backend.vllm_plugin import configuring
 
@@ -53,47 +48,37 @@ def _wrap_platform(platform: Any, hook: str, *, is_last: bool) -> None:
 
 
 def _wrap_arguments(arguments_class: Any, platform: Any) -> None:
-    create = arguments_class.create_engine_config
+    original = arguments_class.create_engine_config
 
-    @functools.wraps(create)
+    @functools.wraps(original)
     def create_engine_config(engine_args: Any, *given: Any, **more: Any) -> Any:
         if not switch.is_on(engine_args.additional_config):
-            return create(engine_args, *given, **more)
+            return original(engine_args, *given, **more)
         from graph_backend.vllm_plugin import configuring
 
-        with configuring.inspecting(engine_args, platform.device_type):
-            vllm_config = create(engine_args, *given, **more)
-        if configuring.carried(vllm_config):
-            configuring.carry(vllm_config, **configuring.carried(engine_args))
-        return vllm_config
+        with configuring.caching_model_inspection(engine_args, platform.device_type):
+            return original(engine_args, *given, **more)
 
     arguments_class.create_engine_config = create_engine_config
 
 
-def _is_served(vllm_config: Any, device: str) -> bool:
-    """Where not, this leaves the configuration so that the engine starts as it would without us."""
-    given, version = getattr(vllm_config, "additional_config", None), _vllm_version()
-    release = _versions.release(version)
-    if not switch.is_on(given):
-        if _CONFIGURING in sys.modules and sys.modules[_CONFIGURING].has_taken_keys(vllm_config):
-            return True
-        switch.warn_if_misspelled(given)
-        hides_keys = device == "npu" and release >= _VENDOR_REFUSES_KEYS
-    elif reason := switch.why_not_served(version):
+def _is_served(vllm_config: Any) -> bool:
+    if switch.is_on(getattr(vllm_config, "additional_config", None)):
+        return not compat.why_not_served()
+    # An earlier hook may have taken the switch out.
+    return hasattr(getattr(vllm_config, "observability_config", None), NAME)
+
+
+def _step_aside(vllm_config: Any, device: str) -> None:
+    """Leaves the configuration so that the engine starts as it would without us."""
+    given = getattr(vllm_config, "additional_config", None)
+    if is_on := switch.is_on(given):
+        reason = compat.why_not_served()
         if switch.forbids_compiling(given):
             raise SettingError(f"graph_no_compile cannot be kept to: {reason}")
         warn_once(f"ascend-graph leaves this engine as it is, and caches nothing: {reason}")
-        hides_keys = device != "npu" or release >= _VENDOR_DROPPED_KEYS
     else:
-        return True
-    if (
-        hides_keys
-        and isinstance(given, dict)
-        and (others := switch.without_our_keys(given)) != given
-    ):
+        switch.warn_if_misspelled(given)
+    must_hide = isinstance(given, dict) and compat.must_hide_our_keys(device, is_on=is_on)
+    if must_hide and (others := switch.without_our_keys(vllm_config.additional_config)) != given:
         vllm_config.additional_config = others
-    return False
-
-
-def _vllm_version() -> str:
-    return str(getattr(sys.modules["vllm"], "__version__", "an unknown release"))

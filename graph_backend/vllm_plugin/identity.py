@@ -1,4 +1,4 @@
-"""What a graph of a vLLM model depends on, and what in such a model it does not."""
+"""The key of a graph that we capture from a vLLM model: what it adds, and what it leaves out."""
 
 from typing import Any
 

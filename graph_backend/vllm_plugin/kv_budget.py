@@ -21,6 +21,7 @@ class KVBudget:
         self._bytes = self._num_blocks = 0
 
     def describe(self, model: Any, layers: Mapping[str, Any], rank: int | str) -> None:
+        """Names the model and its KV layout. Starts that agree on those share recorded sizes."""
         weights = sum(parameter.numel() for parameter in model.parameters())
         pages = sorted(layer.spec.page_size_bytes for layer in layers.values())
         self._scope = digest_json(["vllm", weights, pages, rank])
@@ -29,7 +30,7 @@ class KVBudget:
         )
 
     def guess(self, at_most: float) -> int:
-        """Without a profiling run: the size that was recorded, if it may fit."""
+        """Stands in for a profiling run, and prefers the largest recorded size that may fit."""
         fitting = [plan for plan in self._store.plans(self._scope) if plan.bytes <= at_most]
         if not fitting or self._settings.kv_cache_memory_bytes or self._settings.kv_budget:
             return self.choose(self._settings.kv_cache_memory_bytes or int(at_most))
@@ -38,7 +39,7 @@ class KVBudget:
         return plan.bytes
 
     def choose(self, measured: int, ranks: Any = None) -> int:
-        """`measured` is the worker's own answer, which is the user's size where one was given."""
+        """Returns the bytes to offer. `measured` is the worker's answer, or the user's size."""
         if measured <= 0:
             return measured  # vLLM says what to do
         settings, least = self._settings, max(self._one_sequence, 1)
@@ -52,7 +53,7 @@ class KVBudget:
         )
         return self._sizing.plan.bytes
 
-    def allocated(self, kv_cache_config: Any) -> None:
+    def note_allocation(self, kv_cache_config: Any) -> None:
         self._num_blocks = kv_cache_config.num_blocks
         self._bytes = max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0)
 

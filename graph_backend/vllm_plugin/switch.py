@@ -1,11 +1,10 @@
-"""Whether graph mode is asked for, and can be had. Every vLLM start runs this, so it is light."""
+"""Finds the switch, `enable_graph_mode`, without the settings' schema: every vLLM start does so."""
 
 import contextlib
 import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from graph_backend import _versions
 from graph_backend._errors import SettingError
 from graph_backend._log import warn_once
 
@@ -48,15 +47,6 @@ def without_our_keys(additional_config: Mapping[Any, Any]) -> dict[Any, Any]:
         for key, value in additional_config.items()
         if _our_spelling(key).partition(".")[0] not in KEYS
     }
-
-
-def why_not_served(vllm_version: str) -> str | None:
-    if _versions.release(vllm_version)[:2] == _versions.release(_versions.VLLM):
-        return None
-    return (
-        f"graph mode needs vLLM {_versions.VLLM}, and {vllm_version} is installed; "
-        "use that release, or see if a newer ascend-graph serves this one"
-    )
 
 
 def forbids_compiling(additional_config: object) -> bool:

@@ -1,10 +1,11 @@
-"""Starting vLLM as `vllm serve` would, to build or look for the graphs that it will load."""
+"""Starts vLLM as `vllm serve` would, to build or look for the graphs that it will load."""
 
 import asyncio
 import contextlib
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import uuid
@@ -13,8 +14,9 @@ from typing import Any
 
 from graph_backend import _versions, _workspace
 from graph_backend._errors import GraphError, SettingError, VersionError, summary
+from graph_backend._log import logger
 from graph_backend.settings import additional_config
-from graph_backend.vllm_plugin import allowlist, compat, configuring, first_requests, switch
+from graph_backend.vllm_plugin import NAME, allowlist, compat, configuring, first_requests
 
 _AS_IN_VLLM = (
     *("model", "max_num_seqs", "max_model_len", "dtype", "block_size"),
@@ -27,10 +29,10 @@ _SECONDS_TO_END = 5
 def start(
     values: Mapping[str, Any], arguments: Sequence[str], *, look_only: bool
 ) -> dict[str, Any]:
-    """`values` are our parsed options, and `arguments` are further ones of vLLM's own."""
+    """Returns the report of `warm`. `values` are our parsed options, and `arguments` vLLM's own."""
     if (version := _versions.installed("vllm")) is None:
         raise SettingError("--engine vllm needs vLLM; install it as docs/vllm.md says")
-    if reason := switch.why_not_served(version):
+    if reason := compat.why_not_served(version):
         raise VersionError(reason)
     if problem := allowlist.problem():
         raise SettingError("; ".join(problem))
@@ -39,14 +41,9 @@ def start(
     started = time.perf_counter()
     with _output_to_stderr():
         engine_args = _engine_args(values, arguments)
-        configuring.carry(engine_args, look_only=look_only, kv_budget=values.get("kv_budget"))
+        warm = configuring.WarmOptions(look_only, not look_only, values.get("kv_budget"))
         try:
-            vllm_config = engine_args.create_engine_config(_server_context())
-            asked = [] if look_only else first_requests.of(vllm_config)
-            if vllm_config.parallel_config.data_parallel_size > 1:
-                reports = asyncio.run(_run_data_parallel(vllm_config, asked))
-            else:
-                reports = _run(vllm_config, asked)
+            reports = asyncio.run(_run(engine_args, warm))
         except GraphError:
             raise
         except Exception as error:
@@ -71,36 +68,28 @@ def _clean_up_after_workers() -> None:
     _workspace.remove_abandoned()
 
 
-def _run(vllm_config: Any, rounds: first_requests.Rounds) -> list[dict[str, Any]]:
-    from vllm.v1.engine.llm_engine import LLMEngine
-
-    engine = LLMEngine.from_vllm_config(vllm_config, _server_context(), disable_log_stats=True)
-    try:
-        for requests in rounds:
-            for prompt, sampling in requests:
-                with first_requests.unless_refused():
-                    engine.add_request(uuid.uuid4().hex, prompt, sampling)
-            while engine.has_unfinished_requests():
-                engine.step()
-        return engine.collective_rpc("graph_report")  # type: ignore[no-any-return]
-    finally:
-        engine.engine_core.shutdown()
-
-
-async def _run_data_parallel(vllm_config: Any, rounds: first_requests.Rounds) -> list[Any]:
-    """Only the server's own kind of engine starts several data-parallel ranks."""
+async def _run(engine_args: Any, warm: configuring.WarmOptions) -> list[dict[str, Any]]:
+    """Starts the server's own kind of engine, sends it requests, and returns each rank's report."""
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    engine = AsyncLLM.from_vllm_config(
-        vllm_config, usage_context=_server_context(), disable_log_stats=True
-    )
+    # asyncio would hold back a Ctrl-C until the first `await`, which is minutes away.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    server = UsageContext.OPENAI_API_SERVER  # its defaults for batching are not those of `LLM`
+    setattr(engine_args, NAME, warm)
+    vllm_config = engine_args.create_engine_config(server)
+    configuring.config_of(vllm_config).warm = warm
+    rounds = [] if warm.check_only else first_requests.of(vllm_config)
+    engine = AsyncLLM.from_vllm_config(vllm_config, usage_context=server, disable_log_stats=True)
 
     async def ask(prompt: Any, sampling: Any, rank: int) -> None:
-        with first_requests.unless_refused():
+        try:
             async for _ in engine.generate(
                 prompt, sampling.clone(), uuid.uuid4().hex, data_parallel_rank=rank
             ):
                 pass
+        except compat.request_errors() as error:  # such as some sampling under speculation
+            logger.info("left out a warm-up request: %s", summary(error))
 
     try:
         ranks = range(len(engine.engine_core.core_engines))
@@ -111,17 +100,8 @@ async def _run_data_parallel(vllm_config: Any, rounds: first_requests.Rounds) ->
         engine.shutdown()
 
 
-def _server_context() -> Any:
-    """vLLM's defaults for batching differ between a server and `LLM`."""
-    from vllm.usage.usage_lib import UsageContext
-
-    return UsageContext.OPENAI_API_SERVER
-
-
 def _engine_args(values: Mapping[str, Any], arguments: Sequence[str]) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.common.cli_args import make_arg_parser
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     if values.get("device", "auto") != "auto":
         raise SettingError("vLLM's platform chooses the device; leave out --device")
@@ -130,7 +110,7 @@ def _engine_args(values: Mapping[str, Any], arguments: Sequence[str]) -> Any:
     flags = [f"--{name.replace('_', '-')}={values[name]}" for name in _AS_IN_VLLM if name in values]
     if "additional_config" in values:
         flags.append(f"--additional-config={json.dumps(values['additional_config'], default=str)}")
-    parser = make_arg_parser(FlexibleArgumentParser(prog="graph-cache warm --engine vllm ... --"))
+    parser = compat.server_argument_parser("graph-cache warm --engine vllm ... --")
     parsed = parser.parse_args([*flags, *arguments])
     if parsed.headless or parsed.nnodes > 1 or parsed.data_parallel_rank is not None:
         raise SettingError(

@@ -1,10 +1,9 @@
-"""vLLM's attention on our paged operators."""
+"""An attention backend for vLLM that runs on our paged operators."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_layout import KVCacheLayout
@@ -16,7 +15,7 @@ from graph_backend.kernels.cpu import DTYPES
 
 @dataclass(frozen=True)
 class Metadata:
-    starts: list[int]  # of each request's tokens in the step, and their end
+    query_ends: Tensor  # where each request's tokens end in the step
     slot_mapping: Tensor
     block_tables: Tensor
     seq_lens: Tensor
@@ -24,12 +23,12 @@ class Metadata:
 
 class Builder(AttentionMetadataBuilder):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+        super().__init__(*arguments, **keywords)  # vLLM declares it abstract
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **more: Any) -> Metadata:
         step, requests = common_attn_metadata, common_attn_metadata.num_reqs
         return Metadata(
-            step.query_start_loc_cpu[: requests + 1].tolist(),
+            step.query_start_loc_cpu[1 : requests + 1],
             step.slot_mapping[: step.num_actual_tokens].long(),
             step.block_table_tensor[:requests].int().contiguous(),
             step.seq_lens[:requests].long(),
@@ -74,6 +73,7 @@ class CpuAttention(AttentionImpl):  # type: ignore[misc]
         self._caches = tuple(kv_cache.view(2, blocks, block_size, -1))
 
     def use(self, tuned: Mapping[Any, Any]) -> None:
+        """Switches to the native versions of our operators, which come from the cache."""
         if self._caches[0].dtype in DTYPES:
             self._write = tuned.get(self._write, self._write)
             self._attend = tuned.get(self._attend, self._attend)
@@ -91,40 +91,18 @@ class CpuAttention(AttentionImpl):  # type: ignore[misc]
     ) -> Tensor:
         if step is None:  # a profiling run
             return output.zero_()
-        result, tokens = output, step.starts[-1]
+        result, tokens = output, step.slot_mapping.size(0)
         if tokens < output.size(0):  # padded to a bucket
             output[tokens:] = 0
-            query, key, value, output = (
-                query[:tokens],
-                key[:tokens],
-                value[:tokens],
-                output[:tokens],
-            )
+            query, key, value, output = (each[:tokens] for each in (query, key, value, output))
         self._write(key, value, *self._caches, step.slot_mapping)
-        if tokens == len(step.starts) - 1:
-            given = step.block_tables, step.seq_lens, self.scale, self._window
-            output.copy_(self._attend(query, *self._caches, *given))
-            return result
-        for row, length in enumerate(step.seq_lens.tolist()):
-            own = slice(step.starts[row], step.starts[row + 1])
-            output[own] = self._prefill(query[own], step.block_tables[row], length)
+        paged = query, *self._caches, step.block_tables, step.seq_lens
+        if tokens == step.seq_lens.size(0):
+            output.copy_(self._attend(*paged, self.scale, self._window))
+        else:
+            ends = step.query_ends
+            output.copy_(kernels.prefill_attention(*paged, ends, self.scale, self._window))
         return result
-
-    def _prefill(self, query: Tensor, table: Tensor, length: int) -> Tensor:
-        """The last tokens of one sequence, whose earlier ones are in the cache."""
-        block_size = self._caches[0].size(1)
-        first = max(length - len(query) - self._window + 1, 0) if self._window else 0
-        positions = torch.arange(first, length)
-        slots = table[positions // block_size].long() * block_size + positions % block_size
-        keys, values = (
-            cache.flatten(0, 1)[slots].view(len(slots), self.num_kv_heads, -1).transpose(0, 1)[None]
-            for cache in self._caches
-        )
-        behind = positions[-len(query) :, None] - positions
-        seen = (behind >= 0) & (behind < (self._window or length))
-        return torch.nn.functional.scaled_dot_product_attention(
-            query.transpose(0, 1)[None], keys, values, seen, scale=self.scale, enable_gqa=True
-        )[0].transpose(0, 1)
 
 
 class CpuAttentionBackend(AttentionBackend):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""What vLLM asks of a platform."""
+"""Describes a plain CPU to vLLM, and turns off what only an accelerator can do."""
 
 import os
 from typing import Any
@@ -82,11 +82,11 @@ class CpuPlatform(Platform):  # type: ignore[misc]
 
     @classmethod
     def import_kernels(cls) -> None:
-        """This build of vLLM has none."""
+        """This build of vLLM has no kernels."""
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is one."""
+        """There is no device to choose."""
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

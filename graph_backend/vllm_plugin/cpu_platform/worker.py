@@ -2,7 +2,7 @@
 
 import copy
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from vllm.distributed import ensure_model_parallel_initialized, init_distributed
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+from vllm.v1.worker.worker_base import WorkerBase
 
 from graph_backend import kernels, kv_sizing
 from graph_backend.devices.cpu import host_budget
@@ -26,6 +26,7 @@ _SHARED_PREFIX_BYTES = 4 * 2**30
 
 class CpuWorker(WorkerBase):  # type: ignore[misc]
     model_runner: Any
+    tuned_kernels: Mapping[Any, Any] | None = None  # graph mode loads them with its graphs
 
     def init_device(self) -> None:
         self.device, parallel = torch.device("cpu"), self.parallel_config
@@ -79,16 +80,15 @@ class CpuWorker(WorkerBase):  # type: ignore[misc]
             layer.impl.bind(layer.kv_cache)
 
     def compile_or_warm_up_model(self) -> Any:
-        if graph_mode := getattr(self, "graph_mode", None):
-            graphs = graph_mode.graphs
+        if (tuned := self.tuned_kernels) is not None:
             for layer in self._attention_layers():
-                layer.impl.use(graphs.kernels)
-            if kernels.linear in graphs.kernels:
-                _use_for_logits(self.get_model(), graphs.kernels[kernels.linear])
+                layer.impl.use(tuned)
+            if kernels.linear in tuned:
+                _use_for_logits(self.get_model(), tuned[kernels.linear])
         elif self.compilation_config.mode != CompilationMode.NONE:
             self.model_runner.profile_run()  # vLLM's own compiler runs at the first call
         set_random_seed(self.model_config.seed)
-        return CompilationTimes(self.compilation_config.compilation_time, 0.0)
+        return compat.compilation_times(self.compilation_config.compilation_time)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         return self.model_runner.execute_model(scheduler_output)
