@@ -1,4 +1,4 @@
-"""Our keys in an engine's `additional_config`, in every spelling that users have."""
+"""Reads our keys from an engine's `additional_config`, in every spelling that users have."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,13 +20,13 @@ KEYS = (
 
 
 def our_key(key: str) -> str | None:
-    """Our spelling of a key, or None if it is someone else's."""
+    """Returns our spelling of a key, or None if it is someone else's."""
     name = key.strip().lower().replace("-", "_")
     return name if name in KEYS else None
 
 
 def split(additional_config: object) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our keys, and everyone else's."""
+    """Returns our keys, and everyone else's."""
     ours: dict[str, Any] = {}
     others: dict[str, Any] = {}
     given = {} if additional_config is None else additional_config
@@ -42,7 +42,7 @@ def split(additional_config: object) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def values(ours: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that our keys give, by their names in the schema."""
+    """Returns the settings that our keys give, by their names in the schema."""
     given = _flattened(ours)
     parse.refuse_unknown("setting", given, KEYS)
     for key in _WITHOUT_EFFECT:
@@ -71,7 +71,7 @@ def _is_unset(key: str, value: object) -> bool:
 
 
 def _agreed(spellings: Mapping[str, Any]) -> Any:
-    """The one value that several spellings of a setting have."""
+    """Returns the value of a setting whose spellings agree, and raises if they do not."""
     first = next(iter(spellings.values()))
     if any(value != first for value in spellings.values()):
         listed = " but ".join(f"{key} is {value}" for key, value in spellings.items())

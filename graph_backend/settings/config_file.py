@@ -1,4 +1,4 @@
-"""A YAML file of options."""
+"""Reads the YAML file of options that `--config` names."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ MAX_CONFIG_BYTES = 2**20
 
 
 def read(path: object) -> dict[str, Any]:
-    """Options from YAML or JSON, named as flags or as keywords."""
+    """Returns the options in a YAML or JSON file, which may name them as flags or as keywords."""
     text = text_file.read("the config file", path, MAX_CONFIG_BYTES)
     text = text.replace("\t", "  ")
     try:
@@ -31,7 +31,7 @@ def read(path: object) -> dict[str, Any]:
 
 
 def _others_keys(text: str) -> dict[str, Any]:
-    """What `additional_config` holds for other plugins, typed as vLLM's own config file does."""
+    """Returns other plugins' keys in `additional_config`, with the types that vLLM would read."""
     loader, others = yaml.SafeLoader(text), {}
     root = loader.get_single_node()
     for name, node in root.value if root else ():

@@ -1,7 +1,6 @@
-"""Values as people type them. `name` is the setting, as the error should spell it."""
+"""Parses values as people type them. `name` is the setting, as an error should spell it."""
 
 import ast
-import contextlib
 import difflib
 import json
 import math
@@ -67,36 +66,36 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
     return number
 
 
-def number(name: str, value: Any) -> float:
+def _real(value: Any) -> float:
+    """Returns NaN, which lies in no range, for anything that is not a number."""
     try:
-        result = float(value)
+        return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        result = math.nan
-    if not 0 <= result < math.inf or isinstance(value, bool):
+        return math.nan
+
+
+def number(name: str, value: object) -> float:
+    if not 0 <= (result := _real(value)) < math.inf:
         raise _refuse(name, value, "a number of at least 0")
     return result
 
 
 def positive(name: str, value: object) -> float:
-    with contextlib.suppress(SettingError):
-        if result := number(name, value):
-            return result
-    raise _refuse(name, value, "a number above 0")
+    if not 0 < (result := _real(value)) < math.inf:
+        raise _refuse(name, value, "a number above 0")
+    return result
+
+
+def fraction(name: str, value: object) -> float:
+    if not 0 < (result := _real(value)) <= 1:
+        raise _refuse(name, value, "a number above 0 and at most 1")
+    return result
 
 
 def text(name: str, value: object) -> str:
     if not (isinstance(value, str) and value):
         raise _refuse(name, value, "a text that is not empty")
     return value
-
-
-def fraction(name: str, value: Any) -> float:
-    try:
-        if 0 < (result := number(name, value)) <= 1:
-            return result
-    except SettingError:
-        pass
-    raise _refuse(name, value, "a number above 0 and at most 1")
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:
@@ -107,7 +106,7 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def size(name: str, value: object) -> int:
-    """Bytes. `GB` and `g` are decimal; `GiB` and `G` are binary, as in vLLM."""
+    """Returns bytes. `GB` and `g` are decimal; `GiB` and `G` are binary, as in vLLM."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if match := _QUANTITY.fullmatch(str(value).strip()):
@@ -121,7 +120,7 @@ def size(name: str, value: object) -> int:
 
 
 def age(name: str, value: object) -> float:
-    """Seconds. A unit is required, since a bare 30 could mean seconds or days."""
+    """Returns seconds. A unit is required, since a bare 30 could mean seconds or days."""
     match = _QUANTITY.fullmatch(str(value).strip())
     if not match or match[2].lower() not in _SECONDS:
         raise _refuse(name, value, "an age such as 45m, 12h or 30d")
@@ -129,7 +128,7 @@ def age(name: str, value: object) -> float:
 
 
 def batch_sizes(name: str, value: object) -> tuple[int, ...]:
-    """Sorted and distinct."""
+    """Returns the sizes sorted, and each once."""
     if isinstance(value, str):
         items: Iterable[object] = value.strip().strip("[]()").replace(",", " ").split()
     else:
@@ -145,7 +144,7 @@ def batch_sizes(name: str, value: object) -> tuple[int, ...]:
 
 
 def mapping(name: str, value: object) -> dict[str, Any]:
-    """A dict, or one written as JSON or as Python."""
+    """Takes a dict, or one written as JSON or as Python."""
     parsed = value
     if isinstance(value, str):
         for parse in (json.loads, ast.literal_eval):
@@ -160,7 +159,7 @@ def mapping(name: str, value: object) -> dict[str, Any]:
 
 
 def path(name: str, value: object) -> Path:
-    """A path, or a `file:` URL of this machine."""
+    """Takes a path, or a `file:` URL of this machine."""
     given = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
     if found := _FILE_URL.fullmatch(given):
         given = unquote(found[1], errors="surrogateescape")
@@ -175,13 +174,13 @@ def path(name: str, value: object) -> Path:
 
 
 def paths(name: str, value: str) -> tuple[Path, ...]:
-    """They are parted by colons or commas. A URL's own colon parts nothing."""
+    """Splits a list of paths at colons and commas, but not at the colon of a URL."""
     listed = (each.strip() for each in _LISTED_PATH.findall(value))
     return tuple(path(name, each).absolute() for each in listed if each)
 
 
 def remote(name: str, value: str) -> str:
-    """An fsspec URL as it is, or a folder's absolute path."""
+    """Returns an fsspec URL as it is, or a folder's absolute path."""
     value = value.strip()
     if "://" in value and not value.lower().startswith("file:"):
         return value
@@ -197,7 +196,7 @@ def dtype(name: str, value: object) -> str:
 def device(name: str, value: object) -> str:
     text = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|npu(:[0-9]{1,3})?", text):
-        raise SettingError(f"{name} is {value!r}; it must be auto, cpu, npu or npu:<index>")
+        raise _refuse(name, value, "auto, cpu, npu or npu:<index>")
     return text
 
 
@@ -206,14 +205,14 @@ def length(name: str, value: object) -> int:
 
 
 def token_count(name: str, value: object, minimum: int = 1) -> int:
-    """vLLM's spelling: 8k is 8000 and 8K is 8192."""
+    """Takes vLLM's spelling too: 8k is 8000 and 8K is 8192."""
     is_short = isinstance(value, str) and re.fullmatch(r"[0-9.]+[kKmM]", value.strip())
     return integer(name, size(name, value) if is_short else value, minimum)
 
 
 def model(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise SettingError(f"{name} is {value!r}; it must be a hub name or a folder")
+        raise _refuse(name, value, "a hub name or a folder")
     return str(value)
 
 

@@ -1,23 +1,13 @@
-"""The settings: each one's type, default, parser, and the ways in which users give it."""
+"""Declares the settings: each one's type, default, parser, and the ways in which users give it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-from typing_extensions import Self
+from pydantic import BaseModel, ConfigDict, Field
 
-from graph_backend._errors import SettingError
 from graph_backend.compilers.registry import COMPILER_NAMES
 from graph_backend.settings import parsing as parse
 
@@ -50,6 +40,8 @@ def _torchair_mode(name: str, value: object) -> str | None:
 
 
 class Schema(BaseModel):
+    """Holds values that are already parsed: `sources.py` runs each field's parser."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
@@ -61,25 +53,9 @@ class Schema(BaseModel):
             if isinstance(source, Source)
         }
 
-    @classmethod
-    def create(cls, values: Mapping[str, Any], spellings: Mapping[str, str]) -> Self:
-        """`spellings` gives, for errors, the names under which the user gave the values."""
-        try:
-            return cls.model_validate(values, context=spellings)
-        except ValidationError as invalid:
-            raise invalid.errors()[0].get("ctx", {}).get("error", invalid) from None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _parse(cls, value: Any, info: ValidationInfo) -> Any:
-        name = str(info.field_name)
-        source = cls.sources().get(name)
-        spelling = (info.context or {}).get(name, name)
-        return source.parser(spelling, value) if source else value
-
 
 class Settings(Schema):
-    """One deployment. A None is decided by the model and the device."""
+    """The settings of one deployment. Where one is None, the model and the device decide."""
 
     # The model and its KV cache.
     model: Annotated[
@@ -184,14 +160,6 @@ class Settings(Schema):
         ),
     ] = False
 
-    @model_validator(mode="after")
-    def _refuse_conflicts(self) -> Self:
-        if self.enable_graph_mode and self.enforce_eager:
-            raise SettingError("enable_graph_mode and enforce_eager are both on; turn one off")
-        if self.kv_budget is not None and self.kv_cache_memory_bytes is not None:
-            raise SettingError("kv_budget and kv_cache_memory_bytes are both set; keep one")
-        return self
-
     @property
     def graph_mode(self) -> bool:
         if self.enable_graph_mode is None:
@@ -206,7 +174,7 @@ class Settings(Schema):
         return self.model_dump(include=names, exclude_none=True)
 
     def buckets(self, world_size: int = 1) -> tuple[int, ...]:
-        """The batch sizes that get a graph. The last is the most sequences in one step."""
+        """Returns the batch sizes that get a graph. The last is the most sequences in one step."""
         sizes = self.batch_sizes
         largest = self.max_num_seqs or (sizes[-1] if sizes else _DEFAULT_MAX_NUM_SEQS)
         if not sizes:
@@ -219,10 +187,6 @@ def _variable(parser: Callable[[str, Any], Any], name: str) -> Source:
     return Source(parser, variable=name)
 
 
-def _text(name: str, value: str) -> str:
-    return value
-
-
 def _not_off(name: str, value: str) -> bool:
     return value.lower() not in ("0", "false", "no", "off")
 
@@ -233,13 +197,16 @@ def _cores() -> int:
 
 
 class ProcessSettings(Schema):
-    """What only a variable sets. Each is read at its use, so a bad one stops nothing else."""
+    """The settings that only a variable gives.
+
+    Each is read where it is used, so that a bad one stops nothing else.
+    """
 
     kv_tolerance_mib: Annotated[float, _variable(parse.number, TOLERANCE_VARIABLE)] = 64
     readonly_dirs: Annotated[
         tuple[Path, ...], _variable(parse.paths, "GRAPH_CACHE_READONLY_DIRS")
     ] = ()
-    remote: Annotated[str | None, _variable(_text, "GRAPH_CACHE_REMOTE")] = None
+    remote: Annotated[str | None, _variable(parse.text, "GRAPH_CACHE_REMOTE")] = None
     remote_timeout: Annotated[
         float | None, _variable(parse.number, "GRAPH_CACHE_REMOTE_TIMEOUT")
     ] = None
@@ -250,8 +217,8 @@ class ProcessSettings(Schema):
     torchair_cache_home: Annotated[Path | None, _variable(parse.path, "TORCHAIR_CACHE_HOME")] = None
 
     max_jobs: Annotated[int, _variable(parse.integer, "MAX_JOBS")] = Field(default_factory=_cores)
-    cxx_compiler: Annotated[str | None, _variable(_text, "CXX_COMPILER")] = None
-    cxx: Annotated[str | None, _variable(_text, "CXX")] = None
+    cxx_compiler: Annotated[str | None, _variable(parse.text, "CXX_COMPILER")] = None
+    cxx: Annotated[str | None, _variable(parse.text, "CXX")] = None
     # Other programs share this name and give it levels.
     verbose: Annotated[bool, _variable(_not_off, "VERBOSE")] = False
 
@@ -260,7 +227,7 @@ class ProcessSettings(Schema):
     nz_level: Annotated[
         int, _variable(lambda name, n: parse.integer(name, n, minimum=0), "VLLM_ASCEND_ENABLE_NZ")
     ] = 2
-    chip: Annotated[str | None, _variable(_text, "SOC_VERSION")] = None
+    chip: Annotated[str | None, _variable(parse.text, "SOC_VERSION")] = None
     cann_home: Annotated[Path, _variable(parse.path, "ASCEND_HOME_PATH")] = Path(
         "/usr/local/Ascend/ascend-toolkit/latest"
     )

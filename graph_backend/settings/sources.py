@@ -1,4 +1,4 @@
-"""Gathering settings from where users give them. The one reader of our variables."""
+"""Gathers settings from where users give them. No other module reads our variables."""
 
 import os
 from collections.abc import Mapping
@@ -9,27 +9,33 @@ import platformdirs
 
 from graph_backend._errors import SettingError
 from graph_backend._log import warn_once
-from graph_backend.settings import additional_config, config_file
+from graph_backend.settings import additional_config
 from graph_backend.settings import parsing as parse
 from graph_backend.settings.schema import ProcessSettings, Settings
 
-OPTIONS = (
-    *(name for name, source in Settings.sources().items() if source.option),
-    "additional_config",
-)
+_SOURCES, _PROCESS_SOURCES = Settings.sources(), ProcessSettings.sources()
+OPTIONS = (*(name for name, source in _SOURCES.items() if source.option), "additional_config")
 
 
 def load(given: Mapping[str, Any]) -> Settings:
-    """`given` holds settings by name, and perhaps `additional_config`. A None is not given."""
+    """Returns the settings from `given`, then its `additional_config`, then our variables.
+
+    `given` holds settings by name. One that is None counts as not given.
+    """
     options = {name: value for name, value in given.items() if value is not None}
     ours, _ = additional_config.split(options.pop("additional_config", None))
     values = additional_config.values(ours) | options
     values["cache_dir"] = cache_root(values.get("cache_dir"))
-    spellings = {}
-    for name, source in Settings.sources().items():
-        if name not in values and source.variable and (text := _variable(source.variable)):
-            values[name], spellings[name] = text, source.variable
-    settings = Settings.create(values, spellings)
+    for name, source in _SOURCES.items():
+        if name in values:
+            values[name] = source.parser(name, values[name])
+        elif source.variable and (text := _variable(source.variable)):
+            values[name] = source.parser(source.variable, text)
+    settings = Settings(**values)
+    if settings.enable_graph_mode and settings.enforce_eager:
+        raise SettingError("enable_graph_mode and enforce_eager are both on; turn one off")
+    if settings.kv_budget is not None and settings.kv_cache_memory_bytes is not None:
+        raise SettingError("kv_budget and kv_cache_memory_bytes are both set; keep one")
     largest = settings.buckets()[-1]
     if dropped := [size for size in settings.batch_sizes or () if size > largest]:
         warn_once(
@@ -40,12 +46,14 @@ def load(given: Mapping[str, Any]) -> Settings:
 
 
 def parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that describe a deployment, over those of the file that `config` names."""
+    """Parses a deployment's options. They override those of the file that `config` names."""
     options = {name: value for name, value in given.items() if value is not None}
     if "config" in options:
+        from graph_backend.settings import config_file  # a start without one does not import yaml
+
         options = config_file.read(options.pop("config")) | options
     parse.refuse_unknown("option", options, OPTIONS)
-    parsers = {name: source.parser for name, source in Settings.sources().items()}
+    parsers = {name: source.parser for name, source in _SOURCES.items()}
     parsers["additional_config"] = parse.mapping
     options = {name: parsers[name](name, value) for name, value in options.items()}
     if "model" not in options:
@@ -54,15 +62,17 @@ def parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_variable(name: str) -> Any:
-    """The present value of one field of `ProcessSettings`."""
-    variable = str(ProcessSettings.sources()[name].variable)
-    values = {name: text} if (text := _variable(variable)) else {}
-    return getattr(ProcessSettings.create(values, {name: variable}), name)
+    """Returns the present value of one field of `ProcessSettings`."""
+    source = _PROCESS_SOURCES[name]
+    if source.variable and (text := _variable(source.variable)):
+        return source.parser(source.variable, text)
+    return ProcessSettings.model_fields[name].get_default(call_default_factory=True)
 
 
 def cache_root(given: object = None) -> Path:
+    """Returns the cache's folder as an absolute path. It need not exist."""
     if given is None:
-        given = _variable(str(Settings.sources()["cache_dir"].variable))
+        given = _variable(str(_SOURCES["cache_dir"].variable))
     if given is not None:
         root = parse.path("the cache folder", given)
     elif torchair_home := from_variable("torchair_cache_home"):
@@ -78,5 +88,5 @@ def cache_root(given: object = None) -> Path:
 
 
 def _variable(name: str) -> str | None:
-    """One that is set but empty counts as unset."""
+    """A variable that is set but empty counts as unset."""
     return os.environ.get(name, "").strip() or None
