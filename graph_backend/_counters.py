@@ -1,4 +1,4 @@
-"""What this process has done with graphs."""
+"""Counts what this process has done with graphs, for `stats()`."""
 
 import itertools
 from collections import Counter
@@ -24,7 +24,7 @@ def count(event: Event, times: int = 1) -> None:
 
 
 def stats() -> dict[str, int]:
-    """Counts for this process.
+    """Returns the counts of this process.
 
     `hits`, `misses` and `compiles` count graphs. `traces` counts passes through a model's Python,
     `pieces_compiled` and `pieces_reused` the distinct parts of the graphs that were built,

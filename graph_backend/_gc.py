@@ -1,4 +1,4 @@
-"""Holding off Python's garbage collector."""
+"""Pauses Python's garbage collector, for work that makes many objects and frees none."""
 
 import contextlib
 import gc

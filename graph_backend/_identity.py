@@ -13,7 +13,7 @@ _CHUNK_BYTES = 2**20
 
 
 def this_start() -> dict[str, str]:
-    """For what cannot be identified at all. No other start has this value, so each one misses."""
+    """Returns an ingredient that no other start has, so that an unknown toolchain never hits."""
     return {"unidentified toolchain": _token(os.getpid())}
 
 
@@ -24,7 +24,7 @@ def _token(process: int) -> str:
 
 
 def content_digest(place: str) -> str:
-    """Of a file, or of the names and the content of all files in a folder, wherever it lies."""
+    """Hashes a file, or the names and contents of a folder's files, but not its location."""
     hashed = xxhash.xxh3_128()
     for path in [place] if os.path.isfile(place) else sorted(_files(place)):
         with open(path, "rb", buffering=0) as file:

@@ -12,7 +12,7 @@ def warn_once(message: str) -> None:
 
 
 def tell(message: str) -> None:
-    """For what the user has asked to see, whether or not the program has set up logging."""
+    """Logs what the user has asked to see, so that it shows even if logging is not set up."""
     if logger.hasHandlers() and logger.isEnabledFor(logging.INFO):
         logger.info("%s", message)
     else:

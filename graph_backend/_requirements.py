@@ -1,4 +1,4 @@
-"""What compiling needs of torch and transformers, said in one line where it is not there."""
+"""Turns a torch or transformers that is broken, too old or too new into a one-line error."""
 
 import contextlib
 import sys
@@ -62,7 +62,7 @@ def naming_the_tested_version() -> Iterator[None]:
 
 
 def _library_that_changed(error: BaseException) -> str:
-    """Empty unless our own code asked for what is missing. A model's error is the model's."""
+    """Returns the library that lacks a name, if our code asked for it, and not a model's."""
     if not isinstance(error, ImportError | AttributeError | TypeError):
         return ""
     codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))

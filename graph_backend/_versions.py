@@ -1,4 +1,4 @@
-"""Which versions belong together, and which have been run. Imports no torch."""
+"""Knows which versions belong together, and which have been tested. It imports no torch."""
 
 import contextlib
 import platform
@@ -36,7 +36,7 @@ def installed(distribution: str) -> str | None:
 
 
 def release(version: str) -> tuple[int, ...]:
-    """Its leading numbers, so that a vendor's build or a candidate counts as the release."""
+    """Returns the leading numbers, so a vendor's build or a candidate counts as the release."""
     numbers = re.match(r"\d+(\.\d+)*", version)
     return tuple(map(int, numbers[0].split("."))) if numbers else ()
 

@@ -13,7 +13,7 @@ _PREFIX = "ascend-graph-private-"
 
 
 class Workspace:
-    """It is local, and not in the cache, which may be read-only or shared between machines."""
+    """A private local folder. It is not in the cache, which may be read-only or shared."""
 
     def __init__(self, parent: str | None = None) -> None:
         remove_abandoned()
@@ -34,6 +34,7 @@ class Workspace:
 
 
 def remove_abandoned() -> None:
+    """Removes this user's workspaces that no process holds a lock on."""
     parents = [MEMORY]
     with contextlib.suppress(FileNotFoundError):  # every candidate is full or read-only
         parents.append(tempfile.gettempdir())

@@ -8,6 +8,7 @@ import typer
 from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json
 from graph_backend.diagnosis import checks, self_test
+from graph_backend.diagnosis.finding import ask
 
 
 def doctor(
@@ -18,7 +19,7 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check the installation, and say how to fix it."""
-    facts = checks.facts_from_torch()
+    facts = ask("probe")
     findings = [*checks.installation(facts), *checks.cache(options.layout(cache_dir))]
     if run_self_test and "compilers" in facts:
         for compiler in facts["compilers"]:

@@ -1,1 +1,1 @@
-"""What `doctor` finds out. Only the modules that it runs as programs import torch."""
+"""The checks of `doctor`. Only the modules that it runs as programs import torch."""

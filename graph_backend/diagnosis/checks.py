@@ -12,7 +12,7 @@ import graph_backend
 from graph_backend import _versions
 from graph_backend.cache import inventory
 from graph_backend.cache.layout import Layout
-from graph_backend.diagnosis.finding import Finding, ask
+from graph_backend.diagnosis.finding import Finding
 from graph_backend.vllm_plugin import allowlist
 
 _LOW_DISK = 2**30
@@ -28,12 +28,8 @@ _REPORTED_VARIABLE = re.compile(
 )
 
 
-def facts_from_torch() -> dict[str, Any]:
-    return ask("probe")
-
-
 def system(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """For a bug report. Variables are chosen by name, since others may hold secrets."""
+    """Describes the machine for a bug report. It lists only variables that hold no secret."""
     return {
         "ascend_graph": graph_backend.__version__,
         "python": platform.python_version(),
@@ -45,6 +41,7 @@ def system(facts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
+    """Checks the packages, the device and the compiler. `facts` is the answer of `probe.py`."""
     torch = facts.get("torch") or _versions.installed("torch")
     torch_npu = facts.get("torch_npu") or _versions.installed("torch-npu")
     if "error" in facts:
@@ -96,17 +93,17 @@ def cache(layout: Layout) -> Iterator[Finding]:
 
 
 def _parts(facts: Mapping[str, Any], torch: str) -> Iterator[Finding]:
-    """Which parts of the product work. An older image is sound as it is, and gets a warning."""
+    """Says which parts of ascend-graph work. An older image is not broken, and gets warnings."""
     yield Finding("cache commands", "ok", "work with any torch, or none")
     error = facts.get("graphs_error")
     if "error" in facts:
         error = "torch cannot be imported; fix that first"
     is_old = "error" not in facts and bool(_versions.too_old("torch", torch))
     yield _part("torch.compile and capture", error, f"work with torch {torch}", is_old)
-    transformers = str(_versions.installed("transformers"))
+    transformers = _versions.installed("transformers")
     if not error:
         error = facts.get("runner_error")
-        is_old = transformers != "None" and bool(_versions.too_old("transformers", transformers))
+        is_old = bool(transformers and _versions.too_old("transformers", transformers))
     yield _part("runner", error, f"works with transformers {transformers}", is_old)
     if vllm := _versions.installed("vllm"):
         from graph_backend.vllm_plugin import compat  # not at the top, for the other commands' sake

@@ -1,4 +1,4 @@
-"""One result of a check, and checks that run in a process of their own."""
+"""A check's result, and the way in which `doctor` talks to the programs that it runs."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
-PATIENCE = 1800
+_TIMEOUT_SECONDS = 1800
 _LOG_LINES = 200
 # As `-P -m`, which Python 3.10 lacks: a file in the working folder must not pass for a module.
 _RUN = (
@@ -26,19 +26,24 @@ class Finding:
 
 
 def answer(value: dict[str, Any]) -> None:
-    """On a line of its own: GE prints dots, and ends no line."""
+    """Prints a program's result for `ask`. It starts a new line, since GE leaves one unended."""
     print(f"\n{json.dumps(value)}", flush=True)
 
 
 def ask(program: str, *arguments: str) -> dict[str, Any]:
-    """The JSON that one of this package's programs prints last, or else its `error` and `log`."""
+    """Runs a module of this package, and returns its answer, or else its `error` and `log`."""
     command = [sys.executable, "-c", _RUN, f"{__package__}.{program}", *arguments]
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=PATIENCE, check=False
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            check=False,
         )
     except subprocess.TimeoutExpired:
-        return {"error": f"no answer in {PATIENCE} s"}
+        return {"error": f"no answer in {_TIMEOUT_SECONDS} s"}
     answers = [line for line in done.stdout.splitlines() if line.startswith('{"')]
     if answers and not done.returncode:
         return dict(json.loads(answers[-1]))

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from graph_backend.compilers.ascend.acl import AclGraphCompiler
-from graph_backend.compilers.ascend.ge import GeCompiler
+from graph_backend.compilers import registry
 from graph_backend.devices import npu
 from graph_backend.diagnosis.finding import answer
 from graph_backend.kernels.library import KERNELS, Case, absence, eager_fault
@@ -20,8 +19,9 @@ def trials() -> dict[str, list[dict[str, Any]]]:
     cases = [case for case in cases if not case.npu.limits(*case.sample("cpu"))]
     faults = {"eager": dict(zip(cases, map(eager_fault, cases), strict=True))}
     cases = [case for case in cases if case.npu.in_graphs]
-    for compiler in (GeCompiler("torchair", {}), AclGraphCompiler("npugraph_ex", {})):
-        faults[compiler.name] = dict(zip(cases, compiler.prober().try_all(cases), strict=True))
+    for name in (name for name, each in registry.COMPILERS.items() if each.npu_graph):
+        compiler: Any = registry.create(name)
+        faults[name] = dict(zip(cases, compiler.prober().try_all(cases), strict=True))
     by_operator = defaultdict(list)
     for mode, found in faults.items():
         for case, fault in found.items():

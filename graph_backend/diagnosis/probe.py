@@ -1,4 +1,4 @@
-"""A program that prints what only torch can tell."""
+"""A program that imports torch, and reports the versions, compilers and devices that it finds."""
 
 import importlib
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 
 from graph_backend import _requirements, _versions
 from graph_backend._errors import GraphError, summary
+from graph_backend.compilers import registry
 from graph_backend.diagnosis.finding import answer
 from graph_backend.settings import from_variable
 
@@ -48,14 +49,14 @@ def _compilers_and_devices() -> dict[str, Any]:
             toolchain.load_library(toolchain.build_library("#include <omp.h>\n#include <span>"))
         except (GraphError, OSError) as error:
             found["cxx_error"] = str(error)
-    found["compilers"] = ["fx"] if found["cxx_missing"] else ["inductor", "fx"]
+    found["compilers"] = _compilers_for("cpu")
     try:
         npu.torch_npu()
     except GraphError as error:
         return found | ({"npu_error": str(error)} if _versions.installed("torch-npu") else {})
     found |= npu.identity()
     if npu.is_available():
-        found |= {"device": "npu", "compilers": ["torchair", "npugraph_ex", "fx"]}
+        found |= {"device": "npu", "compilers": _compilers_for("npu")}
         module = npu.torch_npu().npu
         found |= {"devices": module.device_count(), "memory_bytes": module.mem_get_info()[1]}
         wanted = KERNELS.values() if from_variable("use_vendor_kernels") else ()
@@ -64,6 +65,11 @@ def _compilers_and_devices() -> dict[str, Any]:
             if kernel.npu and not operators.get(name := kernel.npu.vendor_operator):
                 operators[name] = absence(kernel)  # several of ours may use it
     return found
+
+
+def _compilers_for(device: str) -> list[str]:
+    names = registry.names_for(device)
+    return [name for name in names if not registry.create(name).why_unavailable()]
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
-"""Running a tiny model with each compiler, to check what only a real device can show."""
+"""Runs a tiny model with each compiler, to check what only a real device can show."""
 
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from graph_backend.compilers import registry
 from graph_backend.diagnosis.finding import Finding, ask
 
 _FIX = "serve with another --compiler, and report this output"
 
 
 def of_compiler(compiler: str, device: str, device_count: int) -> Iterator[Finding]:
-    """A cold start, a warm one from the moved cache, and one more on a second device."""
+    """Checks a cold start, a warm one from the moved cache, and one on a second device."""
     name = f"self-test of {compiler}"
     with tempfile.TemporaryDirectory(prefix="ascend-graph-") as scratch:
         first, moved = Path(scratch, "first"), Path(scratch, "moved")
@@ -30,15 +31,17 @@ def of_compiler(compiler: str, device: str, device_count: int) -> Iterator[Findi
         )
         times = f"{warm['graph_step_ms']:.2f} ms, and {warm['eager_step_ms']:.2f} ms eagerly"
         yield Finding(f"step with {compiler}", "ok", f"a tiny model's takes {times}")
-        if compiler == "torchair":
+        registered = registry.COMPILERS[compiler]
+        if registered.npu_graph == "GE":
             yield _moved_results(warm)
-        if compiler == "npugraph_ex":
+        if registered.npu_graph == "ACL":
             yield Finding("ACL replay", "ok", "equal to eager as sequences grow into a new block")
-        if device == "npu" and compiler != "fx":
+        if registered.device == "npu":
             yield _second_device(moved, compiler, device_count)
 
 
 def of_operators() -> Iterator[Finding]:
+    """Checks each of the vendor's fused operators against our reference."""
     answer = ask("fused_operators")
     if "error" in answer:
         yield Finding("fused operators", "broken", answer["error"], _FIX, answer)
