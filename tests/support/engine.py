@@ -29,9 +29,6 @@ SMALL = {
     "max_num_batched_tokens": 32,
     "gpu_memory_utilization": 0.1,
 }
-# A program that uses `vllm.LLM` on Ascend has to spawn, with or without us. A prelude reaches only
-# an engine in the same process. Our commands and `vllm serve` get neither variable.
-_FOR_A_PROGRAM = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_ENABLE_V1_MULTIPROCESSING": 0}
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 
 
@@ -86,14 +83,23 @@ def in_new_pod(run, *arguments, env=None, **how):
         shutil.rmtree(pod)
 
 
+def has_several_ranks(options):
+    return any(name.endswith("_parallel_size") for name in options)
+
+
 def generate(model, ours=None, env=None, prelude="", **options):
     options = {"model": str(model), **SMALL, **options}
     if ours:
         options["additional_config"] = options.get("additional_config", {}) | ours
     given = json.dumps(options), json.dumps(PROMPTS), NEW_TOKENS
     program = Path(__file__).with_name("engine_program.py")
+    # A prelude reaches only an engine in the same process.
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0}
+    if has_several_ranks(options):
+        # On the mock, stock `vllm.LLM` cannot fork its workers either. Commands never get this.
+        variables["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     return in_new_pod(
-        processes.script, program, *given, env=_FOR_A_PROGRAM | (env or {}), prelude=prelude
+        processes.script, program, *given, env=variables | (env or {}), prelude=prelude
     )
 
 

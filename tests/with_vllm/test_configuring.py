@@ -27,14 +27,16 @@ def test_our_keys_are_taken_and_the_others_left(llama):
     config = configured(llama, given, max_num_seqs=4)
     config.__post_init__()  # vLLM does this again for copies
     assert (config.additional_config, json.dumps(given)) == ({"other": {"a": 1}}, before)
-    assert configuring.batch_sizes(config) == (2, 4)
+    assert configuring.config_of(config).batch_sizes == (2, 4)
     assert config.parallel_config.worker_cls == configuring.WORKERS + HOST.replace(".", ":")
 
 
 @pytest.mark.parametrize("given", [{}, {"enable_graph_mode": "false"}])
 def test_without_the_switch_nothing_changes(llama, given):
     config = configured(llama, given)
-    assert (config.parallel_config.worker_cls, configuring.carried(config)) == (HOST, {})
+    assert config.parallel_config.worker_cls == HOST
+    with pytest.raises(GraphError, match="the graph worker needs enable_graph_mode"):
+        configuring.config_of(config)
     assert config.compilation_config.mode.name != "NONE"
 
 
@@ -54,7 +56,7 @@ def test_refusals(llama, given, more, message):
 def test_the_users_capture_sizes_are_respected_and_the_hash_stays_the_same(llama):
     sizes = {"compilation_config": {"decode_cudagraph_capture_request_sizes": [3, 5]}}
     first = configured(llama, ON, **sizes)
-    assert configuring.batch_sizes(first) == (3, 5)
+    assert configuring.config_of(first).batch_sizes == (3, 5)
     second = configured(llama, ON | {"graph_no_compile": True}, **sizes)
     assert first.compile_factors() == second.compile_factors()
 

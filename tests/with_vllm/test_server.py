@@ -75,6 +75,7 @@ def check_load(client, model):
     with ThreadPoolExecutor(32) as pool:
         replies = list(pool.map(lambda prompt: complete(client, prompt).token_ids, prompts))
     assert replies == stock_tokens(model, prompts, 12)
+    complete(client, prompts[:3], max_tokens=100, extra={"ignore_eos": True})  # padded to four
 
 
 def check_metrics(address):
@@ -82,4 +83,4 @@ def check_metrics(address):
     assert [counted[f"{name}_total", None] for name in ("hits", "misses")] == [4, 0]
     assert counted["eager_decode_steps_total", None] == 0
     assert min(counted["steps_total", "1"], counted["steps_total", "8"]) > 0
-    assert ("padded_rows_total", None) in counted
+    assert counted["padded_rows_total", None] > 0

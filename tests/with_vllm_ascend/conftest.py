@@ -12,6 +12,7 @@ if importlib.util.find_spec("vllm_ascend") is None:
 
 os.environ.update(engine.OFFLINE)
 os.environ.pop("VLLM_PLUGINS", None)
+os.environ.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
 # vllm-ascend sets this as it is imported, which a forked start does not repeat.
 os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
 processes.PRELOADED += ["torch_npu", "vllm.entrypoints.llm"]

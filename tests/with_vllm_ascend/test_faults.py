@@ -1,6 +1,7 @@
 """What goes wrong around the engine's folders, with one cache that was warmed once."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -164,5 +165,6 @@ def test_warm_includes_the_kernels_that_only_a_request_builds(qwen3):
     built = command("warm", qwen3, "--", "--enforce-eager")
     assert built.done.json["graphs"] == []
     [kernels] = (each for each in built.done.json["folders"] if each["kind"] == "triton_kernels")
-    assert f"added {kernels['files']} files" not in built.log  # at the end of the start
+    [by_the_start] = re.findall(r"added .*?(\d+) files of triton_kernels", built.log)
+    assert int(by_the_start) < kernels["files"]
     assert generate(qwen3, ON | {"graph_no_compile": True}, enforce_eager=True).kinds == set()

@@ -176,7 +176,7 @@ def test_our_batch_sizes_become_the_decode_sizes_and_change_no_others(line, fold
 def test_our_own_capture_takes_the_engines_or_the_users_sizes(compilation, sizes, folders):
     given = {"model": folders["qwen3"], "max_num_seqs": 256, "compilation_config": compilation}
     config = configured(given, ON | {"graph_compiler": "npugraph_ex"})
-    assert configuring.batch_sizes(config) == sizes
+    assert configuring.config_of(config).batch_sizes == sizes
     assert config.compilation_config.mode.name == "NONE"
 
 
@@ -204,4 +204,5 @@ def test_the_keys_that_are_left_out_are_refused_without_the_switch_too(key, fold
 def test_a_prefill_node_shares_the_settings_of_a_decode_node_that_captures(folders):
     given = arguments({"enforce_eager": True, "dp": 2}, folders)
     config = configured(given, ON | {"graph_compiler": "fx", "graph_batch_sizes": [2]})
-    assert (configuring.captures(config, "npu"), configuring.batch_sizes(config)) == (False, ())
+    decided = configuring.config_of(config)
+    assert (decided.own_capture, decided.batch_sizes) == (False, ())

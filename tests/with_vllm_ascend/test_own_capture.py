@@ -1,22 +1,23 @@
 """Our graphs inside vllm-ascend's ACL graphs, by choice."""
 
 import pytest
-from support.engine import NEW_TOKENS, ON, PROMPTS, generate
+from support.engine import NEW_TOKENS, ON, PROMPTS, generate, has_several_ranks
 from support.models import save_family, save_tiny, stock_tokens
 
 # A prefill of four tokens is as long as a bucket.
 NO_PREFILL_IN_A_GRAPH = """
-    from graph_backend.graphs.dispatch import GraphSet
-    call = GraphSet.__call__
+    from graph_backend.graphs.dispatch import Dispatcher
+    call = Dispatcher.__call__
 
     def checked(graphs, *arguments):
         from vllm.forward_context import get_forward_context
 
         for metadata in (get_forward_context().attn_metadata or {}).values():
             assert metadata.max_query_len == 1, "a prefill ran in a decode graph"
+            print("a decode step was checked")
         return call(graphs, *arguments)
 
-    GraphSet.__call__ = checked
+    Dispatcher.__call__ = checked
     """
 
 
@@ -36,6 +37,8 @@ def test_cold_and_warm_with_another_kv_size(family, options, tmp_path):
     warm = generate(model, ours, gpu_memory_utilization=0.15, **options)
     assert cold.tokens == warm.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS)
     assert (cold.statuses[0], warm.statuses[0]) == (["compiled"] * 2, ["hit"] * 2)
+    # Workers of several ranks are spawned, and the prelude does not reach them.
+    assert ("a decode step was checked" in cold.log) != has_several_ranks(options)
     assert (cold.kinds, warm.kinds) == ({"inspection", "triton"}, set())
     assert ("traced at each start" in warm.log) == ("moe" in family)
     assert warm.result["ranks"][0]["counters"]["eager_decode_steps"] == 0

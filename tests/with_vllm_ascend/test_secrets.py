@@ -13,4 +13,5 @@ def test_the_engines_folders_hold_no_setting_or_variable(qwen3, cache, tmp_path)
     start = generate(model, ON, {"VLLM_ASCEND_LOGIN": MARK, "HF_TOKEN": MARK})
     assert start.statuses == [["compiled"] * 3]
     ours = [line for line in start.log.splitlines() if "graph mode" in line or "miss" in line]
+    assert ours
     assert not leaks(stored_and_shipped(cache, tmp_path) | {"log": "\n".join(ours)})

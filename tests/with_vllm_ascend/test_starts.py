@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import openai
 import pytest
@@ -24,6 +25,14 @@ def save_experts(folder):
 
 def save_dense(folder):
     return save_tiny(folder, "qwen3", head_dim=32)
+
+
+def assert_same_compiles(ours, stock):
+    """Stock ranks share a Triton folder, so one may find a kernel that each of ours compiles."""
+    ranks, compiled, needed = len(ours.statuses), Counter(ours.compiles), Counter(stock.compiles)
+    assert compiled.keys() == needed.keys()
+    for line, times in needed.items():
+        assert times <= compiled[line] <= times * (ranks if line.startswith("triton") else 1), line
 
 
 def test_a_dense_model_that_is_built_once_and_shipped(tmp_path, cache):
@@ -136,7 +145,7 @@ def test_cold_and_then_warm_from_a_moved_cache(save, options, compiled, tmp_path
     model = save(tmp_path / "model")
     without, cold = generate(model, **options), generate(model, ON, **options)
     assert (cold.tokens, cold.kinds) == (without.tokens, compiled)
-    assert sorted(cold.compiles) == sorted(without.compiles) or "size" in str(options)
+    assert_same_compiles(cold, without)
     ours = ON | {"graph_cache_dir": str(moved(cache)), "graph_no_compile": True}
     warm = generate(moved(model), ours, **options)
     assert (warm.tokens, warm.compiles) == (without.tokens, [])
