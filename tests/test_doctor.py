@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support import caches
-from support.processes import CLI, cli, fresh, write
+from support.processes import CLI, FORKED_PROGRAMS, cli, fresh, write
 
 
 def findings(done):
@@ -10,17 +10,20 @@ def findings(done):
 
 
 def test_a_sound_installation_passes_its_self_test():
-    found = findings(cli("doctor", "--self-test", "--json").ok())
+    found = findings(cli("doctor", "--self-test", "--json", prelude=FORKED_PROGRAMS).ok())
     assert {found[f"self-test of {name}"]["status"] for name in ("inductor", "fx")} == {"ok"}
 
 
 def test_problems_come_with_their_fixes(cache):
     caches.publish(cache, "a")
     next(cache.glob("objects/*/*")).write_bytes(b"x")
-    done = cli("doctor", "--json", env={"CXX_COMPILER": "no-such-compiler"})
+    done = cli(
+        "doctor", "--json", env={"CXX_COMPILER": "no-such-compiler"}, prelude=FORKED_PROGRAMS
+    )
     assert done.code == 1
     assert "graph-cache prune" in findings(done)["cache"]["fix"]
     assert "install g++" in findings(done)["C++ compiler"]["fix"]
+    assert list(findings(done)["cache"]) == ["name", "status", "detail", "fix", "data"]
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -31,7 +33,8 @@ IMAGES = {
 
 
 def copy_of_the_project(copy):
-    shutil.copytree(PROJECT / "graph_backend", copy / "graph_backend")
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PROJECT / "graph_backend", copy / "graph_backend", ignore=ignore)
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(PROJECT / name, copy)
     return copy
@@ -39,7 +42,7 @@ def copy_of_the_project(copy):
 
 def empty_environment(home):
     """Returns its site-packages."""
-    fresh("-m", "venv", "--without-pip", home).ok()
+    venv.create(home, symlinks=True)
     return home / f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
 
 
@@ -66,24 +69,34 @@ def test_pip_changes_nothing_in_an_image(image, wheel, tmp_path):
     assert added["metadata"]["requires_python"] == ">=3.10"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job(source, wheel, llama, tmp_path, monkeypatch):
+def install(wanted, home):
+    """Installs it into a new environment, and returns the environment's site-packages."""
+    packages = empty_environment(home)
+    pip = "-m", "pip", "--python", home / "bin/python", "install", "--no-deps"
     # With the checkout on the path, pip takes its egg-info for an install and does nothing.
+    fresh(*pip, wanted, env={"PYTHONPATH": None}, cwd=home).ok()
+    return packages
+
+
+def test_an_install_from_git_is_the_same_as_the_wheel(wheel, tmp_path):
+    copy = copy_of_the_project(tmp_path / "copy")
+    git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy"]):
+        subprocess.run([*git, *command], check=True)
+    packages = install(f"git+{copy.as_uri()}", tmp_path / "venv")
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist() if "RECORD" not in name}
+    assert "graph_backend/py.typed" in files
+    assert {name: (packages / name).read_bytes() for name in files} == files
+    assert (tmp_path / "venv/bin/graph-cache").exists()
+
+
+def test_an_installed_wheel_runs_the_main_job(wheel, llama, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     monkeypatch.chdir(tmp_path)
-    copy, home, wanted = copy_of_the_project(tmp_path / "copy"), tmp_path / "venv", wheel
-    if source == "git":
-        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy"]):
-            subprocess.run([*git, *command], check=True)
-        wanted = f"git+{copy.as_uri()}"
-    packages = empty_environment(home)
-    python = home / "bin/python"
-    fresh("-m", "pip", "--python", python, "install", "--no-deps", wanted).ok()
-    shutil.rmtree(copy)
+    packages = install(wheel, home := tmp_path / "venv")
     # Borrows the dependencies. The editable install among them is not followed.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    assert (packages / "graph_backend/py.typed").exists()
 
     def run(*arguments):
         return fresh(*arguments, "--json", python=home / "bin/graph-cache")

@@ -76,26 +76,27 @@ def test_old_features_say_that_they_have_no_effect(caplog):
     ]
 
 
-@pytest.mark.parametrize(
-    "config", [{"use_cached_npu_graph": False}, {GROUP: {"use_cached_graph": "False"}}]
-)
-def test_graphs_without_the_disk_cache(tiny, cache, config):
-    done = cli("generate", *tiny, "--prompt", "Hi", "--additional-config", config)
+def test_graphs_without_the_disk_cache(tiny, cache):
+    one, other = {"use_cached_npu_graph": False}, {GROUP: {"use_cached_graph": "False"}}
+    assert options(one) == options(other) != options({})
+    done = cli("generate", *tiny, "--prompt", "Hi", "--additional-config", one)
     assert (done.json["steps"]["eager"], cache.exists()) == (0, False)
 
 
 def test_a_recorded_kv_size_can_be_ignored(tiny):
-    def planned(budget, *more):
+    def planned(command, budget, *more):
         sizes = ["--batch-sizes", 128, "--kv-budget", budget]
-        return cli("warm", *tiny, *sizes, *more).json["kv_cache"]["bytes"] / 2**20
+        return cli(command, *tiny, *sizes, *more).json["kv_cache"]["bytes"] / 2**20
 
-    assert planned("65MiB") == planned("66MiB") == 1
-    assert planned("66MiB", "--additional-config", {GROUP: {"use_cached_kv_cache_bytes": 0}}) == 2
+    assert planned("warm", "65MiB") == planned("explain", "66MiB") == 1
+    ignoring = {GROUP: {"use_cached_kv_cache_bytes": 0}}
+    assert planned("explain", "66MiB", "--additional-config", ignoring) == 2
 
 
 def test_step_times_are_logged_on_request(tiny):
     env = {"VLLM_ASCEND_MODEL_EXECUTE_TIME_OBSERVE": 1}
-    logged = cli("generate", *tiny, "--prompt", "Hi", "--max-tokens", 4, env=env).err
+    asked = "--prompt", "Hi", "--max-tokens", 4, "--enforce-eager"
+    logged = cli("generate", *tiny, *asked, env=env).err
     assert [logged.count(f"{stage} ") for stage in ("prepare", "forward", "sample")] == [3] * 3
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support import caches
-from support.processes import CLI, cli, fresh, script, write
+from support.processes import CLI, FORKED_PROGRAMS, cli, fresh, script, write
 
 from graph_backend import _versions
 from graph_backend.settings import additional_config
@@ -65,7 +65,7 @@ def test_an_older_transformers_stops_only_the_runner(tmp_path, llama):
     env = installed(tmp_path, "transformers", "4.57.1")
     assert "transformers 5.5.4 or later" in cli("warm", "--model", llama, env=env).refusal()
     assert not error_of(CALLS["capture"], tmp_path, llama, env=env)
-    found = findings(cli("doctor", "--json", env=env).ok())
+    found = findings(cli("doctor", "--json", env=env, prelude=FORKED_PROGRAMS).ok())
     assert found["torch.compile and capture"]["status"] == "ok"
     assert "transformers 5.5.4 or later" in found["runner"]["detail"]
 
@@ -99,7 +99,7 @@ def test_a_models_own_mistake_is_not_blamed_on_torch(tmp_path, llama):
 
 @pytest.mark.parametrize(("version", "warnings"), [("2.11.0a0+git1", 0), ("3.0.0", 1)])
 def test_only_a_newer_torch_than_was_tested_gets_a_warning(version, warnings, tiny):
-    done = cli("warm", *tiny, prelude=f"import torch; torch.__version__ = {version!r}").ok()
+    done = cli("explain", *tiny, prelude=f"import torch; torch.__version__ = {version!r}").ok()
     assert done.err.count(f"not been run with torch {version}") == warnings
 
 
@@ -143,7 +143,8 @@ def test_what_vllm_ascend_sees_of_a_configuration(version, given, seen, warnings
     env = installed(tmp_path, "vllm", version, VLLM.format(version=version))
     done = fresh(write(tmp_path / "engine.py", ENGINE), json.dumps(given), env=env)
     assert (done.json[0], len(done.err.splitlines())) == (seen, warnings)
-    assert warnings or not done.json[1]
+    # A switch that is on reads the settings, to see whether compiling is ruled out.
+    assert done.json[1] == (["graph_backend.settings", "pydantic"] if warnings else [])
 
 
 def test_the_plugin_knows_the_keys_of_the_settings():
@@ -154,4 +155,5 @@ def test_warming_a_vllm_that_is_not_served(tmp_path, llama):
     env = installed(tmp_path, "vllm", "0.23.0")
     refused = cli("warm", "--engine", "vllm", "--model", llama, env=env).refusal()
     assert "needs vLLM 0.35, and 0.23.0 is installed" in refused
-    assert "needs vLLM 0.35" in findings(cli("doctor", "--json", env=env).ok())["vllm"]["detail"]
+    found = findings(cli("doctor", "--json", env=env, prelude=FORKED_PROGRAMS).ok())
+    assert "needs vLLM 0.35" in found["vllm"]["detail"]

@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, Metric
 from prometheus_client.mmap_dict import MmapedDict, mmap_key
 from prometheus_client.multiprocess import MultiProcessCollector
 
@@ -27,14 +27,24 @@ _BYTES_PER_COUNTER = 256
 _served = contextlib.ExitStack()
 
 
+class _Collector(MultiProcessCollector):  # type: ignore[misc]
+    """Reads a folder of its own, which lasts as long as it is registered."""
+
+    def __init__(self) -> None:
+        memory = _workspace.MEMORY if os.access(_workspace.MEMORY, os.W_OK) else None
+        self.folder = _workspace.Workspace(memory)
+        super().__init__(REGISTRY, str(self.folder.path))
+
+    def describe(self) -> list[Metric]:
+        """A scrape may ask for counters by name, and no worker has named one yet."""
+        return [Metric(f"ascend_graph_{name}", "", "counter") for name in (*_HELP, "steps")]
+
+
 def serve() -> str:
     """Serves a new engine's counters from this process. Returns the folder for its workers."""
     _served.close()
-    memory = _workspace.MEMORY if os.access(_workspace.MEMORY, os.W_OK) else None
-    folder = _workspace.Workspace(memory)
-    _served.callback(folder.remove)
-    _served.callback(REGISTRY.unregister, MultiProcessCollector(REGISTRY, str(folder.path)))
-    return str(folder.path)
+    _served.callback(REGISTRY.unregister, collector := _Collector())
+    return str(collector.folder.path)
 
 
 class Counters:

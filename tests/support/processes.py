@@ -165,3 +165,19 @@ torch.fx.Tracer.trace = refuse
 torch.fx.experimental.proxy_tensor.make_fx = refuse
 subprocess.Popen.__init__ = refuse
 """
+
+# A prelude for `doctor`. Each program that it starts is still a process of its own, but forked,
+# since a new interpreter would spend most of its time on imports.
+FORKED_PROGRAMS = """
+import multiprocessing, subprocess
+from support import processes
+
+def run(command, run=subprocess.run, **options):
+    if command[1:2] != ["-c"]:
+        return run(command, **options)
+    done = processes.Started(["-m", *command[3:]]).wait()
+    return subprocess.CompletedProcess(command, done.code, done.out, done.err)
+
+processes._context = multiprocessing.get_context("fork")
+subprocess.run = run
+"""
