@@ -12,7 +12,7 @@ from graph_backend._errors import SettingError
 from graph_backend._log import logger, warn_once
 from graph_backend.compilers import registry
 from graph_backend.settings import Settings, additional_config, load
-from graph_backend.vllm_plugin import NAME, compat, metrics
+from graph_backend.vllm_plugin import NAME, compat
 
 WORKERS = "graph_backend.vllm_plugin.workers."
 _THE_DEFAULT = "leave out graph_compiler: the default, auto, caches vllm-ascend's own graphs"
@@ -170,6 +170,8 @@ def _refuse_unsupported(vllm_config: Any, settings: Settings, device: str) -> No
 
 
 def _after_platform(vllm_config: Any, device: str) -> None:
+    from graph_backend.vllm_plugin import metrics  # `warm` imports us where vLLM may be absent
+
     log_as_vllm_does()
     config, parallel = config_of(vllm_config), vllm_config.parallel_config
     if not parallel.worker_cls.startswith(WORKERS):
