@@ -8,7 +8,6 @@ from torch import fx
 
 from graph_backend import _torch_private as private
 from graph_backend.graphs.key import origin
-from graph_backend.graphs.key.describe import qualified_name
 from graph_backend.graphs.modes import Modes
 from graph_backend.kernels.library import NAMESPACE
 
@@ -56,7 +55,9 @@ class Effects:
                 if packet not in kept and packet.partition(".")[0] not in _VERSIONED_OPERATORS:
                     found.append(f"the operator {name} is traced through its own code")
             elif _is_foreign(function):
-                found.append(f"{qualified_name(function)} is called through __torch_function__")
+                found.append(
+                    f"{origin.qualified_name(function)} is called through __torch_function__"
+                )
         return found
 
 

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import reprlib
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -26,9 +26,9 @@ from graph_backend.cache.key import digest
 from graph_backend.compilers.base import TensorSpec
 from graph_backend.graphs.key import calls, exemptions, native_types, origin, places
 from graph_backend.graphs.key.bytecode import code_digest
-from graph_backend.graphs.key.exemptions import Exemption
+from graph_backend.graphs.key.exemptions import Exemption, is_deferred
 from graph_backend.graphs.key.lookups import Routes
-from graph_backend.graphs.key.origin import Origin
+from graph_backend.graphs.key.origin import Origin, qualified_name
 from graph_backend.graphs.key.places import MISSING, Attribute, Held, Ignores, Place, Probe, Slot
 
 PLAIN = frozenset({type(None), type(...), type(NotImplemented), bool, int, float, str, bytes})
@@ -40,8 +40,6 @@ _NAMED = (type, ModuleType, BuiltinFunctionType, *private.OPERATOR_TYPES)
 _SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _IMMUTABLE_TYPE = 1 << 8  # a type flag, which the types of C code have
 _MODULES_WITH_STATE = ("sys", "os", "builtins", "numpy.random")
-# What `functools.wraps` and its like leave on a wrapper.
-_METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
 # A set's items are sorted by this. A full repr of nested containers can be of any length.
 _SORT_KEY = reprlib.Repr()
 _SORT_KEY.maxlevel, _SORT_KEY.maxstring, _SORT_KEY.maxother = 3, 1000, 1000
@@ -394,17 +392,3 @@ class Description:
                     return
             self._deferred_paths.setdefault(key, path)
         self.deferred[path] = Deferred(kind, path, owner, detail)
-
-
-def qualified_name(named: type | Callable[..., Any]) -> str:
-    return f"{named.__module__}.{named.__qualname__}"
-
-
-def is_method(value: object) -> bool:
-    return isinstance(value, FunctionType | staticmethod | classmethod | property) or (
-        callable(value) and not isinstance(value, type)
-    )
-
-
-def is_deferred(exempt: Mapping[str, Exemption], name: str, value: Any) -> bool:
-    return name in exempt or (name in _METADATA and not is_method(value))

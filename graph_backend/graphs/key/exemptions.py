@@ -1,11 +1,14 @@
 """Attributes that stay out of the key. Each exemption names a class, and gives its reason."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from types import FunctionType
 
 ALL = "*"
+# What `functools.wraps` and its like leave on a wrapper.
+_METADATA = frozenset({"__doc__", "__annotations__", "__signature__", "__type_params__"})
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,17 @@ def for_class(kind: type, exemptions: Sequence[Exemption]) -> dict[str, Exemptio
     bases = (f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__)
     matching = [exemptions[index] for base in bases for index in _matching(base, owners)]
     return {name: exemption for exemption in matching for name in exemption.attributes.split()}
+
+
+def is_deferred(exempt: Mapping[str, Exemption], name: str, value: object) -> bool:
+    """Tells whether an attribute counts only where a trace names it."""
+    return name in exempt or (name in _METADATA and not is_method(value))
+
+
+def is_method(value: object) -> bool:
+    return isinstance(value, FunctionType | staticmethod | classmethod | property) or (
+        callable(value) and not isinstance(value, type)
+    )
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -74,6 +74,10 @@ def is_versioned_function(function: FunctionType) -> bool:
         return True
     is_theirs = of_module(sys.modules.get(function.__module__)) in VERSIONED
     return is_theirs and _is_found_by_name(function)
+
+
+def qualified_name(named: type | Callable[..., Any]) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
 
 
 def _is_found_by_name(named: Any) -> bool:

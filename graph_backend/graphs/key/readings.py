@@ -21,15 +21,8 @@ from graph_backend.cache import harmless
 from graph_backend.cache.explain import ABSENT
 from graph_backend.cache.key import digest, digest_json
 from graph_backend.graphs.key import bytecode, native_types, origin, queries
-from graph_backend.graphs.key.describe import (
-    PLAIN,
-    Deferred,
-    Description,
-    Shared,
-    is_deferred,
-    is_method,
-)
-from graph_backend.graphs.key.exemptions import EXEMPT_GLOBALS
+from graph_backend.graphs.key.describe import PLAIN, Deferred, Description, Shared
+from graph_backend.graphs.key.exemptions import EXEMPT_GLOBALS, is_deferred, is_method
 from graph_backend.graphs.key.origin import Origin
 from graph_backend.graphs.key.places import Attribute, Probe, Slot
 
