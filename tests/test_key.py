@@ -19,12 +19,13 @@ import graph_backend
 from graph_backend import GraphError
 
 
-def capture(model, **more):
-    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [2], compiler="fx", **more)
+def capture(model, size=1, **more):
+    """One row is traced with no symbolic size, in half the time. The processes below use two."""
+    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [size], compiler="fx", **more)
 
 
 def limit_of(graphs):
-    return graphs(torch.full((2, 2), 99.0))[0, 0].item()
+    return graphs(torch.full((1, 2), 99.0))[0, 0].item()
 
 
 def assert_follows_the_limit(value, holders, place):
@@ -194,10 +195,10 @@ def test_padding_is_decided_again_for_an_entry_that_was_found_by_its_trace(tmp_p
     def model(x):
         return x * (x.shape[0] if (tmp_path / "mixes").exists() else 2)
 
-    assert capture(model, extra_key="mixes")(torch.ones(1, 2)).tolist() == [[2, 2]]
+    assert capture(model, 2, extra_key="mixes")(torch.ones(1, 2)).tolist() == [[2, 2]]
     (tmp_path / "mixes").touch()
     with pytest.raises(GraphError, match="cannot be padded"):
-        capture(model, extra_key="mixes")(torch.ones(1, 2))
+        capture(model, 2, extra_key="mixes")(torch.ones(1, 2))
     assert counts("hits") == 1
 
 

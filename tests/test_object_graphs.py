@@ -121,13 +121,16 @@ class Model(torch.nn.Module):
 
 
 def capture(model, **more):
-    """`Model` goes through what it holds, so an `extra_key` has to stand for that."""
+    """`Model` goes through what it holds, so an `extra_key` has to stand for that.
+
+    One row is traced with no symbolic size, in half the time.
+    """
     more = {"compiler": "fx", "extra_key": "held"} | more
-    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [2], **more)
+    return graph_backend.capture(model, lambda n: torch.rand(n, 2), [1], **more)
 
 
 def limit_of(graphs):
-    return graphs(torch.full((2, 2), 99.0))[0, 0].item()
+    return graphs(torch.full((1, 2), 99.0))[0, 0].item()
 
 
 def object_graph(nodes):

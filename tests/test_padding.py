@@ -220,7 +220,7 @@ def test_a_length_as_the_batch_pads_in_a_decoder_and_not_in_an_encoder(attention
 
 def test_a_real_encoder_in_bfloat16():
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16)
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16, num_hidden_layers=2)
     graphs = capture(model, lambda n: torch.randint(1000, 9000, (1, n)), [16, 32])
     assert_refused(graphs, torch.randint(1000, 9000, (1, 10)))
 
