@@ -8,7 +8,8 @@ from support.models import save_tiny
 @pytest.fixture
 def folder(tmp_path):
     """A folder comes before a name on the hub, so this stands in for the documented model."""
-    save_tiny(tmp_path / "Qwen/Qwen3-8B", "qwen3", head_dim=16, num_hidden_layers=1)
+    sizes = {"head_dim": 16, "num_hidden_layers": 1, "max_position_embeddings": 4096}
+    save_tiny(tmp_path / "Qwen/Qwen3-8B", "qwen3", **sizes)
     return tmp_path
 
 
