@@ -67,7 +67,6 @@ def start(
         gc.collect()  # or its weights would stay beside the new ones
 
     _requirements.require_transformers()
-    from graph_backend.runner.start.direct.recording import record
     from graph_backend.runner.start.full import FullSource
 
     engine = start_from(full := FullSource(setup))
@@ -75,8 +74,12 @@ def start(
     if why_not_direct and {graph.status for graph in engine.graphs} == {"hit"}:
         logger.info("this start was a full one, since %s", why_not_direct)
     if lookup.can_publish():
+        from graph_backend.runner.start.direct.recording import record
+
         record(lookup, full, engine)
-    installation.end_own_use()
+        installation.end_own_use()
+    elif not settings.graph_mode:
+        installation.end_own_use()
     return engine
 
 
