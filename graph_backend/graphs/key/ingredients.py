@@ -75,10 +75,6 @@ def toolchain() -> dict[str, str]:
     }
 
 
-def modes(device: str) -> dict[str, str]:
-    return Modes.current(device).for_key()
-
-
 def _named(facts: Mapping[str, str]) -> dict[str, str]:
     """Returns the model's facts for `explain` and `show`, with repeated layers merged."""
     groups: dict[str, list[str]] = {}

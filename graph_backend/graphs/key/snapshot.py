@@ -17,7 +17,6 @@ from graph_backend.graphs.key.exemptions import EXEMPTIONS, Exemption
 from graph_backend.graphs.key.origin import Origin
 from graph_backend.graphs.key.places import Held, Place, Probe, Slot, changes, is_class, restore
 from graph_backend.graphs.key.readings import Reading
-from graph_backend.graphs.key.readings import variable as variable
 
 # How the path of a tensor starts that a trace has found, and no description.
 UNDESCRIBED = "<undescribed>"

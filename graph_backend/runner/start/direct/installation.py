@@ -19,7 +19,7 @@ from graph_backend.cache import harmless
 from graph_backend.cache.explain import ABSENT, differences, reason_of
 from graph_backend.cache.key import digest
 from graph_backend.graphs.key import origin, queries
-from graph_backend.graphs.key.snapshot import variable
+from graph_backend.graphs.key.readings import variable
 from graph_backend.runner.start.direct import patches
 from graph_backend.runner.start.source import NotDirectError
 

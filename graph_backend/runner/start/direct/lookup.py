@@ -20,6 +20,7 @@ from graph_backend.compilers import registry
 from graph_backend.compilers.base import Compiler
 from graph_backend.devices import npu
 from graph_backend.graphs.key import ingredients
+from graph_backend.graphs.modes import Modes
 from graph_backend.runner.start.checkpoint_files import CheckpointFiles
 from graph_backend.runner.start.direct import installation
 from graph_backend.runner.start.direct.recipe import RECIPE, TENSORS, Contents, Recipe
@@ -95,7 +96,7 @@ class DirectLookup:
                 **ingredients.toolchain(),  # as in a graph's key
                 **(npu.identity() if device == "npu" else {}),
                 **({"nz_level": str(from_variable("nz_level"))} if device == "npu" else {}),
-                **ingredients.modes(device),
+                **Modes.current(device).for_key(),
                 **self.compiler.identity(),
                 **self.process.ingredients,  # packages, variables, and torch's renamed functions
                 **{f"file:{name}": value for name, value in files.digests().items()},
