@@ -23,6 +23,7 @@ def in_nz(served):
 
 
 def requested_bytes():
+    torch.zeros(1, device="npu")  # a device that has not been used has no statistics
     return torch.npu.memory_stats()["requested_bytes.all.current"]
 
 
