@@ -67,6 +67,11 @@ def captured(model, cache):
     return graph_backend.capture(model, lambda n: torch.rand(n, 2), [2], cache, "fx")
 
 
+def captured_at_one_shape(model, cache):
+    """Its trace has no symbolic sizes, which take half of the time and do not bear on state."""
+    return graph_backend.capture(model, lambda n: torch.rand(2, 2), [2], cache, "fx")
+
+
 def compiled(model, cache):
     options = {"cache_dir": cache, "compiler": "fx"}
     return torch.compile(model, backend="ascend_graph", options=options)
@@ -98,7 +103,7 @@ def assert_like_eager(route, value, holders, place, depth, event, call="plain"):
     source = program(value, holders, place, depth, WRITES.get(event, ""))
     expected, got = (results(each, source, event, call) for each in (None, route))
     assert len(set(expected)) > 1
-    if route is captured:
+    if route in (captured, captured_at_one_shape):
         assert got == expected[: len(got)]
         if event not in WRITES and not UNCHECKED & {value, place}:  # so refusing all is no way out
             assert len(got) >= (2 if event == "between calls" else len(expected))
@@ -119,7 +124,7 @@ def assert_like_eager(route, value, holders, place, depth, event, call="plain"):
 )
 @pytest.mark.parametrize("event", ["between calls", "in forward"])
 def test_each_kind_of_change(value, holders, place, depth, event):
-    assert_like_eager(captured, value, holders, place, depth, event)
+    assert_like_eager(captured_at_one_shape, value, holders, place, depth, event)
 
 
 @pytest.mark.parametrize("event", EVENTS)

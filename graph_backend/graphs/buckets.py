@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from graph_backend.graphs.spec import Call, batch_shapes
-
 Axes = Sequence[Sequence[int]]  # the batch dimensions of each tensor
 
 
@@ -25,11 +23,3 @@ def first_rows(value: Any, axes: Sequence[int], rows: int) -> Any:
     for axis in axes:
         value = value.narrow(axis, 0, rows)
     return value
-
-
-# The names that the key and the builder still use.
-describe_dynamic, data_shapes = Call.describe, Call.data_shapes
-
-
-def describe_call(call: Call, axes: Axes | None) -> list[str]:
-    return call.describe(batch_shapes(call, axes))

@@ -363,6 +363,3 @@ class Dispatcher:
                     )
                     warn_once(f"{self._spec.label} {self._why_many_graphs}{self._at_the_limit}")
         return routes
-
-
-GraphSet = Dispatcher  # the name that the runner, the tools and some tests still use

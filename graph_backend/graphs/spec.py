@@ -128,18 +128,6 @@ def _describe(leaf: Any, shape: TensorShape | str | None) -> str:
     return f"{dtype}[{', '.join(sizes)}] on {device}{devices.format_note(leaf)}{strides}"
 
 
-def batch_shapes(call: Call, axes: Sequence[Sequence[int]] | None) -> Shapes:
-    """Returns the call's shapes, with the symbol `batch` in each of these dimensions."""
-    remaining = iter(axes or itertools.repeat(()))
-
-    def shape_of(tensor: torch.Tensor) -> TensorShape:
-        dims = next(remaining)
-        return TensorShape(tuple("batch" if d in dims else n for d, n in enumerate(tensor.shape)))
-
-    leaves = [shape_of(leaf) if torch.is_tensor(leaf) else None for leaf in call.leaves]
-    return Shapes(("batch",) if axes else (), leaves)
-
-
 @functools.lru_cache(maxsize=256)
 def _flat_tree(positional: int, names: tuple[str, ...]) -> Any:
     return pytree.tree_structure(((0,) * positional, dict.fromkeys(names, 0)))
@@ -166,10 +154,6 @@ class Dynamic:
     example: Callable[[Sizes], Call]
     trials: Sequence[Sizes] = ()
     kind: str = "dynamic_graph"
-
-    @property
-    def axes(self) -> list[list[int]]:
-        return self.shapes.axes
 
 
 @dataclass(frozen=True)
@@ -224,5 +208,14 @@ class GraphSpec:
         return dynamic.example(dynamic.sizes) if dynamic else self.example(bucket)
 
     def shapes_of(self, bucket: int, example: Call) -> Shapes:
-        dynamic = self.dynamic_of(bucket)
-        return dynamic.shapes if dynamic else batch_shapes(example, self.axes)
+        """Says which sizes of the bucket's example are open. Its `axes` are called `batch`."""
+        if dynamic := self.dynamic_of(bucket):
+            return dynamic.shapes
+        axes = iter(self.axes or itertools.repeat(()))
+
+        def shape_of(sizes: Sequence[int]) -> TensorShape:
+            dims = next(axes)
+            return TensorShape(tuple("batch" if d in dims else n for d, n in enumerate(sizes)))
+
+        leaves = [shape_of(x.shape) if torch.is_tensor(x) else None for x in example.leaves]
+        return Shapes(("batch",) if self.axes else (), leaves)
