@@ -1,21 +1,6 @@
 import json
 
-from support.processes import cli
-
-# The self-test starts ten programs. Each is still a process of its own, but forked, since a new
-# interpreter would spend most of its time on imports. The last test here starts a real one.
-FORKED_PROGRAMS = """
-    import subprocess
-    from support.processes import Started
-
-    def run(command, run=subprocess.run, **options):
-        if command[1:2] != ["-c"]:
-            return run(command, **options)
-        done = Started(["-m", *command[3:]]).wait()
-        return subprocess.CompletedProcess(command, done.code, done.out, done.err)
-
-    subprocess.run = run
-"""
+from support.processes import FORKED_PROGRAMS, cli
 
 
 def checks(done):
