@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: setup demo lint test test-core test-ascend test-vllm test-vllm-ascend \
+.PHONY: setup demo lint test test-core test-ascend test-ascend-all test-vllm test-vllm-ascend \
 	test-vllm-ascend-all test-npu test-environments test-environments-all test-core-oldest \
 	test-core-newest test-state test-aarch64 families benchmark
 
@@ -36,6 +36,9 @@ test-core: setup
 
 test-ascend: setup
 	tests/ascend/run $(BIN)/pytest -q -n 2 tests/ascend
+
+test-ascend-all: setup
+	tests/ascend/run $(BIN)/pytest -q -n 2 tests/ascend -m 'long or not long'
 
 # Random models that hold and change state, against eager. Another SEED gives other models.
 test-state: setup
@@ -104,3 +107,4 @@ benchmark: setup
 	$(BIN)/python -m compileall -q graph_backend
 	$(BIN)/python tools/benchmark.py --model '$(MODEL)' --output docs/benchmark.json
 	$(BIN)/python tools/chart.py docs/benchmark.json docs/benchmark.svg
+	$(BIN)/python tools/benchmark_tables.py

@@ -100,6 +100,15 @@ def without_credentials(url: str) -> str:
     return found[1] + re.split("[?#]", place)[0]
 
 
+def s3_answer(error: BaseException | None) -> dict[str, str]:
+    """Returns the `Code` and `Message` of the S3 server's answer that caused an error, if any."""
+    while error is not None:
+        if isinstance(response := getattr(error, "response", None), dict):
+            return dict(response.get("Error", {}))
+        error = error.__cause__
+    return {}
+
+
 def summary(error: BaseException) -> str:
     """The first line of someone else's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

@@ -10,8 +10,8 @@ from typing import Any
 import torch.distributed
 
 from graph_backend._errors import SettingError
-from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.kinds.kv_plan import KVPlan
+from graph_backend.cache.layered import Cache
 from graph_backend.settings import Settings, from_variable
 
 
@@ -82,7 +82,7 @@ class KVSizing:
 
 def choose(
     settings: Settings,
-    store: GraphStore,
+    cache: Cache,
     scope: str,
     demand: KVDemand,
     measure: Callable[[], int],
@@ -96,10 +96,10 @@ def choose(
         budget=measure() if given is None else given,
         tolerance=tolerance_bytes(),
         is_exact=settings.kv_cache_memory_bytes is not None,
-        recorded_blocks={plan.num_blocks for plan in store.plans(scope)},
+        recorded_blocks={each.record.num_blocks for each in cache.find(KVPlan, scope, cache.local)},
     )
-    if store.remote and not demand.is_settled_by(supply):
-        fetched = {plan.num_blocks for plan in store.remote_plans(scope)}
+    if cache.has_remote and not demand.is_settled_by(supply):
+        fetched = {each.record.num_blocks for each in cache.find(KVPlan, scope, cache.remote())}
         supply = replace(supply, recorded_blocks={*supply.recorded_blocks, *fetched})
     if ranks is not None:
         batch_sizes = settings.buckets(torch.distributed.get_world_size(ranks))
@@ -110,10 +110,14 @@ def choose(
     else:
         reusable = supply.recorded_blocks if settings.reuse_kv_size else ()
         blocks = demand.blocks_within(supply.budget, supply.tolerance, reusable)
-    plan = KVPlan(
-        scope=scope, model=settings.model, block_bytes=demand.block_bytes, num_blocks=blocks
-    )
+    plan = KVPlan.of(scope, settings.model, demand.block_bytes, blocks)
     return KVSizing(plan, supply.budget, reused=blocks in supply.recorded_blocks)
+
+
+def record(cache: Cache, plan: KVPlan) -> None:
+    """Stores a plan that the root and the layers lack, for later starts to choose again."""
+    if all(each.record.id != plan.id for each in cache.find(KVPlan, plan.key, cache.local)):
+        cache.publish(plan, {})
 
 
 def tolerance_bytes() -> int:

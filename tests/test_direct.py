@@ -12,7 +12,7 @@ from support.direct import assert_full_then_direct, direct_start, first_start, r
 from support.models import save_tiny, stock_tokens, token_prompts
 from support.processes import cli
 
-from graph_backend.cache.layout import Layout
+from graph_backend.cache.kinds import DirectRecord
 
 AFTER_LOADING = """
 from graph_backend.runner.start.checkpoint import Checkpoint
@@ -226,18 +226,17 @@ def test_a_wrong_probe_blames_no_entry(model, expected, caplog, sound_graphs):
 
 @pytest.mark.parametrize("part", ["record", "start.json", "tensors.safetensors", "tokenizer.json"])
 def test_damage_is_found_and_repaired(model, cache, caplog, part):
-    layout = Layout(cache)
-    [path] = layout.files("direct")
-    path = path if part == "record" else layout.blob(layout.read_record(path).files[part].digest)
+    [record] = (each.record for each in caches.stored(cache, DirectRecord))
+    path = cache / (record if part == "record" else record.files[part]).name
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert cli("verify").code == 1
     assert_full_then_direct(model, "record")
-    assert "ignoring the record of a direct start" in caplog.text
+    assert "record of a direct start" in caplog.text and "is damaged" in caplog.text
     assert cli("verify", "--json").json["ok"]
 
 
 def test_a_missing_entry_is_built_again(model, expected, cache):
-    Layout(cache).files("entries")[0].unlink()
+    min(cache.glob("entries/*/*")).unlink()
     full = start(model)
     assert ("is missing" in full.why_full, full.counts("compiles")) == (True, (1,))
     assert replies(direct_start(model)) == replies(full) == expected
@@ -277,18 +276,16 @@ def test_a_signed_remote_gives_the_record_and_its_entries(model, expected, tmp_p
 
 
 def test_a_record_is_no_entry_and_goes_with_its_entries(model, cache):
-    layout = Layout(cache)
     assert len(cli("list", "--json").json) == 2
     assert cli("prune", "--json").json["freed_bytes"] == 0
-    os.utime(layout.files("entries")[0], (0, 0))
+    os.utime(min(cache.glob("entries/*/*")), (0, 0))
     assert len(cli("prune", "--older-than", "1d", "--json").json["removed"]) == 1
-    assert not layout.files("direct")
+    assert not caches.files(cache, "direct")
     assert cli("prune", "--json").json["freed_bytes"] == 0
 
 
 def test_an_unused_record_is_pruned_alone(model, cache):
-    layout = Layout(cache)
-    objects = len(layout.files("objects"))
-    os.utime(layout.files("direct")[0], (0, 0))
+    objects = len(caches.files(cache, "objects"))
+    os.utime(min(cache.glob("direct/*/*")), (0, 0))
     assert cli("prune", "--older-than", "1d", "--json").json["removed"] == []
-    assert (layout.files("direct"), len(layout.files("objects"))) == ([], objects - 3)
+    assert (caches.files(cache, "direct"), len(caches.files(cache, "objects"))) == ({}, objects - 3)

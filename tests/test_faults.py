@@ -81,7 +81,7 @@ def serve(tiny, expected):
 def test_a_damaged_file_is_rebuilt_once(serve, warmed, folder, damage):
     DAMAGE[damage](next(path for path in sorted((warmed / folder).rglob("*")) if path.is_file()))
     is_needed = folder in ("entries", "objects")
-    is_noticed = is_needed and (folder, damage) != ("entries", "missing")
+    is_noticed = folder == "objects" or (folder in ("entries", "plans") and damage != "missing")
     rebuilt = serve()
     assert [graph["status"] for graph in rebuilt.graphs].count("compiled") == is_needed
     assert sum("is damaged" in line for line in rebuilt.warnings) == is_noticed
@@ -269,11 +269,11 @@ def test_stats_count_hits_misses_and_time_saved(tiny, llama, cache):
 
 
 def test_verify_finds_damage(cache):
-    manifest = caches.publish(cache, "a")
+    record = caches.publish(cache, "a")
     cli("verify").ok()
     DAMAGE["flipped"](next(cache.glob("objects/*/*")))
     done = cli("verify")
-    assert (done.code, manifest.id[:12] in done.out) == (1, True)
+    assert (done.code, record.id[:12] in done.out) == (1, True)
 
 
 def test_the_size_limit_is_applied_after_each_publication(tiny, cache):

@@ -12,18 +12,19 @@ from support.processes import cli, fresh, script, write
 
 from graph_backend._errors import DamagedError
 from graph_backend._workspace import Workspace
-from graph_backend.cache import inventory
-from graph_backend.cache.blame import Failure
-from graph_backend.cache.folder import Folder, FolderSpec
-from graph_backend.cache.folder_store import FolderStore, Provenance
-from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import decode_manifest
-from graph_backend.cache.shipping import bundle
-from graph_backend.cache.shipping.fallback import Fallback
+from graph_backend.cache import bundle, kinds, transfer
+from graph_backend.cache.key import GraphKey
+from graph_backend.cache.layered import Cache
+from graph_backend.folders.blame import Failure
+from graph_backend.folders.folder import Folder, FolderSpec
+from graph_backend.folders.restoring import Folders, Provenance
 
 SPEC = FolderSpec("kernels", indexes=("*index.*",))
 KEY, BY = GraphKey({"rank": "0 of 2"}), Provenance("model", "engine")
+
+
+def start(root, *more, **named):
+    return Folders(Cache(root, *more, **named))
 
 
 def built(path):
@@ -40,58 +41,58 @@ def built(path):
 
 def restored(store, path):
     folder = Folder(SPEC, path)
-    manifest = store.restore(KEY, folder)
-    if manifest:
+    record = store.restore(KEY, folder)
+    if record:
         kernel = path / "a b/kernel.run"
         assert (kernel.read_bytes(), os.access(kernel, os.X_OK)) == (b"\0binary", True)
         assert json.loads((path / "index.json").read_text()) == {"paths": [str(kernel), "/usr/lib"]}
         assert eval((path / "index.py").read_text()) == {(1, 2): ("key", str(kernel))}
-        assert folder.files() == manifest.files
-    return manifest, folder
+        assert folder.files() == record.files
+    return record, folder
 
 
 @pytest.fixture
 def stored(cache, tmp_path):
-    manifest = FolderStore(cache).save(KEY, built(tmp_path / "it's the first"), BY, None)
+    record = start(cache).save(KEY, built(tmp_path / "it's the first"), BY, None)
     shutil.rmtree(tmp_path / "it's the first")
-    return manifest
+    return record
 
 
 @pytest.mark.parametrize("name", ["plain", 'é "x" \\ 😀\n', os.fsdecode(b"\xff")])
 def test_paths_are_rewritten_for_any_place(name, stored, cache, tmp_path):
     assert sorted(stored.files) == ["a b/kernel.run", "index.json", "index.py"]
-    assert restored(FolderStore(cache), tmp_path / name)[0].id == stored.id
+    assert restored(start(cache), tmp_path / name)[0].id == stored.id
 
 
 def test_ranks_share_their_files(stored, cache, tmp_path):
-    FolderStore(cache).save(GraphKey({"rank": "1 of 2"}), built(tmp_path / "other"), BY, None)
+    start(cache).save(GraphKey({"rank": "1 of 2"}), built(tmp_path / "other"), BY, None)
     assert (len(caches.files(cache, "entries")), len(caches.files(cache, "objects"))) == (2, 3)
 
 
 def test_a_start_that_builds_more_replaces_the_entry_that_it_restored(stored, cache, tmp_path):
-    before, folder = restored(store := FolderStore(cache), tmp_path / "second")
+    before, folder = restored(store := start(cache), tmp_path / "second")
     assert store.save(KEY, folder, BY, before) is before
     (folder.path / "more").write_text("a late kernel")
     after = store.save(KEY, folder, BY, before)
-    assert [entry.manifest.id for entry in inventory.survey(store.layout).entries] == [after.id]
-    assert "more" in restored(FolderStore(cache), tmp_path / "third")[0].files
+    assert [entry["id"] for entry in cli("list", "--json").json] == [after.id]
+    assert "more" in restored(start(cache), tmp_path / "third")[0].files
 
 
 def test_damage_warns_and_leaves_the_folder_empty(stored, cache, tmp_path, caplog):
-    Layout(cache).blob(digest(b"\0binary")).write_bytes(b"\0Binary")
+    (cache / stored.files["a b/kernel.run"].name).write_bytes(b"\0Binary")
     assert cli("verify").code == 1
-    store = FolderStore(cache)
+    store = start(cache)
     assert restored(store, tmp_path / "second")[0] is None
     assert (os.listdir(tmp_path / "second"), "is damaged" in caplog.text) == ([], True)
     store.save(KEY, built(tmp_path / "third"), BY, None)
-    assert restored(FolderStore(cache), tmp_path / "fourth")[0]
+    assert restored(start(cache), tmp_path / "fourth")[0]
 
 
 @pytest.mark.parametrize("name", ["../outside", "/outside", "a//b", ""])
 def test_a_path_that_leaves_the_folder_is_damage(name, stored):
     altered = stored.model_copy(update={"files": {name: stored.files["index.py"]}})
     with pytest.raises(DamagedError, match="files"):
-        decode_manifest(altered.encode())
+        kinds.decode(stored.name, altered.encode())
 
 
 def test_the_commands(stored, cache, tmp_path):
@@ -104,23 +105,25 @@ def test_the_commands(stored, cache, tmp_path):
     for send, receive in (("export", "import"), ("push", "pull")):
         cli(send, tmp_path / send, env=key).ok()
         cli(receive, tmp_path / send, "--cache-dir", tmp_path / receive, env=key).ok()
-        assert restored(FolderStore(tmp_path / receive), tmp_path / f"{receive}ed")[0]
+        assert restored(start(tmp_path / receive), tmp_path / f"{receive}ed")[0]
     assert cli("prune", "--json").json["freed_bytes"] == 0
     cli("prune", "--all").ok()
     assert not caches.files(cache, "entries", "objects")
 
 
 @pytest.mark.parametrize("writable", [True, False])
-def test_a_start_fetches_from_a_remote_and_checks_its_signature(writable, stored, tmp_path, caplog):
+def test_a_start_fetches_from_a_remote_and_checks_its_signature(
+    writable, stored, tmp_path, caplog, monkeypatch
+):
     cli("push", tmp_path / "remote", env={"GRAPH_CACHE_SIGNING_KEY": "key"}).ok()
 
     def store(key):
-        remote = Fallback(str(tmp_path / "remote"), None, key)
-        return FolderStore(tmp_path / "root", remote=remote, writable=writable)
+        monkeypatch.setenv("GRAPH_CACHE_SIGNING_KEY", key)
+        return start(tmp_path / "root", remote=str(tmp_path / "remote"), writable=writable)
 
-    assert restored(store(b"another"), tmp_path / "second")[0] is None
+    assert restored(store("another"), tmp_path / "second")[0] is None
     assert "signed with another key" in caplog.text
-    assert restored(store(b"key"), tmp_path / "third")[0].id == stored.id
+    assert restored(store("key"), tmp_path / "third")[0].id == stored.id
     assert bool(caches.files(tmp_path / "root", "entries")) == writable
 
 
@@ -128,10 +131,10 @@ def test_what_is_set_aside_stays_unused_in_layers_and_remotes(stored, cache, tmp
     cli("push", tmp_path / "remote").ok()
 
     def store():
-        return FolderStore(tmp_path / "root", [cache], Fallback(str(tmp_path / "remote"), 5, None))
+        return start(tmp_path / "root", [cache], str(tmp_path / "remote"))
 
     assert restored(store(), tmp_path / "second")[0]
-    store().set_aside([KEY.digest], "it failed")
+    store().failures.set_aside([KEY.digest], "it failed")
     assert restored(store(), tmp_path / "third")[0] is None
     store().save(KEY, built(tmp_path / "fourth"), BY, None)
     assert restored(store(), tmp_path / "fifth")[0]
@@ -146,13 +149,14 @@ def crash(cache, path, call):
         path.with_suffix(".py"),
         f"""
         import os, pathlib, resource
-        from graph_backend.cache.folder import Folder, FolderSpec
-        from graph_backend.cache.folder_store import FolderStore
+        from graph_backend.folders.folder import Folder, FolderSpec
+        from graph_backend.folders.restoring import Folders
+        from graph_backend.cache.layered import Cache
         from graph_backend.cache.key import GraphKey
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        store, key = FolderStore(pathlib.Path({str(cache)!r})), GraphKey({KEY.ingredients!r})
+        store, key = Folders(Cache(pathlib.Path({str(cache)!r}))), GraphKey({KEY.ingredients!r})
         found = store.restore(key, Folder(FolderSpec("kernels"), pathlib.Path({str(path)!r})))
-        with store.noting_crashes([key.digest] if found else []):
+        with store.failures.noting_crashes([key.digest] if found else []):
             exec({DIES!r})
             {call}
         """,
@@ -173,10 +177,10 @@ def crash(cache, path, call):
 )
 def test_a_crash_sets_aside_only_the_files_that_it_came_from(call, times, is_kept, cache, tmp_path):
     (folder := built(tmp_path / "first")).path.joinpath("graph").write_text(DIES)
-    FolderStore(cache).save(KEY, folder, BY, None)
+    start(cache).save(KEY, folder, BY, None)
     for each in range(times):
         crash(cache, tmp_path / f"crash{each}", call)
-    assert bool(restored(FolderStore(cache), tmp_path / "second")[0]) == is_kept
+    assert bool(restored(start(cache), tmp_path / "second")[0]) == is_kept
     assert bool(caches.files(cache, "entries")) == is_kept
     assert not caches.files(cache, "starts")
 
@@ -195,13 +199,13 @@ def test_files_are_set_aside_once_a_start_works_without_them(
 ):
     seen = ""
     for number, outcome in enumerate(starts.split()):
-        manifest, _ = restored(store := FolderStore(cache), tmp_path / str(number))
-        seen += "y" if manifest else "n"
+        record, _ = restored(store := start(cache), tmp_path / str(number))
+        seen += "y" if record else "n"
         if outcome != "fail":
-            store.note_success()
+            store.failures.note_success()
         if outcome != "work":
-            keys, failure = [KEY.digest] * bool(manifest), Failure(f"error {number}")
-            store.note_failure(keys, failure, in_service=outcome == "fail-later")
+            keys, failure = [KEY.digest] * bool(record), Failure(f"error {number}")
+            store.failures.note_failure(keys, failure, in_service=outcome == "fail-later")
     assert (seen, bool(caches.files(cache, "entries"))) == (have_files, is_kept)
 
 
@@ -209,11 +213,11 @@ def test_replicas_that_fail_together_count_once_and_no_compile_keeps_its_files(
     stored, cache, tmp_path
 ):
     for turn in "ab":
-        stores = [FolderStore(cache) for _ in range(3)]
+        stores = [start(cache) for _ in range(3)]
         assert all(restored(s, tmp_path / f"{turn}{n}")[0] for n, s in enumerate(stores))
         for store in stores:
-            store.note_failure([KEY.digest], Failure("the port is taken"))
-    assert FolderStore(cache).restore(KEY, Folder(SPEC, tmp_path / "c"), may_compile=False)
+            store.failures.note_failure([KEY.digest], Failure("the port is taken"))
+    assert start(cache).restore(KEY, Folder(SPEC, tmp_path / "c"), may_compile=False)
 
 
 def test_only_the_function_that_raised_is_evidence(tmp_path):
@@ -252,10 +256,12 @@ def test_a_large_file_is_never_in_memory(cache, tmp_path):
         file.truncate(64 * 2**20)
     tracemalloc.start()
     try:
-        FolderStore(cache).save(KEY, folder, BY, None)
-        bundle.export(Layout(cache), tmp_path / "bundle", None, None)
-        bundle.import_(Layout(tmp_path / "again"), tmp_path / "bundle", None, None)
-        assert FolderStore(tmp_path / "again").restore(KEY, Folder(SPEC, tmp_path / "second"))
+        start(cache).save(KEY, folder, BY, None)
+        with bundle.writing(tmp_path / "bundle", None) as store:
+            transfer.copy(Cache(cache).root, store, None)
+        with bundle.reading(tmp_path / "bundle", None) as store:
+            transfer.copy(store, Cache(tmp_path / "again").root, None)
+        assert start(tmp_path / "again").restore(KEY, Folder(SPEC, tmp_path / "second"))
         assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
     finally:
         tracemalloc.stop()

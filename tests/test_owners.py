@@ -6,12 +6,10 @@ import pytest
 from support import caches
 from support.processes import cli
 
-from graph_backend.cache.key import GraphKey
-from graph_backend.cache.shipping.fallback import Fallback
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 
 pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="needs root")
-OTHER, KEY = 12345, GraphKey({"name": "a"})
+OTHER = 12345
 
 
 @pytest.fixture
@@ -80,8 +78,8 @@ def test_whose_entries_are_loaded(case, as_layer, public, tmp_path, cache, caplo
     root = (PLANTED | USUAL)[case](public, tmp_path / "private")
     before = caches.files(root)
     for _ in range(2):
-        store = GraphStore(cache, [root]) if as_layer else GraphStore(root)
-        assert bool(store.find(KEY, bool)) == (case in USUAL)
+        store = Cache(cache, [root]) if as_layer else Cache(root)
+        assert bool(caches.load(store, "a")) == (case in USUAL)
     assert caplog.text.count("entries are code") == (case in PLANTED)
     assert caches.files(root) == before
 
@@ -94,23 +92,24 @@ def test_another_user_reads(owner, public, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setattr(os, "getegid", lambda: 1000)
     monkeypatch.setattr(os, "getgroups", lambda: [2000])
-    assert GraphStore(public / "x").find(KEY, bool)
+    assert caches.load(Cache(public / "x"), "a")
 
 
 def test_a_root_that_is_planted_after_the_start_has_looked(public, caplog):
-    store = GraphStore(public / "x")
+    store = Cache(public / "x")
     made(public / "x")
-    assert (store.find(KEY, bool), "entries are code" in caplog.text) == (None, True)
+    assert (caches.load(store, "a"), "entries are code" in caplog.text) == (None, True)
 
 
-def test_a_planted_remote_needs_a_signature(public, cache, tmp_path):
+def test_a_planted_remote_needs_a_signature(public, cache, tmp_path, monkeypatch):
     caches.publish(cache, "a")
     cli("push", public / "x", env={"GRAPH_CACHE_SIGNING_KEY": "key"}).ok()
     give(public / "x")
     assert "entries are code" in cli("pull", public / "x").refusal()
-    for key in (b"key", None):
-        store = GraphStore(tmp_path / "root", remote=Fallback(str(public / "x"), None, key))
-        assert bool(store.fetch(KEY, bool)) == bool(key)
+    for key in ("key", ""):
+        monkeypatch.setenv("GRAPH_CACHE_SIGNING_KEY", key)
+        pod = Cache(tmp_path / f"root{key}", remote=str(public / "x"))
+        assert bool(caches.load(pod, "a")) == bool(key)
 
 
 @pytest.mark.parametrize("plant", ["mkdir", "touch"])

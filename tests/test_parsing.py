@@ -11,10 +11,10 @@ from support import caches
 from support.processes import cli
 
 from graph_backend import GraphError
+from graph_backend.cache import bundle, transfer
 from graph_backend.cache.key import digest
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Manifest
-from graph_backend.cache.shipping import bundle
+from graph_backend.cache.kinds.graph import GraphRecord
+from graph_backend.cache.layered import Cache
 from graph_backend.settings import additional_config, load, parse_options, parsing, text_file
 from graph_backend.settings.sources import OPTIONS
 
@@ -32,9 +32,6 @@ SAVED_AS = {
     "a byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF and blank lines": lambda text: ("\n" + text.replace("\n", "\r\n \r\n")).encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
 }
 
 
@@ -86,24 +83,24 @@ def test_any_setting_or_age_gives_a_value_or_our_error(name, value):
 
 
 @given(st.data())
-def test_a_changed_manifest_is_never_taken_for_the_original(data):
-    manifest = caches.entry("a").manifest
-    content = manifest.encode()
+def test_a_changed_record_is_never_taken_for_the_original(data):
+    record = caches.entry("a").record
+    content = record.encode()
     at = data.draw(st.integers(0, len(content) - 1))
     changed = content[:at] + data.draw(st.binary(max_size=3)) + content[at + 1 :]
     if changed != content:
         with pytest.raises(GraphError):
-            Manifest.decode(changed)
+            GraphRecord.decode(changed)
     # With a checksum to match, only the fields' own rules are left.
     head, fields = content[:32], changed[66:]
     with contextlib.suppress(GraphError):
-        assert len(Manifest.decode(head + digest(fields).encode() + b'",' + fields).id) == 32
+        assert len(GraphRecord.decode(head + digest(fields).encode() + b'",' + fields).id) == 32
 
 
 @given(st.text(st.characters(codec="utf-8")).map("/{}".format), st.binary())
 def test_any_path_is_stored_as_a_label(text, path):
     label = text + path.decode(errors="surrogateescape")
-    assert Manifest.decode(caches.entry("a", model=label).manifest.encode()).model.startswith(text)
+    assert GraphRecord.decode(caches.entry("a", model=label).record.encode()).model.startswith(text)
 
 
 @settings(max_examples=300)
@@ -112,11 +109,13 @@ def test_a_changed_bundle_imports_whole_or_not_at_all(where, inserted, removed):
     with tempfile.TemporaryDirectory() as scratch:
         source, target, file = (Path(scratch, name) for name in ("source", "target", "bundle"))
         caches.publish(source, "a")
-        bundle.export(Layout(source), file, None, None)
+        with bundle.writing(file, None) as store:
+            transfer.copy(Cache(source).root, store, None)
         at = int(where * len(content := file.read_bytes()))
         file.write_bytes(content[:at] + inserted + content[at + removed :])
         try:
-            bundle.import_(Layout(target), file, None, None)
+            with bundle.reading(file, None) as store:
+                transfer.copy(store, Cache(target).root, None)
         except GraphError:
             assert not target.exists()
         else:
@@ -148,18 +147,7 @@ def test_limits_and_ambiguous_files_are_refused(tiny, tmp_path):
     ):
         assert message in cli("generate", *tiny, *arguments).refusal(2)
     with pytest.raises(GraphError, match="limit of 16 MiB"):
-        Manifest.decode(bytes(17 * 2**20))
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "gb18030"])
-def test_chinese_without_a_byte_order_mark(encoding, tmp_path, caplog):
-    text = "你好世界\n请介绍一下昇腾处理器\n"
-    (tmp_path / "prompts").write_bytes(text.encode(encoding))
-    assert text_file.read("it", tmp_path / "prompts", 999) == text
-    assert f"as {encoding.replace('-', '_')};" in caplog.text
-    (tmp_path / "prompts").write_bytes("请介绍一下昇腾处理器".encode(encoding))
-    with pytest.raises(GraphError, match="not clearly UTF-16"):
-        text_file.read("it", tmp_path / "prompts", 999)
+        GraphRecord.decode(bytes(17 * 2**20))
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))

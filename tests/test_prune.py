@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -5,9 +6,9 @@ import pytest
 from support import caches
 from support.processes import cli, start_cli
 
-from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.store import GraphStore
-from graph_backend.cache.usage import Usage
+from graph_backend.cache.key import digest
+from graph_backend.cache.kinds.usage import Usage
+from graph_backend.cache.layered import Cache
 
 
 def remaining():
@@ -43,21 +44,30 @@ def test_prune_matches_its_dry_run(three, cache, arguments, left):
     assert done == planned | {"dry_run": False}
     assert remaining() == list(left)
     assert sum(map(len, caches.files(cache).values())) == done["remaining_bytes"]
-    assert all(GraphStore(cache).layout.read_entry(m) for m in three if m.model in left)
+    assert all(caches.load(Cache(cache), name) for name in left)
+
+
+def test_prune_by_id(three):
+    for unknown in ("f" * 32, ""):
+        assert "no entry" in cli("prune", three[0].id, unknown).refusal()
+    assert cli("prune", three[2].id, "--older-than", "5d", "--json").json["removed"] == []
+    assert remaining() == list("abc")
+    cli("prune", three[0].id[:12], three[2].id.upper()).ok()
+    assert remaining() == ["b"]
 
 
 def test_an_entry_in_use_is_spared(three, cache):
-    user = GraphStore(cache)
-    user.mark_used(three[0], user)
+    user = Cache(cache)
+    user.mark_used(caches.load(user, "a").record, user)
     assert cli("prune", "--all", "--json").json["in_use"] == [three[0].id]
     del user
+    gc.collect()
     assert len(cli("prune", "--all", "--json").json["removed"]) == 1
 
 
 def test_bare_prune_removes_damage_orphans_and_old_temporary_files(three, cache):
-    layout = GraphStore(cache).layout
-    layout.manifest(three[0].key, three[0].id).unlink()
-    layout.blob(three[1].program.digest).write_bytes(b"flip")
+    (cache / three[0].name).unlink()
+    (cache / three[1].files["program.py"].name).write_bytes(b"flip")
     old, young = (cache / f"tmp/{digit * 32}.tmp" for digit in "01")
     old.touch(), young.touch(), os.utime(old, (0, 0))
     assert cli("prune", "--json").json["damaged"] == [three[1].id]
@@ -90,15 +100,15 @@ def put(path, content):
     return path
 
 
-def test_a_remote_given_as_the_cache_loses_nothing(three, tmp_path, caplog):
+def test_a_remote_given_as_the_cache_loses_nothing(three, tmp_path, caplog, monkeypatch):
     cli("push", tmp_path / "remote").ok()
     before = caches.files(remote := tmp_path / "remote/ascend-graph")
     for command in (["prune", "--older-than", "30d"], ["verify"], ["pull", remote.parent]):
         assert "is a remote" in cli(*command, "--cache-dir", remote).refusal()
-    store = GraphStore(remote, max_size=0)
-    assert store.find(GraphKey({"name": "a"}), bool) is None
-    store.publish(caches.entry("a"))
-    store.apply_size_limit()
+    monkeypatch.setenv("GRAPH_CACHE_MAX_SIZE", "0")
+    mistaken, entry = Cache(remote), caches.entry("a")
+    assert caches.load(mistaken, "a") is mistaken.publish(entry.record, entry.files) is None
+    mistaken.apply_size_limit()
     assert (caches.files(remote), "is a remote" in caplog.text) == (before, True)
 
 
@@ -108,8 +118,8 @@ def test_a_remotes_files_in_a_cache_stay(three, cache, tmp_path):
     shipped = caches.files(tmp_path / "remote/ascend-graph")
     for name, content in shipped.items():
         put(cache / name, content.decode())
-    assert GraphStore(cache).find(GraphKey({"name": "d"}), bool) is None
-    GraphStore(cache).publish(caches.entry("d"))
+    assert caches.load(Cache(cache), "d") is None
+    caches.publish(cache, "d")
     assert len(cli("prune", "--all", "--json").json["removed"]) == 4
     assert caches.files(cache, "entries", "objects") == shipped
 
@@ -131,24 +141,24 @@ def test_another_programs_files_stay_even_with_names_like_ours(three, cache, tmp
 )
 def test_a_newer_document_stays_with_all_that_it_may_need(place, three, cache):
     name = "ab" * 16
-    indirect = put(GraphStore(cache).layout.blob(digest("leaf")), "leaf")
-    shared = GraphStore(cache).layout.blob(three[0].program.digest)
+    indirect = put(cache / f"objects/{digest('leaf')[:2]}" / digest("leaf"), "leaf")
+    shared = cache / three[0].files["program.py"].name
     text = json.dumps({"format_version": 99, "needs": shared.name})
     newer = put(cache / place.format(name) / f"{name}.json", text)
-    GraphStore(cache, max_size=0).apply_size_limit()
+    cli("prune", "--max-size", 0).ok()
     assert remaining() == []
     assert (newer.read_text(), indirect.exists(), shared.exists()) == (text, True, True)
 
 
 def test_a_start_writes_over_no_document_that_it_does_not_understand(cache):
-    layout, entry = GraphStore(cache).layout, caches.entry("a")
-    key = entry.manifest.key
+    entry = caches.entry("a")
+    of_another_kind = Usage(key=entry.record.key, id=entry.record.id).encode().decode()
     kept = {
-        put(layout.piece(digest(b"piece")), '{"format_version":99}'),
-        put(layout.manifest(key, entry.manifest.id), Usage().encode().decode()),
+        put(cache / f"pieces/{digest('piece')}.json", '{"format_version":99}'),
+        put(cache / entry.record.name, of_another_kind),
     }
     before = {path: path.read_bytes() for path in kept}
-    GraphStore(cache).publish(entry)
-    assert GraphStore(cache).find(GraphKey({"name": "a"}), bool).contents == entry.contents
+    caches.publish(cache, "a")
+    assert caches.load(Cache(cache), "a").files == entry.files
     cli("prune", "--all").ok()
     assert {path: path.read_bytes() for path in kept} == before

@@ -12,7 +12,7 @@ from support.processes import NO_BUILDING, cli, script, write
 
 import graph_backend
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.cache.layout import Layout
+from graph_backend.cache.layered import Cache
 
 PROGRAM = """
     import enum, json, os, pathlib, sys, types
@@ -126,11 +126,9 @@ def test_an_entry_with_clear_text_is_explained_without_it(cache, caplog):
         graph_backend.capture(model, torch.ones, [2], compiler="fx", extra_key=PIN + width)
 
     capture(MARK, 0)
-    layout = Layout(cache)
-    [path] = layout.files("entries")
-    entry = layout.read_entry(layout.read_manifest(path))
+    [entry] = caches.stored(cache)
     # As earlier releases wrote it.
-    ingredients = entry.manifest.ingredients | {
+    ingredients = entry.record.ingredients | {
         "structure": digest(""),
         "extra_key": str(PIN),
         "model.password": repr(MARK),
@@ -139,9 +137,9 @@ def test_an_entry_with_clear_text_is_explained_without_it(cache, caplog):
     }
     reads = {f"value:model.keys.sk_{MARK}()": digest(""), "env:PIN": repr(str(PIN))}
     old = {"ingredients": ingredients, "key": digest_json(ingredients), "reads": reads}
-    manifest = entry.manifest.model_copy(update=old | {"model": f"s3://me:{MARK}@host"})
-    path.unlink()
-    layout.write_entry(type(entry)(manifest, entry.contents))
+    record = entry.record.model_copy(update=old | {"model": f"s3://me:{MARK}@host"})
+    (cache / entry.record.name).unlink()
+    Cache(cache).publish(record, entry.read)
     caplog.set_level("INFO", "graph_backend")
     capture(f"{MARK}-new", 1)
     assert "extra_key changed; model.password changed; model.width 0 -> 1" in caplog.text

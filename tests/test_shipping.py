@@ -5,21 +5,13 @@ import os
 import re
 import shutil
 import socket
-import subprocess
-import sys
-import time
 import zipfile
 
 import pytest
-from support import caches
+from support import caches, s3
 from support.processes import NO_BUILDING, cli
 
-from graph_backend.cache.key import GraphKey
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.shipping import remote as remotes
-from graph_backend.cache.shipping import transfer
-from graph_backend.cache.shipping.fallback import Fallback
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.signing import SignedDocument
 
 KEY = {"GRAPH_CACHE_SIGNING_KEY": "one secret"}
 NOTHING_RUNS = """
@@ -31,11 +23,19 @@ sys.addaudithook(refuse)
 """
 
 
+@pytest.fixture(scope="module")
+def built(llama, tmp_path_factory):
+    root = tmp_path_factory.mktemp("built")
+    options = ["--model", llama, "--compiler", "fx", "--batch-sizes", "2,64", "--json"]
+    cli("warm", *options, "--kv-budget", "66MiB", "--cache-dir", root).ok()
+    return root, options
+
+
 @pytest.fixture
-def warmed(tiny, tmp_path):
+def warmed(built, tmp_path):
     """Another machine's cache, with a KV size that a slightly smaller budget reuses."""
-    options = [*tiny, "--batch-sizes", "2,64"]
-    cli("warm", *options, "--kv-budget", "66MiB", "--cache-dir", tmp_path / "builder").ok()
+    root, options = built
+    shutil.copytree(root, tmp_path / "builder")
     return ["--cache-dir", tmp_path / "builder"], [*options, "--kv-budget", "65.5MiB"]
 
 
@@ -56,41 +56,6 @@ def assert_hits(options, **how):
     )
 
 
-def s3_settings(port):
-    return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    for name, value in s3_settings(port).items():
-        monkeypatch.setenv(name, value)
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-    try:
-        while server.poll() is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
-        import botocore.session
-
-        botocore.session.Session().create_client("s3").create_bucket(Bucket="graphs")
-        yield "s3://graphs/team"
-    finally:
-        server.terminate()
-        server.wait()
-
-
 def test_a_bundle_carries_entries_and_their_kv_plan(warmed, tmp_path):
     builder, options = warmed
     caches.publish(builder[1], "other", model="other")
@@ -103,54 +68,35 @@ def test_a_bundle_carries_entries_and_their_kv_plan(warmed, tmp_path):
     assert cli("import", tmp_path / "b", "--json").json["present"] == 3
 
 
-def test_through_s3(warmed, s3, tmp_path):
-    builder, options = warmed
-    for command in ("push", "pull"):
-        assert "no such bucket" in cli(command, "s3://absent/x", *builder).refusal()
-    assert cli("push", s3, *builder, "--json", env=KEY).json["entries"] == 3
-    assert cli("push", s3, *builder, "--json", env=KEY).json["bytes"] == 0
-    assert cli("pull", s3, "--json", env=KEY).json["entries"] == 3
-    assert_hits(options)
-    on_demand = [*options, "--cache-dir", tmp_path / "replica"]
-    assert_hits(on_demand, env=KEY | {"GRAPH_CACHE_REMOTE": s3})
-    assert_hits(on_demand)
-
-
-@pytest.mark.parametrize("answers", [False, True], ids=["refuses", "never answers"])
-def test_an_unreachable_remote_costs_one_warning(tiny, answers):
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        if answers:
-            server.listen()
-        env = s3_settings(server.getsockname()[1])
-        env |= {"GRAPH_CACHE_REMOTE": "s3://graphs", "GRAPH_CACHE_REMOTE_TIMEOUT": 1}
-        done = cli("warm", *tiny, env=env).ok()
-        assert (done.statuses, len(done.warnings)) == (["compiled"] * 2, 1)
-        assert cli("warm", *tiny, env=env).ok().warnings == []
-        assert "cannot reach s3://graphs" in cli("pull", "s3://graphs", env=env).refusal()
-
-
 def test_an_interrupted_push_and_pull_move_only_the_rest(bundle, tmp_path):
     small, remote = ["--cache-dir", tmp_path / "small"], tmp_path / "remote"
     dying = """
         import os
-        from graph_backend.cache.shipping.remote import Remote
-        real, calls = Remote.{0}, iter(range({1}))
-        def call(self, name, *rest):
-            if next(calls, None) is None:
-                if rest:  # the file is left half written
-                    real(self, name, 1, lambda path: self._files.pipe_file(path, b"#"))
+        real, calls = os.replace, iter(range(4))
+        def replace(source, target):
+            if os.path.isdir(os.path.dirname(target)) and next(calls, None) is None:
                 os._exit(9)
-            return real(self, name, *rest)
-        Remote.{0} = call
+            real(source, target)
+        os.replace = replace
         """
-    assert cli("push", remote, *small, prelude=dying.format("_put", 4)).code == 9
+    assert cli("push", remote, *small, prelude=dying).code == 9
     pushed = cli("push", f"file://{remote}", *small, "--json").json
     assert (pushed["entries"], pushed["present"]) == (1, 1)
-    assert cli("pull", remote, prelude=dying.format("read", 5)).code == 9
+    assert cli("pull", remote, prelude=dying.replace("4", "6")).code == 9
     pulled = cli("pull", remote, "--json").json
     assert (pulled["entries"], pulled["present"], pulled["bytes"]) == (1, 1, len("# a") + 1)
+    assert not list(tmp_path.rglob("*.tmp"))
     assert cli("verify", "--json").json["sound"] == 2
+
+
+def test_a_remote_carries_entries_and_their_kv_plan(warmed, tmp_path):
+    (builder, options), remote = warmed, tmp_path / "remote"
+    cli("push", remote, *builder).ok()
+    assert cli("pull", remote, "--json").json["plans"] == 1
+    assert_hits(options)
+    on_demand = [*options, "--cache-dir", tmp_path / "replica"]
+    assert_hits(on_demand, env={"GRAPH_CACHE_REMOTE": remote})
+    assert_hits(on_demand)
 
 
 def test_read_only_layers_lie_under_the_root(warmed, cache, tmp_path):
@@ -180,8 +126,6 @@ def test_unsigned_and_altered_remote_entries_are_refused(warmed, tmp_path, cache
 
 
 def test_a_forger_who_fixes_every_checksum_is_stopped_by_the_signature(bundle, tmp_path, cache):
-    from graph_backend.cache.shipping.signing import SignedDocument
-
     small, forged = tmp_path / "small", tmp_path / "forged"
     assert "is not signed" in cli("import", bundle, env=KEY).refusal()
     cli("export", bundle, "--cache-dir", small, env=KEY).ok()
@@ -260,45 +204,6 @@ def test_managing_a_cache_runs_nothing_that_it_stores(bundle, tmp_path):
         cli(*command, prelude=NOTHING_RUNS).ok()
 
 
-@pytest.mark.parametrize("kind", ["folder", "s3"])
-def test_a_push_repairs_wrong_bytes_of_the_right_size(kind, request, cache, tmp_path, monkeypatch):
-    url = request.getfixturevalue("s3") if kind == "s3" else str(tmp_path / "remote")
-    caches.publish(cache, "a")
-    remote, layout = remotes.Remote(url, 60), Layout(cache)
-    transfer.send(layout, remote, b"key", None)
-    names = [*remote.sizes("objects"), *remote.sizes("entries")]
-    for number, name in enumerate(names):
-        content = b"".join(remote.read(name))
-        remote.write(name, content[:-1] + b"?")
-        # With no key, a repair of an object must leave the entry signed.
-        pushed = transfer.send(layout, remote, b"key" if "entries" in name else None, None)
-        assert (pushed.entries, pushed.bytes) == (1, len(content))
-        pulled = transfer.receive(Layout(tmp_path / str(number)), remote, b"key", None)
-        assert (pulled.entries, pulled.refused) == (1, [])
-    if kind == "s3":
-        monkeypatch.setattr(remotes, "_S3_PART", part := 5 * 2**20)  # the least that S3 takes
-        large = caches.publish(cache, "large", pieces=[os.urandom(2 * part + 1)])
-        [blob] = large.pieces[0].files.values()
-        path = layout.blob(blob.digest)
-        remote._files.put_file(str(path), f"{url}/ascend-graph/{layout.name(path)}", chunksize=part)
-        read, real = [], remote.read
-        monkeypatch.setattr(remote, "read", lambda name: read.append(name) or real(name))
-        assert transfer.send(layout, remote, b"key", None).present == 1
-        assert {name.partition("/")[0] for name in read} == {"entries"}
-
-
-def test_a_cache_given_as_a_remote_loses_nothing(cache, tmp_path, caplog):
-    caches.publish(cache, "a")
-    caches.publish(root := tmp_path / "home/ascend-graph", "a")
-    before = caches.files(root)
-    assert "is a cache folder" in cli("push", root.parent).refusal()
-    assert "is a cache folder" in cli("pull", root).refusal()
-    assert cli("pull", root.parent).code == 1
-    store = GraphStore(tmp_path / "empty", remote=Fallback(str(root), None, None))
-    assert store.fetch(GraphKey({"name": "a"}), bool) is None
-    assert (caches.files(root), "is a cache folder" in caplog.text) == (before, True)
-
-
 SMALL_FILES = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))"
 
 
@@ -354,7 +259,7 @@ def test_credentials_in_a_url_are_never_shown(url, cache, caplog):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = url.format(port := closed.getsockname()[1])
-        env = s3_settings(port) | {"GRAPH_CACHE_REMOTE_TIMEOUT": 2}
+        env = s3.settings(port) | {"GRAPH_CACHE_REMOTE_TIMEOUT": 2}
         for command in (["push", url], ["export", url], ["list", "--cache-dir", url]):
             done = cli(*command, env=env)
             assert (done.code != 0, "SECRET" in done.out + done.err) == (True, False)

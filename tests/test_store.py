@@ -14,10 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from support import caches
 from support.processes import script, write
 
-from graph_backend.cache import inventory
-from graph_backend.cache.key import GraphKey
+from graph_backend.cache.layered import Cache
 from graph_backend.cache.prune import Selection, prune
-from graph_backend.cache.store import GraphStore
 
 names = st.integers(0, 3)
 
@@ -29,18 +27,28 @@ def entry(name):
 
 
 def load(root, name):
-    return GraphStore(root).find(GraphKey({"name": str(name)}), lambda manifest: True)
+    return caches.load(Cache(root), name)
+
+
+def publish(root, name):
+    Cache(root).publish(entry(name).record, entry(name).files)
+
+
+def damaged(root):
+    store = Cache(root).root
+    store.check(listing := store.survey("entries"))
+    return listing.faults
 
 
 class Crash(BaseException):
     pass
 
 
-class Cache(RuleBasedStateMachine):
+class Events(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.layout = GraphStore(self.root).layout
+        self.store = Cache(self.root).root
         self.promised, self.users, self.is_damaged = set(), {}, False
         (self.root / "notes").write_text("mine")
 
@@ -49,17 +57,17 @@ class Cache(RuleBasedStateMachine):
 
     @rule(name=names)
     def publish(self, name):
-        GraphStore(self.root).publish(entry(name))
+        publish(self.root, name)
         self.promised.add(name)
         self.users.pop(name, None)  # it is a new file
 
     @rule(name=names)
     def use(self, name):
-        if found := load(self.root, name):
-            self.users[name] = GraphStore(self.root)
-            self.users[name].mark_used(found.manifest, self.users[name])
+        if found := caches.load(user := Cache(self.root), name):
+            self.users[name] = user
+            user.mark_used(found.record, user)
 
-    @rule(name=names, renames=st.integers(0, 7))
+    @rule(name=names, renames=st.integers(0, 14))
     def crash(self, name, renames):
         left, real = itertools.count(renames, -1), os.replace
 
@@ -69,7 +77,7 @@ class Cache(RuleBasedStateMachine):
             real(*paths)
 
         with patch("os.replace", replace), contextlib.suppress(Crash):
-            GraphStore(self.root).publish(entry(name))
+            publish(self.root, name)
         self.users.pop(name, None)
 
     @rule(index=st.integers(0, 99), content=st.none() | st.binary(max_size=9))
@@ -77,26 +85,25 @@ class Cache(RuleBasedStateMachine):
         if found := sorted(caches.files(self.root, "entries", "objects", "pieces")):
             path = self.root / found[index % len(found)]
             path.unlink() if content is None else path.write_bytes(content)
-            harmed = {n for n in self.promised if path.stem in entry(n).contents}
-            harmed |= {n for n in self.promised if path.stem == entry(n).manifest.id}
+            harmed = {n for n in self.promised if path.stem in entry(n).record.encode().decode()}
             self.promised -= harmed
             self.users = {name: user for name, user in self.users.items() if name not in harmed}
             self.is_damaged = True
 
     @rule(limit=st.none() | st.integers(0, 4000))
     def prune(self, limit):
-        planned = prune(self.layout, Selection(max_size=limit), dry_run=True)
-        done = prune(self.layout, Selection(max_size=limit))
+        planned = prune(self.store, Selection(max_size=limit), dry_run=True)
+        done = prune(self.store, Selection(max_size=limit))
         assert done == planned
         assert limit is None or done.remaining_bytes <= limit or done.in_use
-        removed = {int(each.manifest.ingredients["name"]) for each in done.removed}
+        removed = {int(each.record.ingredients["name"]) for each in done.removed}
         assert not removed & self.users.keys()
         self.promised -= removed
         self.is_damaged = False
 
     @invariant()
     def what_loads_is_what_was_published(self):
-        assert self.is_damaged or not inventory.survey(self.layout, check_files=True).damaged
+        assert self.is_damaged or not damaged(self.root)
         for name in self.promised:
             assert load(self.root, name) == entry(name)
         assert (self.root / "notes").read_text() == "mine"
@@ -106,7 +113,7 @@ class Cache(RuleBasedStateMachine):
         assert load(self.root, name) in (None, entry(name))
 
 
-TestCache = Cache.TestCase
+TestCache = Events.TestCase
 TestCache.settings = settings(max_examples=40, stateful_step_count=25)
 
 
@@ -116,27 +123,27 @@ def test_a_writer_that_dies_at_each_file_operation_in_turn(tmp_path):
         """
         import os, pathlib, sys
         from support import caches
-        from graph_backend.cache.store import GraphStore
-        store, left = GraphStore(pathlib.Path(sys.argv[1])), [int(sys.argv[2])]
+        from graph_backend.cache.layered import Cache
+        store, left = Cache(pathlib.Path(sys.argv[1])), [int(sys.argv[2])]
         entry = caches.entry(1, pieces=[b"shared", b"half 1", b"own 1"])
-        entry.manifest.encode()
+        entry.record.encode()
         def count_down(event, given):
             if event in ("open", "os.rename", "os.remove", "fcntl.flock"):
                 left[0] -= 1
                 if left[0] < 0:
                     os._exit(9)
         sys.addaudithook(count_down)
-        store.publish(entry)
+        store.publish(entry.record, entry.files)
         os._exit(0)
         """,
     )
     for operations in itertools.count():
-        store = GraphStore(root := tmp_path / str(operations))
-        store.publish(entry(0))
+        publish(root := tmp_path / str(operations), 0)
         code = script(program, root, operations).code
-        assert not inventory.survey(store.layout, check_files=True).damaged
+        assert not damaged(root)
         assert (load(root, 0), load(root, 1) or entry(1)) == (entry(0), entry(1))
-        assert store.publish(entry(1)) == load(root, 1) == entry(1)
+        publish(root, 1)
+        assert load(root, 1) == entry(1)
         if code != 9:
             break
     assert (code, operations > 20) == (0, True)

@@ -10,13 +10,14 @@ import torch
 from support import caches
 from support.processes import cli
 
-from graph_backend.cache import inventory
 from graph_backend.cache.document import FORMAT_VERSION
-from graph_backend.cache.folder import Folder, FolderSpec
-from graph_backend.cache.folder_store import FolderStore
 from graph_backend.cache.key import GraphKey
-from graph_backend.cache.layout import Layout
+from graph_backend.cache.kinds import DirectRecord, KVPlan
+from graph_backend.cache.kinds.graph import GraphFiles
+from graph_backend.cache.layered import Cache
 from graph_backend.compilers.fx import FxCompiler
+from graph_backend.folders.folder import Folder, FolderSpec
+from graph_backend.folders.restoring import Folders
 from graph_backend.graphs.graph import Graph
 from graph_backend.runner.start.direct.recipe import RECIPE, Recipe
 
@@ -31,6 +32,11 @@ def copy_cache(stored, cache):
         folder.chmod(0o755)
 
 
+def graph_of(root, entry_id):
+    [found] = (each for each in caches.stored(root) if each.record.id == entry_id)
+    return Graph(GraphFiles(found.record, found.files()), FxCompiler("fx"))
+
+
 def assert_whole(root, version):
     entries = cli("list", "--json", "--cache-dir", root).json
     listed = [entry for entry in entries if entry["kind"] == "graph"]
@@ -40,26 +46,23 @@ def assert_whole(root, version):
     ]
     assert cli("verify", "--json", "--cache-dir", root).json["sound"] == len(entries)
     assert "paged_attention" in cli("show", listed[1]["id"], "--cache-dir", root).ok().out
-    layout = Layout(root)
-    assert [(plan.num_blocks, plan.bytes) for plan in inventory.plans(layout)] == [(16, 65536)]
-    graph = Graph(
-        layout.read_entry(inventory.find(layout, listed[0]["id"]).manifest), FxCompiler("fx")
-    )
+    [plan] = (each.record for each in caches.stored(root, KVPlan))
+    assert (plan.num_blocks, plan.bytes) == (16, 65536)
+    graph = graph_of(root, listed[0]["id"])
     [output] = graph.run([torch.ones(2, 3), torch.ones(2)], [torch.ones(2, 3)])
     assert output.tolist() == [[4, 4], [4, 4]]
     others = {entry["kind"]: entry["id"] for entry in entries if entry not in listed}
     assert sorted(others) == (["dynamic_graph", "prefill_graph"] if version >= 4 else [])
     if others:
-        manifest = inventory.find(layout, others["dynamic_graph"]).manifest
-        graph = Graph(layout.read_entry(manifest), FxCompiler("fx"))
+        graph = graph_of(root, others["dynamic_graph"])
         assert (graph.holds_for(1, 3), graph.holds_for(1, 0)) == (True, False)
         [output] = graph.run([], [torch.tensor([[-1.0, 0, 1]])], (1, 3))
         assert output.tolist() == [[0, 0, 1]]
-    records, faults = inventory.direct_records(layout, check_files=True)
-    assert (len(records), faults) == (int(version >= 5), {})
-    for record in records.values():
-        assert set(record.entries) == {listed[1]["id"], others["prefill_graph"]}
-        recipe = Recipe.decode(layout.read_blob(record.files[RECIPE]))
+    starts = caches.stored(root, DirectRecord)
+    assert len(starts) == (version >= 5)
+    for each in starts:
+        assert set(each.record.needs) == {listed[1]["id"], others["prefill_graph"]}
+        recipe = Recipe.decode(each.files()[RECIPE])
         assert (recipe.facts.architecture, len(recipe.caches)) == ("LlamaForCausalLM", 2)
 
 
@@ -87,12 +90,46 @@ def test_a_stored_bundle_imports_with_its_signature(version, cache):
     assert_whole(cache, version)
 
 
+@versions
+def test_a_stored_remote_lists_verifies_pulls_and_prunes(version, cache, tmp_path):
+    """In every version, a remote has held the files of a bundle, but for its index."""
+    remote, key = tmp_path / "remote", {"GRAPH_CACHE_SIGNING_KEY": "test key"}
+    shutil.unpack_archive(STORED / f"v{version}/bundle.zip", remote / "ascend-graph", "zip")
+    (remote / "ascend-graph/bundle.json").unlink()
+    caches.age(remote, 9)
+    before = caches.files(remote)
+    assert cli("verify", "--remote", remote, "--json", env=key).json["sound"] == 2 + 2 * (
+        version > 3
+    )
+    assert cli("prune", "--remote", remote, "--json").json["freed_bytes"] == 0
+    cli("pull", remote, env=key).ok()
+    assert_whole(cache, version)
+    assert cli("push", remote, "--json", env=key).json["bytes"] == 0
+    assert caches.files(remote) == before
+    cli("prune", "--all", "--remote", remote).ok()
+    assert caches.files(remote) == {}
+
+
+def test_an_entry_of_a_kind_that_this_release_lacks_is_kept_whole(cache, tmp_path):
+    copy_cache(STORED / "v7/other-kind-cache", cache)
+    before, remote = caches.files(cache, "entries", "objects"), tmp_path / "remote"
+    listed = cli("list", "--json").json
+    assert [entry["kind"] for entry in listed] == ["example"] * 2
+    assert "common.tar.gz" in cli("show", listed[0]["id"]).ok().out
+    assert cli("prune", "--json").json["freed_bytes"] == 0
+    cli("push", remote).ok()
+    cli("pull", remote, "--cache-dir", tmp_path / "again").ok()
+    assert caches.files(tmp_path / "again", "entries", "objects") == before
+    cli("prune", listed[0]["id"]).ok()
+    assert (cli("verify", "--json").json["sound"], len(caches.files(cache, "objects"))) == (1, 2)
+
+
 def assert_folder_restores(root, path):
     [listed] = cli("list", "--json", "--cache-dir", root).json
     assert (listed["kind"], listed["batch_size"]) == ("kernels", 0)
     assert cli("verify", "--json", "--cache-dir", root).json["sound"] == 1
     folder = Folder(FolderSpec("kernels", indexes=("*index.*",)), path)
-    assert FolderStore(root).restore(GraphKey({"rank": "0 of 2"}), folder)
+    assert Folders(Cache(root)).restore(GraphKey({"rank": "0 of 2"}), folder)
     kernel = path / "a b/kernel.run"
     assert (kernel.read_bytes(), os.access(kernel, os.X_OK)) == (b"\0binary", True)
     assert json.loads((path / "index.json").read_text()) == {"paths": [str(kernel), "/usr/lib"]}

@@ -11,34 +11,38 @@ import transformers
 from contender import open_engine
 from measuring import SMOL, Target, arguments, in_turns, report
 
-from graph_backend.cache import inventory
 from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import Blob, Entry
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.kinds.graph import PROGRAM, GraphRecord
+from graph_backend.cache.layered import Cache
+from graph_backend.cache.record import blobs_of
+from graph_backend.cache.store import Stored
 from graph_backend.runner.serve.request import Sampling
 
 COUNTS = (100, 1000, 10000)
 
 
-def filled(root: Path, real: Entry, count: int) -> GraphKey:
+def filled(root: Path, real: Stored[GraphRecord], count: int) -> str:
     """Copies of a real entry, each with a key and a program of its own. Returns the last key."""
-    layout = Layout(root)
-    layout.write_entry(real)
+    store = Cache(root).root
+    store.copy(real)
     for number in range(count - 1):
-        key = GraphKey(real.manifest.ingredients | {"copy": str(number)})
-        program = f"# {number}\n".encode()
-        changes = {"key": key.digest, "id": digest(key.digest), "program": Blob.of(program)}
-        manifest = real.manifest.model_copy(update=changes)
-        layout.write(layout.blob(digest(program)), program)
-        layout.write(layout.manifest(manifest.key, manifest.id), manifest.encode())
+        key = GraphKey(real.record.ingredients | {"copy": str(number)}).digest
+        own = blobs_of({PROGRAM: (program := f"# {number}\n".encode())})
+        changes = {"key": key, "id": digest(key), "files": {**real.record.files, **own}}
+        record = real.record.model_copy(update=changes)
+        store.write_document(own[PROGRAM].name, program)
+        store.write_document(record.name, record.encode())
     return key
+
+
+def hit(root: Path, key: str) -> object:
+    cache = Cache(root)
+    return cache.load(next(cache.find(GraphRecord, key)))
 
 
 def by_count(scratch: Path) -> dict[str, Any]:
     open_engine(batch_sizes=[1], compiler="fx", cache_dir=scratch / "real")
-    layout = Layout(scratch / "real")
-    real = layout.read_entry(inventory.survey(layout).entries[0].manifest)
+    real = Cache(scratch / "real").root.survey(GraphRecord.folder).records[0]
 
     def python(*given: object) -> Any:
         command = [sys.executable, *map(str, given)]
@@ -47,7 +51,7 @@ def by_count(scratch: Path) -> dict[str, Any]:
     hits, commands = {}, {"bare python": python("-c", "pass")}
     for count in COUNTS:
         key = filled(root := scratch / str(count), real, count)
-        hits[f"hit {count}"] = lambda _, r=root, k=key: GraphStore(r).find(k, bool).manifest
+        hits[f"hit {count}"] = lambda _, r=root, k=key: hit(r, k)
         for name, *more in (["list"], ["prune", "--max-size", "1TB"]):
             given = ["-m", "graph_backend.cli", name, *more, "--cache-dir", root]
             commands[f"{name} {count}"] = python(*given)

@@ -44,11 +44,12 @@ def serve(mode: str, model: str) -> dict[str, Any]:
 
 def restore(cache: Path, target: Path, source: Path | None = None) -> dict[str, Any]:
     """With `source`, it stores that folder instead."""
-    from graph_backend.cache.folder import Folder, FolderSpec
-    from graph_backend.cache.folder_store import FolderStore, Provenance
     from graph_backend.cache.key import GraphKey
+    from graph_backend.cache.layered import Cache
+    from graph_backend.folders.folder import Folder, FolderSpec
+    from graph_backend.folders.restoring import Folders, Provenance
 
-    store, key, spec = FolderStore(cache), GraphKey({}), FolderSpec("kernels")
+    store, key, spec = Folders(Cache(cache)), GraphKey({}), FolderSpec("kernels")
     started = time.perf_counter()
     if source:
         store.save(key, Folder(spec, source), Provenance("model", "engine"), None)

@@ -1,1 +1,1 @@
-"""The cache on disk. Imports no torch, and never runs what it stores."""
+"""What is stored, and where. Start reading at `record.py` and `store.py`. Imports no torch."""

@@ -1,23 +1,19 @@
 """Why a graph is not in the cache: the nearest entry, and the fields that differ."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from graph_backend._errors import CacheError
-from graph_backend.cache import harmless
+from graph_backend.cache import harmless, old_formats
 from graph_backend.cache.key import DIGEST_PATTERN
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import AnyManifest, Manifest
+from graph_backend.cache.kinds.graph import GraphRecord
+from graph_backend.cache.record import Entry
 
 ABSENT = "absent"
-COMPARED_AT_A_MISS = 200  # the most recently used; a start must not read a whole large cache
 _SHOWN = 6
 _LONGEST_VALUE = 32
 # A digest of all of a model's facts, which is news only where no named fact differs.
 _SUMMARY = "structure"
-_OLD_DIGEST = re.compile(f"{DIGEST_PATTERN}$")
 _DIGEST = re.compile(f"(?:hash:)?{DIGEST_PATTERN}")
 
 
@@ -53,7 +49,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Explanation:
-    nearest: AnyManifest | None
+    nearest: Entry | None
     differences: list[Difference]
 
     @property
@@ -62,7 +58,7 @@ class Explanation:
         if self.nearest is None:
             return "the cache has no entry to compare with"
         if not self.differences:
-            is_traced = isinstance(self.nearest, Manifest) and self.nearest.traced_graph
+            is_traced = isinstance(self.nearest, GraphRecord) and self.nearest.traced_graph
             return "the traced graph changed" if is_traced else "its files cannot be used"
         return reason_of(self.differences)
 
@@ -82,7 +78,7 @@ class Explanation:
 
 
 def shown(field: str, value: str) -> str:
-    """A stored value for people. Earlier releases stored some secrets in the clear."""
+    """Returns a stored value as people may see it. A record's writer may have been careless."""
     if _DIGEST.fullmatch(value):
         return value
     is_pin = field == "extra_key" and value not in ("None", ABSENT)
@@ -104,42 +100,30 @@ def batch_sizes_text(sizes: Sequence[int], kind: str = "prefill_graph") -> str:
     return " and ".join(parts)
 
 
-def candidates(layouts: Iterable[Layout], limit: int | None = None) -> list[AnyManifest]:
-    """The most recently used first."""
-    found = []
-    for layout in layouts:
-        with contextlib.suppress(OSError):
-            for path in layout.files("entries"):
-                with contextlib.suppress(OSError):
-                    found.append((path.stat().st_mtime, path, layout))
-    manifests = []
-    for _, path, layout in sorted(found, key=lambda each: -each[0])[:limit]:
-        with contextlib.suppress(OSError, CacheError):
-            manifests.append(layout.read_manifest(path))
-    return manifests
-
-
 def explain(
     ingredients: Mapping[str, str],
     settings: Mapping[str, str],
-    manifests: Iterable[AnyManifest],
+    entries: Iterable[Entry],
     changed_reads: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda reads: {},
 ) -> Explanation:
-    def distance(manifest: AnyManifest) -> tuple[int, bool]:
-        fields = [each.field for each in differences(manifest.ingredients, ingredients)]
-        return len(fields), "batch_size" in fields
+    def distance(entry: Entry) -> tuple[int, int, bool]:
+        fields = [each.field for each in differences(entry.ingredients, ingredients)]
+        # Many settings shape the same few ingredients, so only their own count tells them apart.
+        changed = sum(entry.settings.get(name) != value for name, value in settings.items())
+        return len(fields), changed, "batch_size" in fields
 
-    nearest = min(manifests, key=distance, default=None)
+    nearest = min(entries, key=distance, default=None)
     if nearest is None:
         return Explanation(None, [])
     found = differences(nearest.ingredients, ingredients)
-    before = nearest.settings if isinstance(nearest, Manifest) else {}
-    if before and any(_follows_from_settings(each.field) for each in found):
-        changed = differences(before, settings)
+    if nearest.settings and any(_follows_from_settings(each.field) for each in found):
+        changed = differences(nearest.settings, settings)
         if changed:
             found = changed + [replace(d, follows=_follows_from_settings(d.field)) for d in found]
-    reads = nearest.reads if isinstance(nearest, Manifest) else {}
-    if _may_hold_secrets(nearest.ingredients):  # then so may the paths that its trace read
+    reads = nearest.reads
+    if old_formats.has_clear_text(
+        nearest.ingredients
+    ):  # then so have the paths that its trace read
         reads = {name: value for name, value in reads.items() if not name.startswith("value:")}
     for name, now in sorted(changed_reads(reads).items(), key=_sources_first):
         if shown(name, reads[name]) != shown(name, now):
@@ -153,36 +137,14 @@ def explain(
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[Difference]:
+    old = old_formats.comparable(old, new)
     names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-    if _may_hold_secrets({name: old[name] for name in names if name in old}):
-        old = _as_stored_now(old, new)
-        names = [name for name in {**old, **new} if old.get(name) != new.get(name)]
     if _SUMMARY in names and any(name.startswith("model") for name in names):
         names.remove(_SUMMARY)
     return [
         Difference(name, old.get(name, ABSENT), new.get(name, ABSENT))
         for name in sorted(names, key=lambda name: (name.count("."), name))
     ]
-
-
-def _may_hold_secrets(stored: Mapping[str, str]) -> bool:
-    """Whether an earlier release has written these. A digest that is not hashed again tells."""
-    return harmless.values(stored) != stored
-
-
-def _as_stored_now(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str]:
-    """So that only what has changed differs, and no dict's key is named."""
-    parts = {part for name in new for part in name.split(".")}
-    found = {}
-    for name, value in old.items():
-        if name not in new and name.startswith(("model.", "vllm.")):
-            name = ".".join(p if p in parts else harmless.key(p) for p in name.split("."))
-        now = new.get(name, ABSENT)
-        # The digest of a long setting of vLLM's cannot be compared with its hash.
-        is_unsure = name in new and name.startswith(("vllm.", "env.")) and _OLD_DIGEST.match(value)
-        is_same = now == value or is_unsure or now == harmless.value(value, name)
-        found[name] = now if is_same else value
-    return found
 
 
 def _follows_from_settings(field: str) -> bool:

@@ -1,257 +1,239 @@
-"""The cache as a start sees it. No fault in it stops the start: it warns, and reports a miss."""
+"""Records in one place: a cache's root or layer, a remote, or a bundle. Nothing stored is run."""
 
-import contextlib
-import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from typing_extensions import Self
+from graph_backend._errors import DamagedError, UnknownFormatError, UntrustedError
+from graph_backend.cache import kinds, layout
+from graph_backend.cache.document import MAX_DOCUMENT_BYTES, checked_version
+from graph_backend.cache.record import Blob, Files, ReadBlob, Record
+from graph_backend.cache.signing import SignedDocument
+from graph_backend.cache.storage.base import FileInfo, Storage
 
-from graph_backend._counters import count
-from graph_backend._errors import CacheError, DamagedError, UnknownFormatError
-from graph_backend._log import logger, warn_once
-from graph_backend.cache import locks, prune, usage
-from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import AnyManifest, Entry, Files, Manifest, PieceRecord
-from graph_backend.cache.shipping.fallback import Fallback
-from graph_backend.settings import Settings, from_variable
+R = TypeVar("R", bound=Record)
+T = TypeVar("T")
+U = TypeVar("U")
+FAULTS = (DamagedError, UnknownFormatError, UntrustedError)  # of one record, and not of its store
 
 
-class GraphStore:
-    """A writable root, over read-only layers, over a remote.
+@dataclass(frozen=True)
+class Stored(Generic[R]):
+    """A record, and where it was found."""
 
-    `enabled=False` gives a store that holds nothing; `writable=False` one that only looks.
-    With `must_store`, a root that takes nothing is an error.
-    """
+    record: R
+    store: "Store"
+    info: FileInfo
+    document: bytes | SignedDocument  # as it was written, in whichever format version
 
-    def __init__(
-        self,
-        root: Path,
-        layers: Sequence[Path] = (),
-        remote: Fallback | None = None,
-        max_size: int | None = None,
-        *,
-        enabled: bool = True,
-        writable: bool = True,
-        must_store: bool = False,
-    ) -> None:
-        layouts = [Layout(folder, checks_owners=True) for folder in (root, *layers)]
-        self.layout = layouts[0]
-        self.layouts = list(filter(_is_trusted, layouts)) if enabled else []
-        self.is_writable = writable and self.layout in self.layouts
-        self.remote, self._max_size = remote if enabled else None, max_size
-        self.must_store = must_store
-        self._rejected: set[Path] = set()
-        self._homes: dict[str, Layout] = {}  # of the entries that were handed out, by id
-        self._fetched: set[str] = set()
+    def read(self, blob: Blob) -> Iterator[bytes]:
+        return self.checked(blob, self.store.read_blob(blob))
 
-    @classmethod
-    def of(cls, settings: Settings, *, writable: bool = True) -> Self:
-        if not (settings.graph_mode and settings.use_cache):
-            return cls(Path(), enabled=False)
-        remote = None
-        if url := from_variable("remote"):
-            remote = Fallback(url, from_variable("remote_timeout"), from_variable("signing_key"))
-        root = settings.cache_dir
-        layers = [layer for layer in from_variable("readonly_dirs") if layer != root]
-        for layer in layers:
-            if not os.path.isdir(layer):
-                warn_once(f"GRAPH_CACHE_READONLY_DIRS names {layer}, which is no folder")
-        max_size = from_variable("max_cache_size")
-        return cls(
-            root, layers, remote, max_size, writable=writable, must_store=settings.must_store
-        )
+    def checked(self, blob: Blob, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        return chunks if isinstance(self.document, bytes) else self.document.checked(blob, chunks)
 
-    @property
-    def fetched(self) -> int:
-        return len(self._fetched)
+    def files(self) -> Files:
+        blobs = self.record.blobs
+        contents = self.store.map(lambda blob: b"".join(self.read(blob)), blobs)
+        by_digest = {blob.digest: data for blob, data in zip(blobs, contents, strict=True)}
+        return {name: by_digest[blob.digest] for name, blob in self.record.files.items()}
 
-    def find(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        return self._find_entry(key.digest, is_wanted)
 
-    def fetch(self, key: GraphKey, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        """From the remote, and into the root. Each entry only once, since it may be a bad one."""
-        return self._fetch_entry(key.digest, is_wanted)
+@dataclass
+class Listing:
+    """The records that could be read, and the fault of each other one, by its name."""
 
-    def entry(self, key: str, entry_id: str) -> Entry | None:
-        """From wherever it is."""
+    records: list[Stored[Any]] = field(default_factory=list)
+    faults: dict[str, Exception] = field(default_factory=dict)
 
-        def is_wanted(manifest: Manifest) -> bool:
-            return manifest.id == entry_id
+    def of(self, kind: type[R]) -> list[Stored[R]]:
+        return [each for each in self.records if isinstance(each.record, kind)]
 
-        return self._find_entry(key, is_wanted) or self._fetch_entry(key, is_wanted)
+    def failed(self, fault: type[Exception]) -> dict[str, str]:
+        return {name: str(e) for name, e in self.faults.items() if isinstance(e, fault)}
 
-    def _find_entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        for layout, path in self._files("entries", key):
-            if path not in self._rejected:
-                with self._reading(layout, path):
-                    manifest = layout.read_manifest(path)
-                    if isinstance(manifest, Manifest) and is_wanted(manifest):
-                        self._homes[manifest.id] = layout
-                        return layout.read_entry(manifest)
-        return None
+    def whole(self) -> "Listing":
+        """Raises if a record may not be read, since nothing can then be said of it."""
+        for error in self.faults.values():
+            if isinstance(error, OSError):
+                raise error
+        return self
 
-    def _fetch_entry(self, key: str, is_wanted: Callable[[Manifest], bool]) -> Entry | None:
-        entry = self.remote and self.remote.entry(
-            key, lambda manifest: manifest.id not in self._fetched and is_wanted(manifest)
-        )
-        if not entry:
-            return None
-        self._fetched.add(entry.manifest.id)
-        if self.must_store:
-            self.require_writable()
-        return self.publish(entry)
 
-    def piece(self, key: str) -> Files | None:
-        """A piece that another entry has compiled. A bad one is just compiled again."""
-        for layout in self.layouts:
-            with contextlib.suppress(OSError, CacheError):
-                record = layout.read_document(layout.piece(key), PieceRecord)
-                if record.key == key:
-                    return {name: layout.read_blob(blob) for name, blob in record.files.items()}
-        return None
+class Store:
+    """With a `signing_key`, it signs what it ships, and refuses what is not signed."""
 
-    def remote_plans(self, scope: str) -> list[KVPlan]:
-        return self.remote.plans(scope) if self.remote else []
+    def __init__(self, storage: Storage, signing_key: bytes | None = None) -> None:
+        self.storage, self._signing_key = storage, signing_key
 
-    def building(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """Lets one process build while the others wait, and then hit."""
-        if self.must_store:
-            self.require_writable()  # now, and not after minutes of compiling
-        if not self.is_writable:
-            return contextlib.nullcontext()
-        waiting = "waiting for another process that is building these graphs"
-        lock = self.layout.build_lock(name)
-        return locks.exclusive(self.layout, lock, locks.BUILD_PATIENCE, waiting)
+    def find(self, kind: type[Record], key: str) -> Listing:
+        prefix = kind.prefix(key)
+        return self.read_all({prefix: FileInfo(0)} if kind.is_one_per_key else self.names(prefix))
 
-    def publish(self, entry: Entry) -> Entry:
-        """Store the files, then the manifest. Returns what was read back, if that worked."""
-        manifest = entry.manifest
-        manifest = manifest.model_copy(update={"id": self._free_id(manifest.key, manifest.id)})
-        self._homes.pop(manifest.id, None)
-        if self.is_writable:
-            with self._writing():
-                self.layout.write_entry(Entry(manifest, entry.contents))
-                self._rejected.discard(path := self._path(manifest))
-                self._homes[manifest.id] = self.layout
-                with self._reading(self.layout, path):
-                    return self.layout.read_entry(self.layout.read_document(path, Manifest))
-        return entry
+    def survey(self, *folders: str) -> Listing:
+        """Reads every record in these folders. It raises if one may not be read."""
+        return self.read_all(self.names(*folders)).whole()
 
-    def record(self, plan: KVPlan) -> None:
-        path = self.layout.plan(plan.scope, plan.id)
-        if self.is_writable and plan.id not in {known.id for known in self.plans(plan.scope)}:
-            with self._writing():
-                self.layout.write(path, plan.encode())
+    def names(self, *folders: str) -> dict[str, FileInfo]:
+        walks = (self.storage.walk(folder, layout.patterns(folder)) for folder in folders)
+        return {name: info for walk in walks for name, info in sorted(walk)}
 
-    def note(self, model: str, used: usage.Usage) -> None:
-        if self.is_writable and os.path.isdir(self.layout.root):
-            usage.add(self.layout, model, used)
+    def read_all(self, names: Mapping[str, FileInfo]) -> Listing:
+        listing = Listing()
+        results = self.map(lambda name: _or_fault(self.read, name, names[name]), list(names))
+        for name, result in zip(names, results, strict=True):
+            if isinstance(result, Stored):
+                listing.records.append(result)
+            elif not isinstance(result, FileNotFoundError):  # it was pruned just now
+                listing.faults[name] = result
+        return listing
 
-    def apply_size_limit(self) -> None:
-        if self.is_writable and self._max_size is not None:
-            try:
-                prune.to_size(self.layout, self._max_size)
-            except OSError as error:
-                warn_once(f"cannot prune the graph cache {self.layout.root}: {error.strerror}")
-
-    def mark_used(self, manifest: AnyManifest, user: object) -> None:
-        """Tell `prune` that the entry was used just now, and is in use while `user` lives."""
-        home = self._homes.get(manifest.id, self.layout)
-        if home in self.layouts:
-            locks.mark_in_use(home.manifest(manifest.key, manifest.id), user)
-        if self.is_writable and home == self.layout:
-            with contextlib.suppress(OSError):
-                os.utime(self._path(manifest))
-
-    def reject(self, manifest: Manifest, reason: str) -> None:
-        """Do not find this entry again. It stays on disk until `set_aside_rejected`."""
-        home = self._homes.get(manifest.id, self.layout)
-        self._reject(home.manifest(manifest.key, manifest.id), reason)
-
-    def set_aside_rejected(self) -> None:
-        for path in self._rejected:
-            self._set_aside(path)
-
-    def _reject(self, path: Path, reason: str) -> None:
-        count("damaged")
-        self._rejected.add(path)
-        logger.warning("cache entry %s is damaged and must be rebuilt: %s", path.stem[:12], reason)
-
-    def _set_aside(self, path: Path) -> None:
-        is_in_root = path.parents[2] == self.layout.root
-        if self.is_writable and is_in_root and not self.layout.is_unknown(path):
-            with contextlib.suppress(OSError):
-                self.layout.make_folder(self.layout.damaged(path.stem).parent)
-                os.replace(path, self.layout.damaged(path.stem))
-
-    def plans(self, scope: str) -> list[KVPlan]:
-        found = []
-        for layout, path in self._files("plans", scope):
-            try:
-                found.append(layout.read_document(path, KVPlan))
-            except FileNotFoundError:
-                continue  # pruned just now
-            except (OSError, CacheError) as error:
-                warn_once(f"ignoring a KV-cache plan in {layout.root}: {error}")
-        return [plan for plan in found if plan.scope == scope]
-
-    def require_writable(self) -> None:
-        if reason := self.layout.distrust():
-            raise CacheError(f"cannot store graphs: {reason}")
-        with self._writing():
-            self.layout.try_writing()
-
-    def _path(self, manifest: AnyManifest) -> Path:
-        return self.layout.manifest(manifest.key, manifest.id)
-
-    def _files(self, folder: str, *below: str) -> Iterator[tuple[Layout, Path]]:
-        for layout in self.layouts:
-            with self._reading(layout, layout.root):
-                yield from [(layout, path) for path in layout.files(folder, *below)]
-
-    def _free_id(self, key: str, entry_id: str) -> str:
-        """Another id, where a manifest that has to stay has taken this one."""
-        while self.is_writable and self.layout.is_unknown(self.layout.manifest(key, entry_id)):
-            entry_id = digest(entry_id)
-        return entry_id
-
-    @contextlib.contextmanager
-    def _reading(self, layout: Layout, manifest: Path) -> Iterator[None]:
+    def read(self, name: str, info: FileInfo) -> Stored[Any]:
+        data = self.read_document(name)
         try:
-            yield
-        except UnknownFormatError as error:
-            warn_once(f"leaving a cache entry alone: {error}")
-        except DamagedError as error:
-            if manifest.exists():  # otherwise it was pruned just now
-                self._reject(manifest, str(error))
-                self._set_aside(manifest)
+            signed = SignedDocument.decode(data) if self.storage.is_shipped else None
+            if signed and self._signing_key:
+                signed.require_signature(self._signing_key)
+            record = kinds.decode(name, signed.document.encode() if signed else data)
+            if record.name != name:
+                raise DamagedError("it belongs under another name")
+        except FAULTS as error:
+            raise type(error)(f"{name}: {error}") from error
+        return Stored(record, self, info, signed or data)
+
+    def read_document(self, name: str) -> bytes:
+        """Stops just past a document's limit."""
+        chunks, size = [], 0
+        for chunk in self.storage.read(name, MAX_DOCUMENT_BYTES + 1):
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_DOCUMENT_BYTES:
+                break
+        return b"".join(chunks)
+
+    def read_blob(self, blob: Blob) -> Iterator[bytes]:
+        try:
+            yield from blob.checked(self.storage.read(blob.name, blob.size + 1))
+        except FileNotFoundError as error:
+            raise DamagedError(f"{blob.name} is missing") from error
+
+    def has_blob(self, blob: Blob) -> bool:
+        return _or_fault(drain, self.read_blob(blob)) is None
+
+    def exists(self, name: str) -> bool:
+        try:
+            next(self.storage.read(name, 1), None)
         except FileNotFoundError:
-            pass
-        except OSError as error:
-            warn_once(f"cannot read the graph cache {layout.root}: {error.strerror}")
+            return False
+        return True
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            with locks.for_writing(self.layout):
-                yield
-        except OSError as error:
-            if self.must_store:
-                raise CacheError(
-                    f"cannot write to the graph cache {self.layout.root} ({error.strerror}); "
-                    "make room or choose another folder"
-                ) from error
-            self.is_writable = False
-            warn_once(
-                f"cannot write to the graph cache {self.layout.root} ({error.strerror}); serving "
-                "from memory, and the next start compiles again. Make room or choose another folder"
-            )
+    def is_unknown(self, name: str) -> bool:
+        """Whether a document is of a newer format or of another kind, and so has to stay."""
+        if name.startswith(layout.RECORD_FOLDERS):
+            result: object = _or_fault(self.read, name, FileInfo(0))
+        else:
+            result = _or_fault(lambda: checked_version(self.read_document(name)))
+        return isinstance(result, UnknownFormatError)
+
+    def check(self, listing: Listing, listed: Mapping[str, FileInfo] | None = None) -> None:
+        """Makes a fault of each record whose objects are not whole.
+
+        It reads them all, apart from those that have the right size in `listed`.
+        """
+        checked = [each for each in listing.records if not each.record.is_shared]
+        jobs = {
+            _identity(each, blob): each.read(blob)
+            for each in checked
+            for blob in each.record.blobs
+            if not (listed and blob.name in listed and listed[blob.name].size == blob.size)
+        }
+        results = self.map(lambda chunks: _or_fault(drain, chunks), list(jobs.values()))
+        faults = {job: fault for job, fault in zip(jobs, results, strict=True) if fault}
+        lost = set()
+        for each in checked if faults else ():
+            own = (faults.get(_identity(each, blob)) for blob in each.record.blobs)
+            if fault := next(filter(None, own), None):
+                if isinstance(fault, OSError):
+                    raise fault
+                lost.add(name := each.record.name)
+                if self.exists(name):  # otherwise it was pruned just now
+                    listing.faults[name] = fault
+        listing.records = [each for each in listing.records if each.record.name not in lost]
+
+    def publish(
+        self,
+        record: R,
+        read: ReadBlob,
+        document: bytes | None = None,
+        missing: Sequence[Blob] | None = None,
+        threads: int = 1,
+    ) -> Stored[R]:
+        """Writes the objects that are `missing` and then the record, so a kill breaks nothing.
+
+        A record that is copied comes with the `document` that it was read from.
+        """
+        document = document or record.encode()
+        if missing is None:
+            missing = [blob for blob in record.blobs if not self.has_blob(blob)]
+        if self.storage.is_shipped:
+            # Signing reads every object, and so finds damage before any is sent.
+            signed = SignedDocument.of(document, record.blobs, read, self._signing_key)
+            self.write_blobs(missing, read, threads)
+            self.storage.write(record.name, [data := signed.encode()], len(data))
+            return Stored(record, self, FileInfo(len(data)), signed)
+        self.write_blobs(missing, read, threads)  # with no lock, since a remote may be slow
+        with self.storage.lock():
+            self.write_blobs([blob for blob in record.blobs if not self.exists(blob.name)], read)
+            for part in record.parts():
+                self.write_document(part.name, part.encode())
+            self.write_document(record.name, document)
+        return Stored(record, self, FileInfo(len(document)), document)
+
+    def copy(self, stored: Stored[R], missing: Sequence[Blob] | None = None) -> Stored[R]:
+        """Publishes another store's record byte for byte."""
+        document = stored.document
+        data = document if isinstance(document, bytes) else document.document.encode()
+        threads = stored.store.storage.threads
+        return self.publish(stored.record, stored.read, data, missing, threads)
+
+    def write_blobs(self, blobs: Sequence[Blob], read: ReadBlob, threads: int = 1) -> None:
+        self.map(lambda blob: self.storage.write(blob.name, read(blob), blob.size), blobs, threads)
+
+    def write_document(self, name: str, data: bytes) -> None:
+        """It never writes over a document that this release does not understand."""
+        if not self.is_unknown(name):
+            self.storage.write(name, [data], len(data))
+
+    def remove(self, names: Iterable[str]) -> None:
+        self.map(self.storage.delete, list(names))
+
+    def map(self, function: Callable[[T], U], items: Sequence[T], threads: int = 1) -> list[U]:
+        """Runs side by side where each call waits for a remote."""
+        threads = min(max(threads, self.storage.threads), len(items))
+        if threads <= 1:
+            return list(map(function, items))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(function, items))
 
 
-def _is_trusted(layout: Layout) -> bool:
-    if reason := layout.distrust():
-        warn_once(f"not using the graph cache: {reason}")
-    return not reason
+def drain(chunks: Iterable[bytes]) -> None:
+    """Reads an object only for the check at its end."""
+    for _ in chunks:
+        pass
+
+
+def _or_fault(function: Callable[..., T], *arguments: Any) -> T | Exception:
+    try:
+        return function(*arguments)
+    except (*FAULTS, OSError) as error:
+        return error
+
+
+def _identity(stored: Stored[Any], blob: Blob) -> tuple[str, int, str | None]:
+    """Two records that say the same of an object need it checked only once."""
+    signed = stored.document
+    return (
+        blob.digest,
+        blob.size,
+        None if isinstance(signed, bytes) else signed.sha256.get(blob.digest),
+    )

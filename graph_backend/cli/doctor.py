@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from graph_backend.cli import options, output
+from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json
 from graph_backend.diagnosis import checks, self_test
 from graph_backend.diagnosis.finding import ask
+from graph_backend.settings import cache_root
 
 
 def doctor(
@@ -20,7 +21,7 @@ def doctor(
 ) -> None:
     """Check the installation, and say how to fix it."""
     facts = ask("probe")
-    findings = [*checks.installation(facts), *checks.cache(options.layout(cache_dir))]
+    findings = [*checks.installation(facts), *checks.cache(cache_root(cache_dir))]
     if run_self_test and "compilers" in facts:
         for compiler in facts["compilers"]:
             output.tell(f"testing the compiler {compiler} on the {facts['device']}")

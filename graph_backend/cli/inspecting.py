@@ -1,181 +1,190 @@
-"""The commands that look at a cache."""
+"""The commands that look at a cache or a remote."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from graph_backend._errors import DamagedError
+from graph_backend._errors import CacheError, DamagedError, UnknownFormatError, UntrustedError
 from graph_backend._log import logger
-from graph_backend.cache import inventory, usage
+from graph_backend.cache import layout
 from graph_backend.cache.explain import shown
-from graph_backend.cache.manifest import AnyManifest, FolderManifest
+from graph_backend.cache.key import digest
+from graph_backend.cache.kinds.graph import PROGRAM, GraphRecord, by_piece
+from graph_backend.cache.kinds.usage import COUNTS, Usage
+from graph_backend.cache.record import Entry
+from graph_backend.cache.storage.base import FileInfo
+from graph_backend.cache.store import Store, Stored
 from graph_backend.cli import options, output
-from graph_backend.cli.options import CacheDir, Json, Model
+from graph_backend.cli.options import CacheDir, Json, Model, Remote
 
 _HEADINGS = {"settings": "Setting", "ingredients": "In the key", "reads": "Rechecked at each start"}
+_FAULTS = {"damaged": DamagedError, "newer": UnknownFormatError, "untrusted": UntrustedError}
 
 
-def list_entries(model: Model = None, cache_dir: CacheDir = None, json: Json = False) -> None:
+def list_entries(
+    model: Model = None, cache_dir: CacheDir = None, remote: Remote = None, json: Json = False
+) -> None:
     """List the cache's entries."""
-    layout = options.layout(cache_dir)
-    found = inventory.survey(layout)
-    for reason in (*found.damaged.values(), *found.newer.values()):
-        logger.warning("%s", reason)
-    label = options.model_label(model)
-    entries = [entry for entry in found.entries if label in (None, entry.manifest.model)]
-    entries.sort(key=lambda e: (e.manifest.model, e.manifest.batch_size, _inputs(e.manifest)))
+    store, label = options.store(cache_dir, remote), options.model_label(model)
+    listing = store.survey(Entry.folder)
+    for fault in listing.faults.values():
+        logger.warning("%s", fault)
+    entries = [each for each in listing.of(Entry) if label in (None, each.record.model)]
+    entries.sort(key=lambda each: (each.record.model, each.record.batch_size, _inputs(each.record)))
     if json:
-        output.as_json([summary(entry) for entry in entries])
+        output.as_json(list(map(summary, entries)))
     elif entries:
         entry_table(entries)
     else:
-        output.tell(f"No entries in {layout.root}.")
+        output.tell(f"No entries in {store.storage.location}.")
 
 
 def show(
     entry_id: Annotated[str, typer.Argument(metavar="ID", hidden=True)],
     cache_dir: CacheDir = None,
+    remote: Remote = None,
     json: Json = False,
 ) -> None:
     """Show what an entry was built from, and its graph. ID is from `list`, or its start."""
-    layout = options.layout(cache_dir)
-    entry = inventory.find(layout, entry_id)
-    manifest = entry.manifest
-    if isinstance(manifest, FolderManifest):
-        return _show_folder(entry, manifest, json)
-    program = layout.read_blob(manifest.program).decode(errors="replace")
-    pieces = [
-        layout.read_blob(piece.files["graph.py"]).decode(errors="replace")
-        for piece in manifest.pieces
-        if "graph.py" in piece.files
-    ]
+    store = options.store(cache_dir, remote)
+    [(name, info)] = named(store, [entry_id]).items()
+    entry = store.read(name, info)
+    record, files = entry.record, entry.record.files
     details = {
-        "settings": _shown(manifest.settings),
-        "ingredients": _shown(manifest.ingredients),
-        "reads": _shown(manifest.reads),
+        title: {field: shown(field, value) for field, value in getattr(record, title).items()}
+        for title in _HEADINGS
     }
+    sources, traced_graph = {}, None
+    if is_graph := isinstance(record, GraphRecord):
+        pieces = {
+            name: own["graph.py"] for name, own in by_piece(files).items() if "graph.py" in own
+        }
+        for title, blob in ({"program": files[PROGRAM]} | pieces).items():
+            sources[title] = b"".join(entry.read(blob)).decode(errors="replace")
+        traced_graph = record.traced_graph
+    sizes = {} if is_graph else {"files": {name: blob.size for name, blob in files.items()}}
     if json:
-        output.as_json(
-            summary(entry)
-            | details
-            | {"traced_graph": manifest.traced_graph, "program": program, "pieces": pieces}
-        )
-        return
+        program, *texts = sources.values() or [""]
+        graph = {"traced_graph": traced_graph, "program": program, "pieces": texts}
+        return output.as_json(summary(entry) | details | graph | sizes)
     entry_table([entry])
-    if manifest.traced_graph:
+    if traced_graph:
         output.say("\nEach start traces the model, and finds this entry by the traced graph.")
     for title, fields in details.items():
         if fields:
             output.say()
             output.table((_HEADINGS[title], "Value"), sorted(fields.items()))
-    output.say(f"\n# program\n{program}")
-    for index, piece in enumerate(pieces):
-        output.say(f"# piece_{index}\n{piece}")
-
-
-def _show_folder(entry: inventory.Listed, manifest: FolderManifest, json: bool) -> None:
-    sizes = {name: file.size for name, file in manifest.files.items()}
-    ingredients = _shown(manifest.ingredients)
-    if json:
-        details = {"settings": {}, "ingredients": ingredients, "reads": {}}
-        of_graphs: dict[str, Any] = {"traced_graph": None, "program": "", "pieces": []}
-        output.as_json(summary(entry) | details | of_graphs | {"files": sizes})
-        return
-    entry_table([entry])
     output.say()
-    output.table((_HEADINGS["ingredients"], "Value"), sorted(ingredients.items()))
-    output.say()
-    output.table(("Size", "File"), [(output.size(size), name) for name, size in sizes.items()])
+    for title, source in sources.items():
+        output.say(f"# {title}\n{source}")
+    if not is_graph:
+        output.table(("Size", "File"), [(output.size(b.size), name) for name, b in files.items()])
 
 
-def _shown(fields: dict[str, str]) -> dict[str, str]:
-    return {field: shown(field, value) for field, value in fields.items()}
-
-
-def verify(cache_dir: CacheDir = None, json: Json = False) -> None:
-    """Check every file against its checksum. Exits 1 on damage."""
-    layout = options.layout(cache_dir)
-    found = inventory.survey(layout, check_files=True)
-    _, of_records = inventory.direct_records(layout, check_files=True)
-    for path, error in (inventory.other_faults(layout) | of_records).items():
-        (found.damaged if isinstance(error, DamagedError) else found.newer)[path] = str(error)
-    faults = {"damaged": found.damaged, "newer": found.newer}
+def verify(cache_dir: CacheDir = None, remote: Remote = None, json: Json = False) -> None:
+    """Check every file against its checksum, and a remote's signatures. Exits 1 on a fault."""
+    store = options.store(cache_dir, remote, signed=True)
+    store.check(listing := store.survey(*layout.RECORD_FOLDERS))
+    faults = {title: listing.failed(fault) for title, fault in _FAULTS.items()}
+    sound, is_ok = len(listing.of(Entry)), not (faults["damaged"] or faults["untrusted"])
     if json:
         listed = {
-            kind: [{"id": path.stem, "reason": reason} for path, reason in reasons.items()]
-            for kind, reasons in faults.items()
+            title: [{"id": layout.id_of(name), "reason": why} for name, why in reasons.items()]
+            for title, reasons in faults.items()
         }
-        output.as_json({"ok": not found.damaged, "sound": len(found.entries), **listed})
+        output.as_json({"ok": is_ok, "sound": sound, **listed})
     else:
-        for kind, reasons in faults.items():
-            for path, reason in reasons.items():
-                output.say(f"{kind} {path.stem[:12]}: {reason}")
-        fix = "; `graph-cache prune` removes them" if found.damaged else ""
-        output.say(f"{len(found.entries)} sound, {len(found.damaged)} damaged{fix}.")
-    if found.damaged:
+        for title, reasons in faults.items():
+            for name, reason in reasons.items():
+                output.say(f"{title} {layout.id_of(name)[:12]}: {reason}")
+        untrusted = f", {len(faults['untrusted'])} untrusted" * bool(faults["untrusted"])
+        command = "graph-cache prune" + " --remote URL" * bool(remote)
+        fix = f"; `{command}` removes them" * bool(faults["damaged"])
+        output.say(f"{sound} sound{untrusted}, {len(faults['damaged'])} damaged{fix}.")
+    if not is_ok:
         raise typer.Exit(1)
 
 
-def stats(cache_dir: CacheDir = None, json: Json = False) -> None:
-    """Size, hits, misses and compile time saved, for each model."""
-    layout = options.layout(cache_dir)
-    entries = inventory.survey(layout).entries
-    by_model: dict[str, list[inventory.Listed]] = {}
+def stats(cache_dir: CacheDir = None, remote: Remote = None, json: Json = False) -> None:
+    """Size, hits, misses and compile time saved, for each model. A remote counts no hits."""
+    store = options.store(cache_dir, remote)
+    listing = store.survey(Usage.folder, Entry.folder)
+    entries, used = listing.of(Entry), {each.record.key: each.record for each in listing.of(Usage)}
+    by_model: dict[str, list[Stored[Entry]]] = {}
     for entry in entries:
-        by_model.setdefault(entry.manifest.model, []).append(entry)
+        by_model.setdefault(entry.record.model, []).append(entry)
     models: list[dict[str, Any]] = [
-        {"model": model, "entries": len(own), "bytes": inventory.bytes_of(own)}
-        | usage.read(layout, model).model_dump()
+        {"model": model, "entries": len(own), "bytes": _bytes_of(own)}
+        | {name: getattr(used.get(digest(model)), name, 0) for name in COUNTS}
         for model, own in sorted(by_model.items())
     ]
-    total = {
-        "root": str(layout.root),
-        "entries": len(entries),
-        "bytes": inventory.bytes_of(entries),
-    }
+    root, size = store.storage.location, _bytes_of(entries)
     if json:
-        output.as_json(total | {"models": models})
-        return
-    rows = [
-        (
-            m["model"],
-            m["entries"],
-            output.size(m["bytes"]),
-            m["hits"],
-            m["misses"],
-            f"{m['seconds_saved']:.0f} s",
+        return output.as_json(
+            {"root": root, "entries": len(entries), "bytes": size, "models": models}
         )
-        for m in models
+    headers = ["Model", "Entries", "Size", "Hits", "Misses", "Compile time saved"]
+    rows = [
+        (model, count, output.size(own), hits, misses, f"{seconds:.0f} s")
+        for model, count, own, hits, misses, seconds in (each.values() for each in models)
     ]
-    output.table(("Model", "Entries", "Size", "Hits", "Misses", "Compile time saved"), rows)
-    output.say(f"{output.size(inventory.bytes_of(entries))} in {layout.root}")
+    columns = 3 if remote else len(headers)
+    output.table(headers[:columns], [row[:columns] for row in rows])
+    output.say(f"{output.size(size)} in {root}")
 
 
-def summary(entry: inventory.Listed) -> dict[str, Any]:
-    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds", "kind")
-    listed = {"inputs": _inputs(entry.manifest), "bytes": entry.bytes, "last_used": entry.last_used}
-    return {name: getattr(entry.manifest, name) for name in fields} | listed
+def named(store: Store, prefixes: Iterable[str]) -> Mapping[str, FileInfo]:
+    """Returns the file of each entry whose id starts with one of these."""
+    names, found = store.names(Entry.folder), {}
+    for prefix in prefixes:
+        matches = [
+            name for name in names if prefix and layout.id_of(name).startswith(prefix.lower())
+        ]
+        if len(matches) > 1:
+            raise CacheError(f"{len(matches)} entries start with {prefix!r}; give more of the id")
+        if not matches:
+            where = store.storage.location
+            raise CacheError(f"no entry {prefix!r} in {where}; `graph-cache list` shows the ids")
+        found[matches[0]] = names[matches[0]]
+    return found
 
 
-def entry_table(entries: list[inventory.Listed]) -> None:
+def summary(entry: Stored[Entry]) -> dict[str, Any]:
+    record = entry.record
+    fields = ("id", "model", "batch_size", "compiler", "created", "compile_seconds")
+    return {name: getattr(record, name) for name in fields} | {
+        "kind": record.subkind or record.kind,
+        "inputs": _inputs(record),
+        "bytes": _bytes_of([entry]),
+        "last_used": entry.info.modified,
+    }
+
+
+def entry_table(entries: Sequence[Stored[Entry]]) -> None:
     rows = [
         (
-            entry.manifest.id[:12],
-            entry.manifest.model,
-            entry.manifest.batch_size or "-",
-            entry.manifest.compiler,
-            output.size(entry.bytes),
-            output.moment(entry.last_used),
-            _inputs(entry.manifest),
+            entry.record.id[:12],
+            entry.record.model,
+            entry.record.batch_size or "-",
+            entry.record.compiler,
+            output.size(_bytes_of([entry])),
+            output.moment(entry.info.modified),
+            _inputs(entry.record),
         )
         for entry in entries
     ]
     output.table(("Entry", "Model", "Batch size", "Compiler", "Size", "Last used", "Inputs"), rows)
 
 
-def _inputs(manifest: AnyManifest) -> str:
-    if not isinstance(manifest, FolderManifest):
-        return manifest.inputs
-    rank = manifest.ingredients.get("rank")
-    files = output.counted(len(manifest.files), "file")
-    return f"{manifest.kind}: {files}" + (f", rank {rank}" if rank else "")
+def _bytes_of(entries: Sequence[Stored[Entry]]) -> int:
+    """Counts each object once, whether or not other entries share it."""
+    objects = {blob.digest: blob.size for each in entries for blob in each.record.files.values()}
+    return sum(each.info.size for each in entries) + sum(objects.values())
+
+
+def _inputs(entry: Entry) -> str:
+    if entry.inputs or isinstance(entry, GraphRecord):
+        return entry.inputs
+    rank, files = entry.ingredients.get("rank"), output.counted(len(entry.files), "file")
+    return f"{entry.subkind or entry.kind}: {files}" + (f", rank {rank}" if rank else "")

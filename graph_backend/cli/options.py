@@ -8,10 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from graph_backend._errors import CacheError
+from graph_backend._errors import CacheError, SettingError
 from graph_backend.cache import harmless
-from graph_backend.cache.layout import Layout
-from graph_backend.settings import Settings, cache_root
+from graph_backend.cache.storage.local import LocalStorage
+from graph_backend.cache.storage.remote import RemoteStorage
+from graph_backend.cache.store import Store
+from graph_backend.settings import Settings, cache_root, from_variable
+
+_REMOTE_TIMEOUT = 300
 
 
 def text(flag: str, metavar: str, meaning: str, panel: str | None = None) -> Any:
@@ -21,6 +25,9 @@ def text(flag: str, metavar: str, meaning: str, panel: str | None = None) -> Any
 CacheDir = Annotated[
     str | None,
     text("--cache-dir", "DIR", "The cache. Default: GRAPH_CACHE_DIR, else your cache folder."),
+]
+Remote = Annotated[
+    str | None, text("--remote", "URL", "A remote in place of the cache: a folder, or s3://...")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Model = Annotated[str | None, text("--model", "NAME", "Only this model's entries.")]
@@ -56,11 +63,26 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def layout(cache_dir: str | None) -> Layout:
-    found = Layout(cache_root(cache_dir))
-    if reason := found.mistaken_remote():
-        raise CacheError(reason)
-    return found
+def store(cache_dir: str | None, url: str | None, *, signed: bool = False) -> Store:
+    """Returns the store that a command looks at or prunes.
+
+    Signatures count only with `signed`, so that a wrong key can hide or remove no entry.
+    """
+    if url is None:
+        folder = LocalStorage(cache_root(cache_dir))
+        if reason := folder.why_no_cache():
+            raise CacheError(reason)
+        return Store(folder)
+    if cache_dir is not None:
+        raise SettingError("--remote and --cache-dir each name a cache; give only one of them")
+    return Store(remote(url), from_variable("signing_key") if signed else None)
+
+
+def remote(url: str) -> RemoteStorage:
+    timeout = from_variable("remote_timeout")
+    storage = RemoteStorage(url, _REMOTE_TIMEOUT if timeout is None else timeout)
+    storage.require_no_cache()
+    return storage
 
 
 def model_label(model: str | None) -> str | None:

@@ -12,9 +12,9 @@ from rich import progress
 
 from graph_backend import _requirements
 from graph_backend._errors import ModelError, SettingError
-from graph_backend.cache.explain import batch_sizes_text, candidates
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import GRAPH_KINDS
+from graph_backend.cache.explain import batch_sizes_text
+from graph_backend.cache.kinds.graph import GraphRecord
+from graph_backend.cache.layered import Cache
 from graph_backend.cli import output
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.runner.serve.text import Text
@@ -146,9 +146,8 @@ def _refusing_entry_names(settings: Settings) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        for manifest in candidates([Layout(settings.cache_dir)]):
-            is_graph = manifest.kind in GRAPH_KINDS
-            if is_graph and (manifest.model, manifest.kv_plan) == (settings.model, None):
+        for record in Cache(settings.cache_dir, writable=False).recent(GraphRecord, None):
+            if (record.model, record.kv_plan) == (settings.model, None):
                 raise ModelError(
                     f"{settings.model} is not a checkpoint, but the name of entries from capture "
                     "or torch.compile; to see why those miss, run their program with "

@@ -6,12 +6,15 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import graph_backend
 from graph_backend import _versions
-from graph_backend.cache import inventory
-from graph_backend.cache.layout import Layout
+from graph_backend._errors import DamagedError, UnknownFormatError
+from graph_backend.cache.record import Entry
+from graph_backend.cache.storage.local import LocalStorage
+from graph_backend.cache.store import Store
 from graph_backend.diagnosis.finding import Finding
 from graph_backend.vllm_plugin import allowlist
 
@@ -65,24 +68,24 @@ def installation(facts: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding("C++ compiler", "warning", f"{detail}; new graphs will use fx", fix)
 
 
-def cache(layout: Layout) -> Iterator[Finding]:
-    root = layout.root
-    if reason := layout.distrust():
+def cache(root: Path) -> Iterator[Finding]:
+    store = Store(folder := LocalStorage(root))
+    if reason := folder.why_unusable():
         yield Finding("cache", "broken", *reason.split("; ", 1))
         return
-    nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
+    nearest = next(filter(os.path.exists, (root, *root.parents)))
     try:
-        found = inventory.survey(layout, check_files=True)
+        store.check(found := store.survey(Entry.folder))
     except OSError as error:
         yield Finding("cache", "broken", str(error), "give this user the right to read it")
         return
-    if found.damaged:
-        detail = f"{len(found.damaged)} damaged entries in {root}"
+    if damaged := found.failed(DamagedError):
+        detail = f"{len(damaged)} damaged entries in {root}"
         yield Finding("cache", "broken", detail, "run `graph-cache prune`, then warm again")
     else:
-        yield Finding("cache", "ok", f"{len(found.entries)} sound entries in {root}")
-    if found.newer:
-        detail = f"{len(found.newer)} entries are of a newer format"
+        yield Finding("cache", "ok", f"{len(found.records)} sound entries in {root}")
+    if newer := found.failed(UnknownFormatError):
+        detail = f"{len(newer)} entries are of a newer format"
         yield Finding("cache format", "warning", detail, "upgrade ascend-graph")
     if not os.access(nearest, os.W_OK):
         detail = f"{nearest} is read-only, so new graphs are not kept"

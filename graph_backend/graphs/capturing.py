@@ -11,7 +11,7 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend._errors import InputError
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 from graph_backend.graphs.captured import Captured, Server
 from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.pipeline import load_or_build
@@ -41,7 +41,7 @@ def capture(
     if transform := private.transform_in_effect():
         unseen.append(f"{transform} is in effect")
     spec = GraphSpec(model, _label(model), ingredients=extra, unseen=unseen)
-    load_graphs = functools.partial(load_or_build, settings=settings, store=GraphStore.of(settings))
+    load_graphs = functools.partial(load_or_build, settings=settings, cache=Cache.of(settings))
     if max_length is None:
         example, axes = functools.partial(_call, make_inputs), _batch_axes(make_inputs, sizes)
         spec = replace(spec, batch_sizes=sizes, example=example, axes=axes)

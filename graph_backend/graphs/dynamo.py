@@ -13,7 +13,7 @@ from graph_backend._counters import count
 from graph_backend._errors import InputError, TraceError
 from graph_backend._log import warn_once
 from graph_backend._torch_private import pytree
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 from graph_backend.graphs import locking
 from graph_backend.graphs.dispatch import Dispatcher
 from graph_backend.graphs.guards import NoGraphError
@@ -104,7 +104,7 @@ class CompiledGraph:
     def _load(self, spec: GraphSpec) -> LoadedGraphs:
         try:
             spec.example_of(spec.buckets[0]).require_plain()
-            return load_or_build(spec, self._settings, GraphStore.of(self._settings))
+            return load_or_build(spec, self._settings, Cache.of(self._settings))
         except (TraceError, InputError) as error:
             raise NoGraphError(
                 f"has a part that runs eagerly and skips the cache: {error}"

@@ -7,7 +7,7 @@ import torch
 
 from graph_backend import _torch_private as private
 from graph_backend import devices
-from graph_backend.cache.manifest import CallingConvention, Entry
+from graph_backend.cache.kinds.graph import CallingConvention, GraphFiles, by_piece
 from graph_backend.compilers.base import Compiler, Function, Piece
 from graph_backend.compilers.source import execute
 from graph_backend.graphs import buckets
@@ -22,23 +22,23 @@ class Graph:
 
     def __init__(
         self,
-        entry: Entry,
+        entry: GraphFiles,
         compiler: Compiler,
         device: torch.device = devices.CPU,
         strings: Mapping[str, str] | None = None,
     ) -> None:
-        self.manifest = entry.manifest
-        self.calling: CallingConvention = entry.manifest.calling
+        self.record = entry.record
+        self.calling: CallingConvention = entry.record.calling
         self.holds_for = predicate(self.calling.symbols, self.calling.conditions)
         program = entry.program
-        self.pieces: dict[int, Function] = {}
-        for index, piece in enumerate(entry.manifest.pieces):
-            files = entry.files(piece)
+        self.pieces: dict[str, Function] = {
+            name: compiler.load(files)
+            for name, files in by_piece(entry.files).items()
             # One that has been linked into another is kept only for other entries to reuse.
-            if f"piece_{index}(" in program or Piece.is_operator(files):
-                self.pieces[index] = compiler.load(files)
+            if f"{name}(" in program or Piece.is_operator(files)
+        }
         self.kernels = {p.operator: p for p in self.pieces.values() if hasattr(p, "operator")}
-        names: dict[str, Any] = {f"piece_{index}": piece for index, piece in self.pieces.items()}
+        names: dict[str, Any] = dict(self.pieces)
         names["strings"] = strings or {}
         self._forward = devices.running_on(device, execute(program, "program", names)["forward"])
         first = len(self.calling.weights)

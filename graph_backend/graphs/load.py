@@ -11,9 +11,9 @@ import torch
 from graph_backend._counters import count
 from graph_backend._errors import InputError, is_out_of_resources, summary
 from graph_backend._log import warn_once
-from graph_backend.cache.manifest import Entry, Manifest
-from graph_backend.cache.store import GraphStore
-from graph_backend.cache.usage import Usage
+from graph_backend.cache.kinds.graph import GraphFiles, GraphRecord
+from graph_backend.cache.layered import Cache
+from graph_backend.cache.store import Stored
 from graph_backend.compilers.base import Compiler
 from graph_backend.graphs import strings
 from graph_backend.graphs.build.verify import Verifier
@@ -41,7 +41,7 @@ class LoadedGraphs:
     @property
     def reports(self) -> list[GraphReport]:
         return [
-            GraphReport.of(self.graphs[size].manifest, self.statuses[size])
+            GraphReport.of(self.graphs[size].record, self.statuses[size])
             for size in sorted(self.graphs)
         ]
 
@@ -49,31 +49,28 @@ class LoadedGraphs:
 class Loader(abc.ABC):
     """Finds, loads, checks and counts. A subclass says where entries are, and what checks them."""
 
-    def __init__(self, loaded: LoadedGraphs, store: GraphStore, progress: Progress | None) -> None:
-        self._loaded, self._store, self._progress = loaded, store, progress
+    def __init__(self, loaded: LoadedGraphs, cache: Cache, progress: Progress | None) -> None:
+        self._loaded, self._cache, self._progress = loaded, cache, progress
 
     def load_cached(self) -> list[int]:
         """Returns the batch sizes that are still missing."""
-        fetched_before = self._store.fetched
         failed = self._load(self._missing())
         while failed:
             # Another layer, or the remote, may have a sound entry, or a copy of the bad one.
             failed = self._load(failed, compare_each=True)
-        if self._store.fetched > fetched_before:
-            self._store.apply_size_limit()
+        self._cache.apply_size_limit()
         return self._missing()
 
     def finish(self) -> LoadedGraphs:
         """Adds this start to the cache's statistics."""
         graphs, statuses = self._loaded.graphs, self._loaded.statuses
         hits = [graph for size, graph in graphs.items() if statuses[size] == "hit"]
-        saved = sum(graph.manifest.compile_seconds for graph in hits)
-        usage = Usage(hits=len(hits), misses=len(graphs) - len(hits), seconds_saved=saved)
-        self._store.note(self._loaded.spec.label, usage)
+        saved = sum(graph.record.compile_seconds for graph in hits)
+        self._cache.count_use(self._loaded.spec.label, len(hits), len(graphs) - len(hits), saved)
         return self._loaded
 
     @abc.abstractmethod
-    def _find(self, size: int) -> tuple[Entry, Compiler] | None:
+    def _find(self, size: int) -> tuple[GraphFiles, Compiler] | None:
         """Returns an entry for this batch size that has not been rejected."""
 
     @abc.abstractmethod
@@ -85,14 +82,14 @@ class Loader(abc.ABC):
         """Raises if the graph's result is wrong, and returns the structure of that result."""
 
     @abc.abstractmethod
-    def _reject(self, manifest: Manifest, reason: str) -> None:
+    def _reject(self, record: GraphRecord, reason: str) -> None:
         """Deals with an entry that could not be loaded, or has failed its check."""
 
-    def _strings(self, entry: Entry) -> Mapping[str, str]:
+    def _strings(self, entry: GraphFiles) -> Mapping[str, str]:
         """Returns the strings that the entry's program knows only by their hashes."""
         return {}
 
-    def _graph(self, entry: Entry, compiler: Compiler) -> Graph:
+    def _graph(self, entry: GraphFiles, compiler: Compiler) -> Graph:
         return Graph(entry, compiler, self._loaded.device, self._strings(entry))
 
     def _missing(self) -> list[int]:
@@ -108,14 +105,14 @@ class Loader(abc.ABC):
         for size in sorted(sizes, reverse=True):
             if found := self._find(size):
                 entry, compiler = found
-                with self._noting_failure(entry.manifest, failed):
+                with self._noting_failure(entry.record, failed):
                     graph = self._graph(entry, compiler)
                     if size > to_compare[0]:
                         self._warm_up(graph)
                     graphs[size] = graph
         for size in filter(graphs.__contains__, to_compare):
             graph, trees = graphs[size], self._loaded.output_trees
-            with self._noting_failure(graph.manifest, failed):
+            with self._noting_failure(graph.record, failed):
                 # One comparison finds a change that neither the key nor the reads caught. It also
                 # gives the result's structure, which could not be stored without pickling classes.
                 if compare_each or graph.calling.output_form not in trees:
@@ -128,28 +125,28 @@ class Loader(abc.ABC):
         return failed
 
     @contextlib.contextmanager
-    def _noting_failure(self, manifest: Manifest, failed: list[int]) -> Iterator[None]:
+    def _noting_failure(self, record: GraphRecord, failed: list[int]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_resources(error):
                 raise
-            self._reject(manifest, summary(error))
-            failed.append(manifest.batch_size)
+            self._reject(record, summary(error))
+            failed.append(record.batch_size)
 
     def _serve(self, graph: Graph, status: Status) -> None:
-        manifest, loaded = graph.manifest, self._loaded
+        record, loaded = graph.record, self._loaded
         if calls := graph.calling.between_graphs:
             warn_once(
                 f"{loaded.spec.label} is split into several graphs, which is slower: "
-                f"{manifest.compiler} cannot take {'; '.join(calls)}"
+                f"{record.compiler} cannot take {'; '.join(calls)}"
             )
-        self._store.mark_used(manifest, graph)
-        loaded.graphs[manifest.batch_size], loaded.statuses[manifest.batch_size] = graph, status
+        self._cache.mark_used(record, graph)
+        loaded.graphs[record.batch_size], loaded.statuses[record.batch_size] = graph, status
         if status == "hit":
             count("hits")
         if self._progress:
-            self._progress(GraphReport.of(manifest, status))
+            self._progress(GraphReport.of(record, status))
 
 
 class ModelLoader(Loader):
@@ -158,31 +155,35 @@ class ModelLoader(Loader):
     def __init__(self, lookup: Lookup, progress: Progress | None) -> None:
         snapshot = lookup.snapshot
         loaded = LoadedGraphs(lookup.spec, snapshot.tensors, snapshot, lookup.device)
-        super().__init__(loaded, lookup.store, progress)
+        super().__init__(loaded, lookup.cache, progress)
         self._lookup, self._verifier = lookup, Verifier(lookup.spec, snapshot)
 
-    def load_built(self, entry: Entry, output_tree: Any) -> None:
-        """Takes the entry as it was read back, so that the first start is like every later one."""
+    def load_built(
+        self, stored: Stored[GraphRecord] | None, entry: GraphFiles, output_tree: Any
+    ) -> None:
+        """Reads the entry back if it was stored, so the first start is like later ones."""
         count("compiles")
+        if stored and (read_back := self._cache.read_back(stored)):
+            entry = GraphFiles(*read_back)
         graph = self._graph(entry, self._lookup.compilers[-1])
         self._warm_up(graph)
         self._loaded.output_trees[graph.calling.output_form] = output_tree
         self._serve(graph, "compiled")
-        self._store.apply_size_limit()
+        self._cache.apply_size_limit()
 
     def finish(self) -> LoadedGraphs:
         # Only now that others have passed in their place is it sure that the fault was theirs.
-        self._store.set_aside_rejected()
+        self._cache.quarantine_rejected()
         graphs = self._loaded.graphs.values()
         self._loaded.reads.update(self._lookup.traces.reads())
         for graph in graphs:
-            self._loaded.reads.update(graph.manifest.reads)
+            self._loaded.reads.update(graph.record.reads)
         best = self._lookup.compilers[0]
-        if any(graph.manifest.compiler != best.name for graph in graphs):
+        if any(graph.record.compiler != best.name for graph in graphs):
             warn_once(f"serving graphs without native code (fx): {best.why_unavailable()}")
         return super().finish()
 
-    def _find(self, size: int) -> tuple[Entry, Compiler] | None:
+    def _find(self, size: int) -> tuple[GraphFiles, Compiler] | None:
         return self._lookup.find(size)
 
     def _warm_up(self, graph: Graph) -> None:
@@ -191,15 +192,15 @@ class ModelLoader(Loader):
     def _compare(self, graph: Graph) -> Any:
         return self._verifier.compare(graph)
 
-    def _reject(self, manifest: Manifest, reason: str) -> None:
-        self._store.reject(manifest, reason)
+    def _reject(self, record: GraphRecord, reason: str) -> None:
+        self._cache.reject(record, reason)
 
-    def _strings(self, entry: Entry) -> Mapping[str, str]:
+    def _strings(self, entry: GraphFiles) -> Mapping[str, str]:
         return strings.of_entry(entry, self._lookup)
 
     def _serve(self, graph: Graph, status: Status) -> None:
-        size = graph.manifest.batch_size
-        if status == "hit" and graph.manifest.traced_graph and size != DYNAMIC:
+        size = graph.record.batch_size
+        if status == "hit" and graph.record.traced_graph and size != DYNAMIC:
             # The graph is the same, but the model may now do otherwise at the smaller sizes.
             from graph_backend.graphs.padding.sizes import Padding  # other warm starts spare it
 

@@ -12,17 +12,11 @@ from graph_backend import _versions, devices
 from graph_backend._counters import count
 from graph_backend._log import logger, tell
 from graph_backend.cache import harmless
-from graph_backend.cache.explain import (
-    COMPARED_AT_A_MISS,
-    Difference,
-    Explanation,
-    candidates,
-    explain,
-)
+from graph_backend.cache.explain import Difference, Explanation, explain
 from graph_backend.cache.key import GraphKey
-from graph_backend.cache.manifest import Entry, Manifest
-from graph_backend.cache.store import GraphStore
-from graph_backend.compilers import choice
+from graph_backend.cache.kinds.graph import GraphFiles, GraphRecord
+from graph_backend.cache.layered import COMPARED_AT_A_MISS, Cache
+from graph_backend.compilers import registry
 from graph_backend.compilers.base import Compiler
 from graph_backend.graphs.build.specialize import graph_digest
 from graph_backend.graphs.build.trace import Traces
@@ -43,22 +37,22 @@ class GraphReport:
     compiler: str
 
     @classmethod
-    def of(cls, manifest: Manifest, status: Status) -> "GraphReport":
-        return cls(manifest.batch_size, manifest.id, status, manifest.compiler)
+    def of(cls, record: GraphRecord, status: Status) -> "GraphReport":
+        return cls(record.batch_size, record.id, status, record.compiler)
 
 
 class Lookup:
     """Runs no stored code, apart from a dynamic graph's conditions."""
 
-    def __init__(self, spec: GraphSpec, settings: Settings, store: GraphStore) -> None:
+    def __init__(self, spec: GraphSpec, settings: Settings, cache: Cache) -> None:
         _versions.warn_if_untested("torch", torch.__version__)
         spec = replace(spec, label=harmless.label(spec.label))
-        self.spec, self.store, self._settings = spec, store, settings
+        self.spec, self.cache, self._settings = spec, cache, settings
         self.snapshot = ModelSnapshot(spec.model, spec.exemptions)
         tensors = [*spec.example_of(spec.buckets[0]).tensors, *self.snapshot.tensors.values()]
         self.device = [*devices.accelerators(tensors), devices.CPU][0]
         self.traces = Traces(spec, self.snapshot, self.device.type)
-        self.compilers = choice.candidates(settings, self.device.type)
+        self.compilers = registry.candidates(settings, self.device.type)
         with devices.selected(self.device):
             self.keys = Keys(spec, self.snapshot, self.device.type)
 
@@ -66,12 +60,21 @@ class Lookup:
         """The one that a new entry gets."""
         return self.keys.of(size, self.compilers[-1])
 
-    def find(self, size: int) -> tuple[Entry, Compiler] | None:
-        for look in (self.store.find, self.store.fetch):
+    def find(self, size: int) -> tuple[GraphFiles, Compiler] | None:
+        """The remote is asked last, and a trace is made only where no description holds."""
+        for stores in (self.cache.local, self.cache.remote()):
+            stores = list(stores)
+            found = [
+                (stored, compiler)
+                for compiler in self.compilers
+                for stored in self.cache.find(
+                    GraphRecord, self.keys.of(size, compiler).digest, stores
+                )
+            ]
             for holds in (self._holds_by_reads, self._holds_by_trace):
-                for compiler in self.compilers:
-                    if entry := look(self.keys.of(size, compiler), holds):
-                        return entry, compiler
+                for stored, compiler in found:
+                    if holds(stored.record) and (files := self.cache.load(stored)):
+                        return GraphFiles(stored.record, files), compiler
         return None
 
     def check(self) -> tuple[list[GraphReport], list[dict[str, Any]]]:
@@ -79,7 +82,7 @@ class Lookup:
         reports = []
         for size in self.spec.buckets:
             if found := self.find(size):
-                reports.append(GraphReport.of(found[0].manifest, "hit"))
+                reports.append(GraphReport.of(found[0].record, "hit"))
             else:
                 reports.append(GraphReport(size, None, "miss", self.compilers[-1].name))
         missing = [report.batch_size for report in reports if report.status == "miss"]
@@ -98,34 +101,34 @@ class Lookup:
                 where = self.spec.buckets_text(alike)
                 tell(f"miss for {self.spec.label} at {where}: {explained[alike[0]]}")
 
-    def _holds_for_sizes(self, manifest: Manifest) -> bool:
-        dynamic, calling = self.spec.dynamic_of(manifest.batch_size), manifest.calling
+    def _holds_for_sizes(self, record: GraphRecord) -> bool:
+        dynamic, calling = self.spec.dynamic_of(record.batch_size), record.calling
         return not dynamic or predicate(calling.symbols, calling.conditions)(*dynamic.sizes)
 
-    def _holds_by_reads(self, manifest: Manifest) -> bool:
-        if not self._holds_for_sizes(manifest):
+    def _holds_by_reads(self, record: GraphRecord) -> bool:
+        if not self._holds_for_sizes(record):
             return False
-        return not manifest.traced_graph and not self.snapshot.differences(manifest.reads)
+        return not record.traced_graph and not self.snapshot.differences(record.reads)
 
-    def _holds_by_trace(self, manifest: Manifest) -> bool:
-        if not (manifest.traced_graph and self._holds_for_sizes(manifest)):
+    def _holds_by_trace(self, record: GraphRecord) -> bool:
+        if not (record.traced_graph and self._holds_for_sizes(record)):
             return False
-        size = manifest.batch_size
-        if graph_digest(self.traces.for_size(size), size) == manifest.traced_graph:
+        size = record.batch_size
+        if graph_digest(self.traces.for_size(size), size) == record.traced_graph:
             return True
         # One row's entry may have been built from a trace of its own.
-        return size == 1 and graph_digest(self.traces.at(1), 1) == manifest.traced_graph
+        return size == 1 and graph_digest(self.traces.at(1), 1) == record.traced_graph
 
     def _explain(self, sizes: Sequence[int], limit: int | None = None) -> dict[int, Explanation]:
         """`limit` bounds the number of entries that are compared."""
-        manifests = [m for m in candidates(self.store.layouts, limit) if isinstance(m, Manifest)]
-        return {size: self._explain_one(size, manifests) for size in sizes}
+        records = self.cache.recent(GraphRecord, limit)
+        return {size: self._explain_one(size, records) for size in sizes}
 
-    def _explain_one(self, size: int, manifests: Sequence[Manifest]) -> Explanation:
+    def _explain_one(self, size: int, records: Sequence[GraphRecord]) -> Explanation:
         ingredients = self.key(size).ingredients
-        why = explain(ingredients, self.spec.settings, manifests, self.snapshot.differences)
+        why = explain(ingredients, self.spec.settings, records, self.snapshot.differences)
         nearest, dynamic = why.nearest, self.spec.dynamic_of(size)
-        if dynamic and isinstance(nearest, Manifest) and not why.differences:
+        if dynamic and isinstance(nearest, GraphRecord) and not why.differences:
             symbols = dynamic.shapes.symbols
             for condition in nearest.calling.conditions:
                 if not predicate(symbols, [condition])(*dynamic.sizes):

@@ -2,7 +2,7 @@
 
 from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 from graph_backend.graphs import locking
 from graph_backend.graphs.load import LoadedGraphs, ModelLoader, Progress
 from graph_backend.graphs.lookup import Lookup
@@ -13,16 +13,16 @@ from graph_backend.settings import Settings
 @_requirements.naming_the_tested_version()
 @locking.loading()
 def load_or_build(
-    spec: GraphSpec, settings: Settings, store: GraphStore, progress: Progress | None = None
+    spec: GraphSpec, settings: Settings, cache: Cache, progress: Progress | None = None
 ) -> LoadedGraphs:
     """Loads a graph for each bucket from the cache, after building those that it lacks."""
-    lookup = Lookup(spec, settings, store)  # makes each size's key, with no trace
+    lookup = Lookup(spec, settings, cache)  # makes each size's key, with no trace
     with devices.selected(lookup.device):
         return _load_or_build(lookup, ModelLoader(lookup, progress), settings)
 
 
 def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> LoadedGraphs:
-    spec, store = lookup.spec, lookup.store
+    spec, cache = lookup.spec, lookup.cache
     missing = loader.load_cached()
     if not missing:
         return loader.finish()
@@ -33,7 +33,7 @@ def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> L
             "is ruled out; run `graph-cache warm` with the same settings"
         )
 
-    with store.building(lookup.keys.model_digest):
+    with cache.building(lookup.keys.model_digest):
         missing = loader.load_cached()  # another process may have built them meanwhile
         if not missing:
             return loader.finish()
@@ -49,6 +49,6 @@ def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> L
                 # Each is published as soon as it is ready, so that an interrupted run keeps it.
                 for compiled in builder.take_compiled(wait=size == min(missing)):
                     entry, output_tree = builder.verify(compiled)
-                    stored = store.publish(entry)
-                    loader.load_built(stored, output_tree)
+                    stored = cache.publish(entry.record, entry.files)
+                    loader.load_built(stored, entry, output_tree)
     return loader.finish()

@@ -16,7 +16,7 @@ from graph_backend import _torch_private as private
 from graph_backend._errors import DamagedError
 from graph_backend._log import warn_once
 from graph_backend.cache import harmless
-from graph_backend.cache.manifest import Entry
+from graph_backend.cache.kinds.graph import GraphFiles
 from graph_backend.compilers.source import CONSTANT_WRITERS
 from graph_backend.graphs.key import bytecode
 from graph_backend.graphs.lookup import Lookup
@@ -66,14 +66,14 @@ def conceal(program: fx.Graph) -> None:
             _conceal(node, secrets)
 
 
-def of_entry(entry: Entry, lookup: Lookup) -> dict[str, str]:
+def of_entry(entry: GraphFiles, lookup: Lookup) -> dict[str, str]:
     """Returns the strings that an entry's program needs, by their hashes."""
     uses = _USE.findall(entry.program)
     if not uses:
         return {}
     wanted = {hashed for _, hashed in uses}
     needed = {hashed for how, hashed in uses if how == "["}
-    size = entry.manifest.batch_size
+    size = entry.record.batch_size
     found = {}
     for string in _known_without_a_trace(lookup, size):
         if (hashed := harmless.hashed(string)) in wanted:

@@ -29,7 +29,7 @@ class Engine:
 
     @torch.inference_mode(False)
     def __init__(self, source: Source) -> None:
-        settings, _, device, self._store = source.setup
+        settings, _, device, self._cache = source.setup
         self.source, self.settings, self.device, self.text = source, settings, device, source.text
         self.why_not_direct: str | None = None
         self._reports: list[GraphReport] = []
@@ -71,7 +71,7 @@ class Engine:
             dispatcher.require_padding()
         for sizes in self._extreme_prefills():
             dispatcher.cover(sizes)
-        self._store.record(self.kv_cache.plan)
+        kv_sizing.record(self._cache, self.kv_cache.plan)
         self.serving.decode = self.serving.prefill = dispatcher
         if self.steps.device.type == "npu":
             self.serving.decode = NpuDecode(self.steps, dispatcher, self.max_prefill_tokens)
@@ -80,7 +80,7 @@ class Engine:
 
     def find_graphs(self) -> list[dict[str, Any]]:
         """Finds out what `load_graphs` would load. Returns the reason for each miss."""
-        self._reports, misses = Lookup(self.spec(), self.settings, self._store).check()
+        self._reports, misses = Lookup(self.spec(), self.settings, self._cache).check()
         return misses
 
     def generate(
@@ -135,4 +135,4 @@ class Engine:
             step_bytes = self.source.step_bytes(self.max_prefill_tokens)
             return self.device.kv_budget(self.settings, step_bytes)
 
-        return kv_sizing.choose(self.settings, self._store, scope, demand, measure)
+        return kv_sizing.choose(self.settings, self._cache, scope, demand, measure)

@@ -80,7 +80,8 @@ def caching_model_inspection(
     """vLLM inspects the model's class while it makes its configuration, before any worker."""
     if device != "npu" or not isinstance(engine_args.additional_config, dict):
         return contextlib.nullcontext()
-    from graph_backend.cache.folder_store import FolderStore
+    from graph_backend.cache.layered import Cache
+    from graph_backend.folders.restoring import Folders
     from graph_backend.vllm_plugin.engine_cache import inspection
 
     log_as_vllm_does()
@@ -89,8 +90,8 @@ def caching_model_inspection(
     settings = load({"additional_config": ours, "must_store": warm.must_store})
     if not settings.use_cache:
         return contextlib.nullcontext()
-    store = FolderStore.of(settings, writable=not warm.check_only)
-    return inspection.cached(store, _label(engine_args.model))
+    cache = Cache.of(settings, writable=not warm.check_only)
+    return inspection.cached(Folders(cache), _label(engine_args.model))
 
 
 @contextlib.contextmanager

@@ -6,13 +6,11 @@ from typing import Any
 
 from graph_backend._errors import CacheMissError
 from graph_backend._log import logger, tell
-from graph_backend.cache.explain import COMPARED_AT_A_MISS
-from graph_backend.cache.store import GraphStore
-from graph_backend.cache.usage import Usage
+from graph_backend.cache.layered import COMPARED_AT_A_MISS, Cache
+from graph_backend.folders.table import COMPILE_CACHE
 from graph_backend.graphs.lookup import GraphReport, Status
 from graph_backend.settings import Settings
 from graph_backend.vllm_plugin import compat
-from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE
 from graph_backend.vllm_plugin.engine_cache.rank import COMPILER, EngineCache
 
 
@@ -51,15 +49,15 @@ class EngineGraphs:
                 "run `graph-cache warm --engine vllm` with the same settings"
             )
 
-    def started(self, model_runner: Any, store: GraphStore, compile_seconds: float) -> None:
+    def started(self, model_runner: Any, cache: Cache, compile_seconds: float) -> None:
         """Counts the start in the cache's statistics, and begins to watch for replays."""
         self._patches.enter_context(compat.noting_replays(model_runner, self._note_replay))
         restored, count = self._cache.restored.get(COMPILE_CACHE), max(len(self._sizes), 1)
         if restored and self._status == "hit":
             saved = max(restored.compile_seconds - compile_seconds, 0)
-            store.note(restored.model, Usage(hits=count, seconds_saved=saved))
+            cache.count_use(restored.model, hits=count, seconds=saved)
         else:
-            store.note(self._settings.model, Usage(misses=count))
+            cache.count_use(self._settings.model, misses=count)
 
     @property
     def reports(self) -> list[GraphReport]:

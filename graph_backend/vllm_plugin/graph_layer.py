@@ -10,7 +10,7 @@ from torch import Tensor
 from graph_backend import kernels
 from graph_backend._counters import count
 from graph_backend._log import warn_once
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 from graph_backend.graphs.dispatch import Dispatcher
 from graph_backend.graphs.lookup import GraphReport, Lookup
 from graph_backend.graphs.pipeline import load_or_build
@@ -31,12 +31,10 @@ class _Step(torch.nn.Module):
 class GraphLayer:
     """Takes over a worker's `forward`, and sends each step that fits to the dispatcher."""
 
-    def __init__(
-        self, worker: Any, settings: Settings, store: GraphStore, sizes: Sequence[int]
-    ) -> None:
+    def __init__(self, worker: Any, settings: Settings, cache: Cache, sizes: Sequence[int]) -> None:
         self._vllm_config, self._model = worker.vllm_config, worker.get_model()
         self._device, self._rank = worker.device, worker.rank
-        self._settings, self._store, self._sizes = settings, store, tuple(sizes)
+        self._settings, self._cache, self._sizes = settings, cache, tuple(sizes)
         self.reports: list[GraphReport] = []
         self.misses: list[dict[str, Any]] = []
         self.kernels: Mapping[Any, Any] = {}  # tuned versions of our operators, from the cache
@@ -46,13 +44,13 @@ class GraphLayer:
     def check(self, kv_plan: str | None) -> None:
         """Find out what `prepare` would load, and the reason for each miss."""
         with dummy_run.alone(self._vllm_config):
-            lookup = Lookup(self._spec(kv_plan), self._settings, self._store)
+            lookup = Lookup(self._spec(kv_plan), self._settings, self._cache)
             self.reports, self.misses = lookup.check()
 
     def prepare(self, kv_plan: str | None) -> None:
         """Make every graph ready, and route the model's calls to them."""
         with dummy_run.alone(self._vllm_config):
-            loaded = load_or_build(self._spec(kv_plan), self._settings, self._store)
+            loaded = load_or_build(self._spec(kv_plan), self._settings, self._cache)
         self._dispatcher = Dispatcher(loaded, watch="weights")
         self._dispatcher.require_padding()
         self._model.forward = functools.partial(self._forward, self._model.forward)

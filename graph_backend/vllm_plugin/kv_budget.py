@@ -9,14 +9,15 @@ from typing import Any
 
 from graph_backend import kv_sizing
 from graph_backend.cache.key import digest_json
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.kinds.kv_plan import KVPlan
+from graph_backend.cache.layered import Cache
 from graph_backend.kv_sizing import KVDemand, KVSizing
 from graph_backend.settings import Settings
 
 
 class KVBudget:
-    def __init__(self, vllm_config: Any, settings: Settings, store: GraphStore) -> None:
-        self._vllm_config, self._settings, self._store = vllm_config, settings, store
+    def __init__(self, vllm_config: Any, settings: Settings, cache: Cache) -> None:
+        self._vllm_config, self._settings, self._cache = vllm_config, settings, cache
         self._sizing: KVSizing | None = None  # stays so for a model without a KV cache
         self._bytes = self._num_blocks = 0
 
@@ -31,7 +32,8 @@ class KVBudget:
 
     def guess(self, at_most: float) -> int:
         """Stands in for a profiling run, and prefers the largest recorded size that may fit."""
-        fitting = [plan for plan in self._store.plans(self._scope) if plan.bytes <= at_most]
+        found = self._cache.find(KVPlan, self._scope, self._cache.local)
+        fitting = [each.record for each in found if each.record.bytes <= at_most]
         if not fitting or self._settings.kv_cache_memory_bytes or self._settings.kv_budget:
             return self.choose(self._settings.kv_cache_memory_bytes or int(at_most))
         plan = max(fitting, key=lambda plan: plan.bytes)
@@ -49,7 +51,7 @@ class KVBudget:
             settings, least = settings.model_copy(update={"kv_cache_memory_bytes": budget}), 1
         demand = KVDemand(block_bytes=1, min_blocks=least, max_blocks=None)
         self._sizing = kv_sizing.choose(
-            settings, self._store, self._scope, demand, lambda: budget, ranks
+            settings, self._cache, self._scope, demand, lambda: budget, ranks
         )
         return self._sizing.plan.bytes
 
@@ -63,7 +65,7 @@ class KVBudget:
 
     def record(self) -> None:
         if self._sizing:
-            self._store.record(self._sizing.plan)
+            kv_sizing.record(self._cache, self._sizing.plan)
 
     def report(self) -> dict[str, int | bool]:
         reused = bool(self._sizing and self._sizing.reused)

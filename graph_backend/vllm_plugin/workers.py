@@ -17,7 +17,7 @@ from vllm.platforms import current_platform
 
 from graph_backend._errors import CacheError
 from graph_backend._log import logger, tell
-from graph_backend.cache.folder_store import FolderStore
+from graph_backend.cache.layered import Cache
 from graph_backend.settings import from_variable
 from graph_backend.vllm_plugin import compat, configuring
 from graph_backend.vllm_plugin.engine_cache.rank import EngineCache
@@ -45,20 +45,20 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         self.__rank = rank
         self.__global_rank = parallel.data_parallel_index * parallel.world_size + rank
         self.__settings = settings = configuring.settings_of(vllm_config, device)
-        self.__store = store = FolderStore.of(settings, writable=not config.warm.check_only)
+        self.__cache = cache = Cache.of(settings, writable=not config.warm.check_only)
         self.__counters = Counters(config.metrics_folder, config.batch_sizes, self.__global_rank)
         self.__logs_steps, self.__is_serving = from_variable("log_step_times"), False
         self.__seconds = dict.fromkeys(_STAGES, 0.0)
-        self.__kv = KVBudget(vllm_config, settings, store)
-        self.__cache = EngineCache(
-            vllm_config, store, settings.model, may_compile=not settings.no_compile
+        self.__kv = KVBudget(vllm_config, settings, cache)
+        self.__folders = EngineCache(
+            vllm_config, cache, settings.model, may_compile=not settings.no_compile
         )
         self.__during_init, self.__until_shutdown = contextlib.ExitStack(), contextlib.ExitStack()
-        self.__until_shutdown.callback(self.__cache.close)
+        self.__until_shutdown.callback(self.__folders.close)
         if settings.must_store:
-            store.require_writable()
+            cache.require_writable()
         if device == "npu" and settings.use_cache:
-            self.__cache.redirect()
+            self.__folders.redirect()
         super().__init__(vllm_config, local_rank, rank, *rest, **more)
 
     def init_device(self) -> None:
@@ -70,21 +70,21 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         """vllm-ascend sets the device here, and then makes a model runner that launches kernels."""
         device = super()._init_device()
         self.__restore_kernels()
-        self.__during_init.enter_context(self.__cache.starting())
+        self.__during_init.enter_context(self.__folders.starting())
         return device
 
     def load_model(self, *arguments: Any, **keywords: Any) -> None:
         config, settings = self.__config, self.__settings
         self.__seconds["imports"] = time.time() - config.start_time - self.__seconds["cache"]
-        with self.__timing("weights"), self.__cache.starting():
+        with self.__timing("weights"), self.__folders.starting():
             super().load_model(*arguments, **keywords)
         if config.own_capture:
-            self.__graphs = GraphLayer(self, settings, self.__store, config.batch_sizes)
+            self.__graphs = GraphLayer(self, settings, self.__cache, config.batch_sizes)
             return
         with self.__timing("cache"):
-            self.__cache.restore_graphs(compat.models_of(self), self.device)
+            self.__folders.restore_graphs(compat.models_of(self), self.device)
         self.__graphs = EngineGraphs(
-            self.__cache, settings, config.batch_sizes, self.__until_shutdown
+            self.__folders, settings, config.batch_sizes, self.__until_shutdown
         )
         if not config.warm.check_only:
             self.__graphs.report_misses()
@@ -96,14 +96,14 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         self.__kv.describe(self.get_model(), compat.kv_cache_layers(self), owner)
         if self.__config.warm.check_only and not own_capture:  # a profiling run would compile
             return self.__kv.guess(self.requested_memory - self.model_runner.model_memory_usage)
-        with self.__timing("profiling"), self.__cache.starting():
+        with self.__timing("profiling"), self.__folders.starting():
             measured = super().determine_available_memory()
         return self.__kv.choose(int(measured), get_tp_group().cpu_group if own_capture else None)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.__kv.note_allocation(kv_cache_config)
         if self.__config.own_capture or not self.__config.warm.check_only:
-            with self.__timing("profiling"), self.__cache.starting():
+            with self.__timing("profiling"), self.__folders.starting():
                 super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
@@ -117,15 +117,15 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
                 graphs.prepare(self.__kv.plan_id)
             self.tuned_kernels = graphs.kernels  # the CPU's worker also calls them outside graphs
         # On Ascend, this captures the platform's ACL graphs. Any of ours run inside them.
-        with self.__timing("capture"), self.__cache.starting():
+        with self.__timing("capture"), self.__folders.starting():
             times = super().compile_or_warm_up_model()
         self.__is_serving = True
         with self.__timing("cache"):
-            self.__store.note_success()
+            self.__folders.failures.note_success()
             self.__kv.record()
             self.__publish()
             if isinstance(graphs, EngineGraphs):
-                graphs.started(self.model_runner, self.__store, self.__seconds["compile"])
+                graphs.started(self.model_runner, self.__cache, self.__seconds["compile"])
         self.__log_start()
         return times
 
@@ -164,7 +164,7 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         return {
             "model": str(self.vllm_config.model_config.model),
             "graphs": [dataclasses.asdict(each) | rank for each in self.__graphs.reports],
-            "folders": [each | rank for each in self.__cache.report()],
+            "folders": [each | rank for each in self.__folders.report()],
             "misses": [each | rank for each in self.__graphs.misses],
             "kv_cache": self.__kv.report(),
             "seconds": {"graphs": round(self.__seconds["compile"], 3)},
@@ -180,11 +180,11 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
 
     def __restore_kernels(self) -> None:
         with self.__timing("cache"):
-            self.__cache.restore_kernels(self.__rank)
+            self.__folders.restore_kernels(self.__rank)
 
     def __publish(self) -> None:
         if self.__is_serving:
-            self.__cache.publish(self.__seconds["compile"], self.__kv.plan_id)
+            self.__folders.publish(self.__seconds["compile"], self.__kv.plan_id)
 
     @contextlib.contextmanager
     def __running_kernels(self) -> Iterator[None]:
@@ -192,9 +192,9 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         try:
             yield
         except Exception as error:
-            self.__cache.failed(error, is_serving=self.__is_serving)
+            self.__folders.failed(error, is_serving=self.__is_serving)
             raise
-        if self.__cache.has_new_kernels():
+        if self.__folders.has_new_kernels():
             self.__publish()  # now, since a server is often killed
 
     @contextlib.contextmanager
@@ -218,11 +218,11 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         stages = ", ".join(f"{name} {took:.1f} s" for name, took in seconds.items())
         logger.info(f"graph mode: the start took {sum(seconds.values()):.1f} s: {stages}")
         if current_platform.device_type == "npu":
-            restored = {spec: len(entry.files) for spec, entry in self.__cache.restored.items()}
+            restored = {spec: len(entry.files) for spec, entry in self.__folders.restored.items()}
             pieces = graphs.compiled_pieces if isinstance(graphs, EngineGraphs) else 0
             logger.info(
                 f"graph mode: restored {_files(restored)}; the engine compiled {pieces} "
-                f"graph pieces, and added {_files(self.__cache.new_files())}"
+                f"graph pieces, and added {_files(self.__folders.new_files())}"
             )
 
 

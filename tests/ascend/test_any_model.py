@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import graph_backend
 from graph_backend._log import warn_once
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 from graph_backend.graphs.dispatch import Dispatcher
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import Call, GraphSpec
@@ -187,7 +187,7 @@ def test_inside_an_engines_own_acl_graph(cache, counts, captures):
 
     spec = GraphSpec(model, "model", [2], lambda n: Call(rows(n)), [[0]], opaque_namespace="engine")
     settings = load({"compiler": "npugraph_ex", "captured_by_engine": True})
-    graphs = Dispatcher(load_or_build(spec, settings, GraphStore(cache)), watch="weights")
+    graphs = Dispatcher(load_or_build(spec, settings, Cache(cache)), watch="weights")
     [x] = rows(2)
     assert (counts("pieces_compiled"), captures) == (2, [])
     with torch.npu.graph(captured := torch.npu.NPUGraph()):

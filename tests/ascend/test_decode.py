@@ -106,7 +106,7 @@ def test_acl_graphs_are_captured_at_load_largest_first_on_one_stream_in_one_pool
     def noted(graph, *inputs, **sizes):
         before, outputs = len(captures), run(graph, *inputs, **sizes)
         if len(captures) > before:
-            captured_sizes.append(graph.manifest.batch_size)
+            captured_sizes.append(graph.record.batch_size)
         return outputs
 
     monkeypatch.setattr(Graph, "run", noted)

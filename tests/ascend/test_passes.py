@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
 from graph_backend import kernels
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.layered import Cache
 from graph_backend.compilers.ascend.passes import fusion
 from graph_backend.compilers.source import execute, render
 from graph_backend.graphs.build.specialize import specialize
@@ -28,7 +28,7 @@ def fused(cache):
     @torch.no_grad()
     def calls(function, *tensors):
         spec = GraphSpec(function, "test", (1,), lambda _: Call(tensors), None)
-        graph = specialize(Lookup(spec, load({}), GraphStore(cache)).traces.at(1), 1)
+        graph = specialize(Lookup(spec, load({}), Cache(cache)).traces.at(1), 1)
         fusion.remove_complex_numbers(graph)
         fusion.fuse(graph)
         graph.lint()

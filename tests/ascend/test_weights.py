@@ -101,6 +101,6 @@ def test_layers_that_share_a_piece_keep_their_own_weights(tmp_path, compiler, mo
     )
     model = save_tiny(tmp_path / "model", num_hidden_layers=4, initializer_range=0.1)
     served = runner(model, compiler=compiler)
-    keys = [piece.key for piece in served._engine.loaded.graphs[4].manifest.pieces]
+    keys = [piece.key for piece in served._engine.loaded.graphs[4].record.parts()]
     assert (len(keys), len(set(keys))) == (5, 3)
     assert_stock_tokens(served, model)

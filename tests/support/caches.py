@@ -4,13 +4,15 @@ import os
 import time
 
 from graph_backend.cache.key import GraphKey, digest
-from graph_backend.cache.manifest import Blob, CallingConvention, Entry, Manifest, PieceRecord
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.kinds.graph import CallingConvention, GraphFiles, GraphRecord
+from graph_backend.cache.layered import Cache
+from graph_backend.cache.record import Entry, blobs_of
 
 
-def entry(name, pieces=(b"piece",), model="model", kv_plan=None):
-    key, program = GraphKey({"name": str(name)}), f"# {name}".encode()
-    manifest = Manifest(
+def entry(name, pieces=(b"piece",), model="model"):
+    key, files = GraphKey({"name": str(name)}), {"program.py": f"# {name}".encode()}
+    files |= {f"piece_{number}/graph.py": piece for number, piece in enumerate(pieces)}
+    record = GraphRecord(
         id=key.entry_id({}),
         key=key.digest,
         model=model,
@@ -18,24 +20,34 @@ def entry(name, pieces=(b"piece",), model="model", kv_plan=None):
         compiler="fx",
         created=1.0,
         compile_seconds=2.0,
-        kv_plan=kv_plan,
         ingredients=key.ingredients,
-        reads={},
         calling=CallingConvention(
             weights=[], written_inputs=[], written_attributes=[], precision="", output_form=""
         ),
-        program=Blob.of(program),
-        pieces=[PieceRecord.of(digest(piece), {"graph.py": piece}) for piece in pieces],
+        files=blobs_of(files),
+        uses={f"piece_{number}": digest(piece) for number, piece in enumerate(pieces)},
     )
-    return Entry(manifest, {digest(content): content for content in (program, *pieces)})
+    return GraphFiles(record, files)
 
 
 def publish(root, name, days_old=0, **details):
-    store = GraphStore(root)
-    manifest = store.publish(entry(name, **details)).manifest
-    when = time.time() - days_old * 86400
-    os.utime(store.layout.manifest(manifest.key, manifest.id), (when, when))
-    return manifest
+    made = entry(name, **details)
+    record = Cache(root).publish(made.record, made.files).record
+    age(root / record.name, days_old)
+    return record
+
+
+def load(cache, name):
+    """What a start gets for the entry of this name: its record and files, or None."""
+    for stored in cache.find(GraphRecord, GraphKey({"name": str(name)}).digest):
+        if files := cache.load(stored):
+            return GraphFiles(stored.record, files)
+    return None
+
+
+def age(path, days):
+    for each in (path, *path.rglob("*")):
+        os.utime(each, (time.time() - days * 86400,) * 2)
 
 
 def files(root, *folders):
@@ -43,12 +55,20 @@ def files(root, *folders):
     return {str(path.relative_to(root)): path.read_bytes() for path in found if path.is_file()}
 
 
+def stored(root, kind=Entry):
+    """The root's records of a kind, each with a `.record` and `.files()`."""
+    return Cache(root).root.survey(kind.folder).of(kind)
+
+
+def rewrite(root, change, subkind=None):
+    """Replaces each file by `change(its name, its content)`, with checksums to match."""
+    for each in (e for e in stored(root) if subkind in (None, e.record.subkind)):
+        new = {name: change(name, content) for name, content in each.files().items()}
+        old = each.record.files
+        blobs = {n: type(old[n])(**dict(blob)) for n, blob in blobs_of(new).items()}
+        blobs = {n: old[n] if old[n].digest == blob.digest else blob for n, blob in blobs.items()}
+        Cache(root).publish(each.record.model_copy(update={"files": blobs}), new)
+
+
 def rewrite_pieces(root, change):
-    """Alters every piece's source, with checksums to match."""
-    layout = GraphStore(root).layout
-    for path in layout.files("entries"):
-        old = layout.read_entry(layout.read_manifest(path))
-        sources = {p.key: change(old.files(p)["graph.py"]) for p in old.manifest.pieces}
-        pieces = [PieceRecord.of(key, {"graph.py": source}) for key, source in sources.items()]
-        contents = {**old.contents, **{digest(source): source for source in sources.values()}}
-        layout.write_entry(Entry(old.manifest.model_copy(update={"pieces": pieces}), contents))
+    rewrite(root, lambda name, content: change(content) if name.endswith("/graph.py") else content)

@@ -11,9 +11,6 @@ from support.engine_models import edit_config
 from support.models import stock_tokens
 from support.processes import cli, write
 
-from graph_backend.cache.layout import Layout
-from graph_backend.cache.manifest import FolderFile
-
 pytestmark = pytest.mark.long
 
 
@@ -31,15 +28,7 @@ def warm_cache(warmed, cache):
 
 def spoil(root, kind, ending, content):
     """With checksums to match, as if the engine had written this."""
-    layout = Layout(root)
-    for manifest in map(layout.read_manifest, layout.files("entries")):
-        if manifest.kind == kind:
-            bad = FolderFile.of(content).model_dump()
-            files = {
-                name: FolderFile(**bad) if name.endswith(ending) else file
-                for name, file in manifest.files.items()
-            }
-            layout.write_manifest(manifest.model_copy(update={"files": files}), lambda _: [content])
+    caches.rewrite(root, lambda name, old: content if name.endswith(ending) else old, kind)
 
 
 def test_check_builds_nothing_and_explains_another_cann(qwen3, cache):

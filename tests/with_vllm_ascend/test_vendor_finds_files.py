@@ -14,16 +14,17 @@ from support.processes import fresh, write
 PROGRAM = """
     import os, sys
     from pathlib import Path
-    from graph_backend.cache.folder import Folder
-    from graph_backend.cache.folder_store import FolderStore, Provenance
+    from graph_backend.folders.folder import Folder
+    from graph_backend.folders.restoring import Folders, Provenance
+    from graph_backend.cache.layered import Cache
     from graph_backend.cache.key import GraphKey
     from graph_backend.vllm_plugin import compat
-    from graph_backend.vllm_plugin.engine_cache import folders
+    from graph_backend.folders import table
 
     cache, private = map(Path, sys.argv[1:])
-    spec, store, key = folders.{spec}, FolderStore(cache), GraphKey({{}})
-    folder = Folder(spec, private / folders.PLACES[spec])
-    os.environ.update(folders.variables(private))
+    spec, store, key = table.{spec}, Folders(Cache(cache)), GraphKey({{}})
+    folder = Folder(spec, private / spec.place)
+    os.environ.update(table.variables(private))
     restored = store.restore(key, folder)
     {body}
     store.save(key, folder, Provenance("model", "vllm-ascend"), restored)

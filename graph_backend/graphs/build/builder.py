@@ -14,14 +14,13 @@ from typing_extensions import Self
 from graph_backend._errors import CompileError, GraphError, TraceError, is_out_of_resources, summary
 from graph_backend.cache import harmless
 from graph_backend.cache.key import digest, digest_json
-from graph_backend.cache.manifest import (
-    Blob,
+from graph_backend.cache.kinds.graph import (
+    PROGRAM,
     CallingConvention,
-    Entry,
-    Files,
-    Manifest,
-    PieceRecord,
+    GraphFiles,
+    GraphRecord,
 )
+from graph_backend.cache.record import Files, blobs_of
 from graph_backend.compilers.base import NewRefusalsError, Piece
 from graph_backend.compilers.sizes import CONDITIONS
 from graph_backend.compilers.source import render
@@ -64,7 +63,7 @@ class Builder:
             raise CompileError(f"cannot build with {self._compiler.name!r}: {reason}")
         self._verifier = Verifier(lookup.spec, lookup.snapshot)
         self._padding = Padding(lookup.traces, self._verifier)
-        self._pool = PiecePool(self._compiler, lookup.store.piece)
+        self._pool = PiecePool(self._compiler, lookup.cache)
         self._threads_each = max(self._pool.max_jobs // graph_count, 1)
         self._compiling: deque[Program] = deque()
         self._repeatable: set[int] = set()  # the ids of traces
@@ -110,7 +109,7 @@ class Builder:
                 return
             yield self._compiling.popleft()
 
-    def verify(self, program: Program) -> tuple[Entry, Any]:
+    def verify(self, program: Program) -> tuple[GraphFiles, Any]:
         """Returns the entry, and the structure of the model's result."""
         if program.borrows_its_trace or any(job.is_from_store for job in program.jobs):
             with contextlib.suppress(CompileError):
@@ -134,7 +133,7 @@ class Builder:
                 else:
                     return program
 
-    def _verified(self, program: Program) -> tuple[Entry, Any]:
+    def _verified(self, program: Program) -> tuple[GraphFiles, Any]:
         with self._compiler_faults():
             pieces = [(job.key, job.files()) for job in program.jobs]
             compiled = [files for _, files in pieces]
@@ -152,9 +151,9 @@ class Builder:
             padding = self._padding.decide(program.trace, graph)
             found = padding | {"conditions": conditions}
             program.calling = program.calling.model_copy(update=found)
-            for index, function in graph.pieces.items():
-                key, files = pieces[index]
-                pieces[index] = key, {**files, **self._compiler.files_after_run(function)}
+            for index, (key, files) in enumerate(pieces):
+                if (function := graph.pieces.get(f"piece_{index}")) is not None:
+                    pieces[index] = key, {**files, **self._compiler.files_after_run(function)}
         entry = self._entry(program, pieces, *self._what_to_recheck(program))
         self._clock = time.monotonic()
         return entry, output_tree
@@ -192,13 +191,17 @@ class Builder:
         pieces: list[tuple[str, Files]],
         reads: dict[str, str],
         traced_graph: str | None,
-    ) -> Entry:
+    ) -> GraphFiles:
         key = self._lookup.key(program.batch_size)
         dynamic = self._spec.dynamic_of(program.batch_size)
         example = self._spec.example_of(program.batch_size)
         source = render(program.graph, program.calling.symbols).encode()
-        manifest = Manifest(
-            kind=dynamic.kind if dynamic else "graph",
+        contents, uses = {PROGRAM: source}, {}
+        for index, (piece_key, files) in enumerate(pieces):
+            contents |= {f"piece_{index}/{name}": content for name, content in files.items()}
+            uses[f"piece_{index}"] = piece_key
+        record = GraphRecord(
+            subkind=dynamic.kind if dynamic else "graph",
             id=key.entry_id(reads, traced_graph, program.calling.conditions),
             key=key.digest,
             model=self._spec.label,
@@ -206,18 +209,16 @@ class Builder:
             compiler=self._compiler.name,
             created=time.time(),
             compile_seconds=round(time.monotonic() - self._clock, 3),
-            kv_plan=self._spec.kv_plan,
             ingredients=dict(key.ingredients),
             reads=reads,
             traced_graph=traced_graph,
             inputs=example.data_shapes(dynamic.shapes if dynamic else None),
             settings=harmless.values(self._spec.settings),
             calling=program.calling,
-            program=Blob.of(source),
-            pieces=[PieceRecord.of(name, files) for name, files in pieces],
+            files=blobs_of(contents),
+            uses=uses | ({"kv_plan": self._spec.kv_plan} if self._spec.kv_plan else {}),
         )
-        contents = [source, *(content for _, files in pieces for content in files.values())]
-        return Entry(manifest, {digest(content): content for content in contents})
+        return GraphFiles(record, contents)
 
     @contextlib.contextmanager
     def _compiler_faults(self) -> Iterator[None]:

@@ -1,12 +1,14 @@
 """Compiling distinct pieces side by side, each at most once."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from graph_backend._counters import count
 from graph_backend.cache.key import digest_json
+from graph_backend.cache.kinds.graph import PieceRecord
+from graph_backend.cache.layered import Cache
 from graph_backend.compilers.base import Compiler, Files, Piece
 from graph_backend.graphs.key import ingredients
 from graph_backend.settings import from_variable
@@ -27,9 +29,9 @@ class Job(NamedTuple):
 class PiecePool:
     """Python's share of compiling runs in the calling thread, the C++ compiler's in `MAX_JOBS`."""
 
-    def __init__(self, compiler: Compiler, stored_piece: Callable[[str], Files | None]) -> None:
+    def __init__(self, compiler: Compiler, cache: Cache) -> None:
         self.max_jobs: int = from_variable("max_jobs")
-        self._compiler, self._stored_piece = compiler, stored_piece
+        self._compiler, self._cache = compiler, cache
         self._identity = [ingredients.toolchain(), compiler.name, compiler.identity()]
         # Python's share takes longest, so it gets a core first. On Linux, nice is per thread.
         self._threads = ThreadPoolExecutor(self.max_jobs, "ascend-graph", os.nice, (5,))
@@ -49,9 +51,10 @@ class PiecePool:
         self._threads.shutdown(cancel_futures=True)
 
     def _is_known(self, key: str) -> bool:
-        if key not in self._jobs and (files := self._stored_piece(key)):
+        stored = self._cache.find(PieceRecord, key, self._cache.local)
+        if key not in self._jobs and (found := self._cache.load_first(stored)):
             done: Future[list[Files]] = Future()
-            done.set_result([files])
+            done.set_result([found[1]])
             self._jobs[key] = Job(key, done, 0, is_from_store=True)
         return key in self._jobs
 

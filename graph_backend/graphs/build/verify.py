@@ -49,7 +49,7 @@ class Verifier:
             named = zip(graph.calling.symbols, sizes, strict=True)
             where = ", ".join(f"{symbol} {size}" for symbol, size in named)
             raise CompileError(
-                f"the graph for {where or f'batch size {graph.manifest.batch_size}'} disagrees "
+                f"the graph for {where or f'batch size {graph.record.batch_size}'} disagrees "
                 f"with eager ({difference}); {_advice(graph)}"
             )
         return expected.tree
@@ -59,7 +59,7 @@ class Verifier:
 
         Returns a condition that rules out each such set that the graph is not right for.
         """
-        dynamic = self._spec.dynamic_of(graph.manifest.batch_size)
+        dynamic = self._spec.dynamic_of(graph.record.batch_size)
         if dynamic is None or not dynamic.trials:
             return [f"{symbol} > 1" for symbol in lengths]
         for sizes in dynamic.trials:
@@ -87,7 +87,7 @@ class Verifier:
         """Tells whether the graph, on this many rows and padding, gives eager's result."""
         full = self.example(graph)
         call = full.with_tensors(_first_rows(full.tensors, self.axes, rows))
-        padding = buckets.padding_rows(rows, graph.manifest.batch_size, full.tensors[0].device)
+        padding = buckets.padding_rows(rows, graph.record.batch_size, full.tensors[0].device)
 
         def padded(weights: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[Any]:
             outputs = graph.run_padded(weights, tensors, self.axes, padding, rows)
@@ -115,10 +115,10 @@ class Verifier:
 
     def example(self, graph: Graph, sizes: Sizes = ()) -> Call:
         """Rows of zeros or ones would hide a wrong graph, so floating-point rows get some noise."""
-        if dynamic := self._spec.dynamic_of(graph.manifest.batch_size):
+        if dynamic := self._spec.dynamic_of(graph.record.batch_size):
             call = dynamic.example(sizes or dynamic.sizes)
         else:
-            call = self._spec.example(graph.manifest.batch_size)
+            call = self._spec.example(graph.record.batch_size)
         all_axes = dynamic.shapes.axes if dynamic else self.axes
         if not all_axes:
             return call
@@ -142,7 +142,7 @@ class Verifier:
         before = [tensor.clone() for tensor in written]
         # Aliases, so that an in-place change of shape leaves the caller's tensors alone.
         aliases = [tensor.view_as(tensor) for tensor in call.tensors]
-        context = self._spec.context(graph.manifest.batch_size)
+        context = self._spec.context(graph.record.batch_size)
         with context, torch.no_grad(), devices.fork_rng(inputs):
             try:
                 outputs, tree = pytree.tree_flatten(forward(weights, aliases))
@@ -153,7 +153,7 @@ class Verifier:
                     tensor.copy_(saved)
 
     def _sizes(self, graph: Graph) -> Sizes:
-        dynamic = self._spec.dynamic_of(graph.manifest.batch_size)
+        dynamic = self._spec.dynamic_of(graph.record.batch_size)
         return dynamic.sizes if dynamic else ()
 
     def _difference(self, got: Outcome, expected: Outcome, graph: Graph, call: Call) -> str | None:
@@ -196,7 +196,7 @@ def _first_rows(values: Sequence[Any], axes: buckets.Axes, rows: int) -> list[An
 def _advice(graph: Graph) -> str:
     if written := ", ".join(graph.calling.written_attributes):
         return f"forward changes {written}; keep such state in buffers, updated in place"
-    if graph.manifest.compiler == registry.FALLBACK:
+    if graph.record.compiler == registry.FALLBACK:
         return (
             "fx only repeats what was traced, so look for what the model does otherwise when "
             "traced, or from call to call, such as torch.compiler.is_compiling() or a counter"

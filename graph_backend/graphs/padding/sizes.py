@@ -43,7 +43,7 @@ class Padding:
         padded: list[int] = []
         undecided: list[int] = []
         axes: OutputAxes = []
-        for other, sizes in self._groups(trace, graph.manifest.batch_size):
+        for other, sizes in self._groups(trace, graph.record.batch_size):
             self.traces_used.append(other)
             try:
                 passed, axes = self._unaffected(trace, other, sizes, graph)
@@ -114,7 +114,7 @@ class Padding:
             return sizes, self._proven[id(trace)]
         if (other.weights, other.output_tree) != (trace.weights, trace.output_tree):
             raise UndecidedError
-        rows, batch_size = sizes[-1], graph.manifest.batch_size
+        rows, batch_size = sizes[-1], graph.record.batch_size
         small, large = specialize(other, rows), specialize(trace, batch_size)
         flow = follow_rows(small, rows, large, batch_size, self._traces.opaque_namespace)
         if other is trace and rows_are_independent(flow):

@@ -2,7 +2,7 @@
 
 import functools
 
-from graph_backend.cache.kv_plan import KVPlan
+from graph_backend.cache.kinds.kv_plan import KVPlan
 from graph_backend.compilers import registry
 from graph_backend.graphs.load import LoadedGraphs, Progress
 from graph_backend.graphs.pipeline import load_or_build
@@ -69,7 +69,7 @@ class FullSource(Source):
     ) -> LoadedGraphs:
         if not self.loaded:  # later, a request may have these blocks
             dummy_runs.fill_scratch(self._probe.samples)
-        self.loaded.append(load_or_build(spec, self._settings, self.setup.store, progress))
+        self.loaded.append(load_or_build(spec, self._settings, self.setup.cache, progress))
         return self.loaded[-1]
 
     def _builds_vendor_graphs(self) -> bool:

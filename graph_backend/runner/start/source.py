@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 from graph_backend import devices, kv_sizing
 from graph_backend._errors import ModelError, is_out_of_resources, summary
-from graph_backend.cache.document import Record
-from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.document import Frozen
+from graph_backend.cache.kinds.kv_plan import KVPlan
+from graph_backend.cache.layered import Cache
 from graph_backend.devices.base import Device
 from graph_backend.graphs.load import LoadedGraphs, Progress
 from graph_backend.graphs.spec import GraphSpec
@@ -25,12 +25,12 @@ class NotDirectError(Exception):
 
 
 class Setup(NamedTuple):
-    """The settings, and the model, device and store that they name."""
+    """The settings, and the model, device and cache that they name."""
 
     settings: Settings
     name: ModelName
     device: Device
-    store: GraphStore
+    cache: Cache
 
     @classmethod
     def of(cls, settings: Settings, *, writable: bool = True) -> "Setup":
@@ -41,10 +41,10 @@ class Setup(NamedTuple):
             from_variable("nz_level")  # a bad one is refused now, and not blamed on the model
             if settings.enable_frozen_parameter is None:  # no user can reach a weight to move it
                 settings = settings.model_copy(update={"enable_frozen_parameter": True})
-        return cls(settings, name, device, GraphStore.of(settings, writable=writable))
+        return cls(settings, name, device, Cache.of(settings, writable=writable))
 
 
-class ModelFacts(Record):
+class ModelFacts(Frozen):
     """What the engine needs to know of a model, to size its KV cache and to end its replies."""
 
     architecture: str

@@ -8,21 +8,21 @@ from typing import Any
 
 from graph_backend._log import logger
 from graph_backend._workspace import Workspace
-from graph_backend.cache.folder import Folder
-from graph_backend.cache.folder_store import FolderStore, Provenance
 from graph_backend.cache.key import GraphKey
+from graph_backend.folders.folder import Folder
+from graph_backend.folders.restoring import Folders, Provenance
+from graph_backend.folders.table import MODEL_INSPECTION
 from graph_backend.vllm_plugin import compat
 from graph_backend.vllm_plugin.engine_cache import key
-from graph_backend.vllm_plugin.engine_cache.folders import MODEL_INSPECTION
 
 
 @contextlib.contextmanager
-def cached(store: FolderStore, label: str) -> Iterator[None]:
-    with compat.around_inspection(functools.partial(_inspect, store, label)):
+def cached(folders: Folders, label: str) -> Iterator[None]:
+    with compat.around_inspection(functools.partial(_inspect, folders, label)):
         yield
 
 
-def _inspect(store: FolderStore, label: str, model_class: str, inspect: Callable[..., Any]) -> Any:
+def _inspect(folders: Folders, label: str, model_class: str, inspect: Callable[..., Any]) -> Any:
     try:
         own = key.sources([model_class.partition(".")[0]])
         ingredients = {"kind": MODEL_INSPECTION.kind, "model_class": model_class}
@@ -33,11 +33,11 @@ def _inspect(store: FolderStore, label: str, model_class: str, inspect: Callable
         return inspect(None)
     with contextlib.ExitStack() as stack:
         stack.callback(private.remove)
-        restored, started = store.restore(graph_key, folder), time.perf_counter()
+        restored, started = folders.restore(graph_key, folder), time.perf_counter()
         result = inspect(folder.path)
         if folder.files():
             by = Provenance(label, "vllm", compile_seconds=time.perf_counter() - started)
-            store.save(graph_key, folder, by, restored)
+            folders.save(graph_key, folder, by, restored)
         logger.info(
             f"graph mode: {'restored' if restored else 'ran'} the inspection of {model_class}"
         )

@@ -12,31 +12,32 @@ import torch
 from graph_backend._errors import CacheError, GraphError, is_out_of_resources, summary
 from graph_backend._log import logger
 from graph_backend._workspace import Workspace
-from graph_backend.cache import blame
-from graph_backend.cache.explain import Explanation, candidates, explain
-from graph_backend.cache.folder import Folder, FolderSpec
-from graph_backend.cache.folder_store import FolderStore, Provenance
+from graph_backend.cache.explain import Explanation, explain
 from graph_backend.cache.key import GraphKey
-from graph_backend.cache.manifest import FolderManifest
+from graph_backend.cache.kinds.folder import FolderRecord
+from graph_backend.cache.layered import Cache
+from graph_backend.folders import blame, table
+from graph_backend.folders.folder import Folder, FolderSpec
+from graph_backend.folders.restoring import Folders, Provenance
+from graph_backend.folders.table import COMPILE_CACHE, TRITON_KERNELS
 from graph_backend.vllm_plugin import compat, factors
-from graph_backend.vllm_plugin.engine_cache import folders, inspection, key
-from graph_backend.vllm_plugin.engine_cache.folders import COMPILE_CACHE, TRITON_KERNELS
+from graph_backend.vllm_plugin.engine_cache import inspection, key
 
 COMPILER = "vllm-ascend"
 
 
 class EngineCache:
-    def __init__(
-        self, vllm_config: Any, store: FolderStore, label: str, *, may_compile: bool
-    ) -> None:
+    def __init__(self, vllm_config: Any, cache: Cache, label: str, *, may_compile: bool) -> None:
         self._may_compile = may_compile
-        self._vllm_config, self._store, self._label = vllm_config, store, label
+        self._vllm_config, self._cache, self._label = vllm_config, cache, label
+        self._stored = Folders(cache)
+        self.failures = self._stored.failures
         self._stack = contextlib.ExitStack()
         self._folders: dict[FolderSpec, Folder] = {}
         self._ingredients: dict[str, str] | None = None
         self._keys: dict[FolderSpec, GraphKey] = {}
-        self.restored: dict[FolderSpec, FolderManifest] = {}
-        self.entries: dict[FolderSpec, FolderManifest] = {}  # restored, or published since
+        self.restored: dict[FolderSpec, FolderRecord] = {}
+        self.entries: dict[FolderSpec, FolderRecord] = {}  # restored, or published since
         self._has_failed = False
         self._published_stamp: int | None = None
 
@@ -46,23 +47,23 @@ class EngineCache:
             factors.named("vllm", factors.of_config(self._vllm_config))
             self._private = Workspace()
             self._stack.callback(self._private.remove)
-            made = {s: Folder(s, self._private.path / at) for s, at in folders.PLACES.items()}
+            made = {s: Folder(s, self._private.path / s.place) for s in table.FOLDERS}
         except (OSError, TypeError, ValueError) as error:
             return self._give_up(summary(error))
         if not self._private.can_run_code:
             return self._give_up("kernels cannot run from TMPDIR, which is mounted noexec; set it")
         compilation = self._vllm_config.compilation_config
-        if given := folders.set_by_user() + ["cache_dir"] * bool(compilation.cache_dir):
+        if given := table.set_by_user() + ["cache_dir"] * bool(compilation.cache_dir):
             logger.info(f"graph mode: leaving {' and '.join(given)} untouched, and unused")
         compilation.cache_dir = ""
         self._folders = made
         self._stack.callback(compat.forget_variables)
-        for name, value in folders.variables(self._private.path).items():
+        for name, value in table.variables(self._private.path).items():
             self._stack.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
         compat.forget_variables()
         self._stack.enter_context(compat.hashing(factors.of_environment, factors.of_config))
-        self._stack.enter_context(inspection.cached(self._store, self._label))
+        self._stack.enter_context(inspection.cached(self._stored, self._label))
 
     def restore_kernels(self, rank: int) -> None:
         """Once the device is set, and before the first kernel runs."""
@@ -98,7 +99,9 @@ class EngineCache:
     def explain(self, spec: FolderSpec, limit: int | None = None) -> Explanation:
         if spec not in self._keys:
             return Explanation(None, [])
-        alike = [each for each in candidates(self._store.layouts, limit) if each.kind == spec.kind]
+        alike = [
+            each for each in self._cache.recent(FolderRecord, limit) if each.subkind == spec.kind
+        ]
         return explain(self._keys[spec].ingredients, {}, alike)
 
     def publish(self, compile_seconds: float, kv_plan: str | None) -> None:
@@ -113,7 +116,7 @@ class EngineCache:
             kinds = [spec.kind for spec in filled]
             by = replace(by, compile_seconds=compile_seconds, kv_plan=kv_plan, built_with=kinds)
             self._save(COMPILE_CACHE, by)
-        self._store.apply_size_limit()
+        self._cache.apply_size_limit()
 
     def has_new_kernels(self) -> bool:
         """Cheap enough for each step: Triton makes a folder for each kernel that it builds."""
@@ -144,7 +147,7 @@ class EngineCache:
     def starting(self) -> Iterator[None]:
         """Around a stage of the start that runs what was restored."""
         try:
-            with self._store.noting_crashes([self._keys[spec].digest for spec in self._used]):
+            with self.failures.noting_crashes([self._keys[spec].digest for spec in self._used]):
                 yield
         except Exception as error:
             self.failed(error, is_serving=False)
@@ -163,10 +166,10 @@ class EngineCache:
             used = []
         failure = blame.Failure.of_error(error)
         if guilty := [spec for spec in used if self._came_from(spec, failure)]:
-            self._store.set_aside([self._keys[spec].digest for spec in guilty], failure.reason)
+            self.failures.set_aside([self._keys[spec].digest for spec in guilty], failure.reason)
         else:
             keys = [self._keys[spec].digest for spec in used]
-            self._store.note_failure(keys, failure, in_service=is_serving)
+            self.failures.note_failure(keys, failure, in_service=is_serving)
 
     def close(self) -> None:
         self._keys.clear()
@@ -189,22 +192,22 @@ class EngineCache:
     def _restore(self, spec: FolderSpec, ingredients: dict[str, str]) -> None:
         self._keys[spec] = GraphKey({"kind": spec.kind, **ingredients})
         folder = self._folders[spec]
-        if manifest := self._store.restore(self._keys[spec], folder, may_compile=self._may_compile):
-            self.restored[spec] = self.entries[spec] = manifest
+        if record := self._stored.restore(self._keys[spec], folder, may_compile=self._may_compile):
+            self.restored[spec] = self.entries[spec] = record
 
     def _save(self, spec: FolderSpec, by: Provenance) -> None:
         extends = self.entries.get(spec)
-        if manifest := self._store.save(self._keys[spec], self._folders[spec], by, extends):
-            self.entries[spec] = manifest
+        if record := self._stored.save(self._keys[spec], self._folders[spec], by, extends):
+            self.entries[spec] = record
 
     def _give_up(self, cause: str) -> None:
-        if self._store.must_store:
+        if self._cache.must_store:
             raise CacheError(f"cannot cache what the engine compiles: {cause}")
         logger.warning("the engine keeps to its own folders, outside the cache: %s", cause)
 
     def _warn_unkeyed(self, error: Exception) -> None:
         cause = f"the key cannot describe this model ({summary(error)})"
-        if self._store.must_store:
+        if self._cache.must_store:
             raise CacheError(f"cannot cache what the engine compiles: {cause}")
         logger.warning("the engine compiles at each start, since %s", cause)
 

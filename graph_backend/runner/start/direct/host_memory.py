@@ -11,8 +11,8 @@ import threading
 
 import psutil
 
-from graph_backend.cache.direct_store import DirectStore
-from graph_backend.cache.store import GraphStore
+from graph_backend.cache.kinds.direct_start import DirectRecord
+from graph_backend.cache.layered import COMPARED_AT_A_MISS, Cache
 from graph_backend.runner.start.location import ModelName
 from graph_backend.settings import Settings
 
@@ -25,7 +25,8 @@ def expected_bytes(settings: Settings) -> int:
     if "transformers" in sys.modules or settings.device.startswith("npu"):
         return 0
     wanted = str(ModelName(settings.model, settings.revision)), settings.dtype
-    for record in DirectStore(GraphStore.of(settings, writable=False)).recent():
+    cache = Cache.of(settings, writable=False)
+    for record in cache.recent(DirectRecord, COMPARED_AT_A_MISS, remote=False):
         if (record.model, record.ingredients.get("dtype")) == wanted:
             return record.host_bytes
     return 0

@@ -10,12 +10,13 @@ import safetensors.torch
 from torch import Tensor
 
 from graph_backend._errors import summary
-from graph_backend.cache import harmless
-from graph_backend.cache.direct import DirectRecord
-from graph_backend.cache.direct_store import DirectStore
 from graph_backend.cache.explain import Difference, differences, reason_of
 from graph_backend.cache.key import GraphKey, digest_json
-from graph_backend.cache.manifest import Blob, Files, Manifest
+from graph_backend.cache.kinds.direct_start import DirectRecord
+from graph_backend.cache.kinds.graph import GraphRecord
+from graph_backend.cache.layered import COMPARED_AT_A_MISS, Cache
+from graph_backend.cache.record import Files, blobs_of
+from graph_backend.cache.store import Stored
 from graph_backend.compilers import registry
 from graph_backend.compilers.base import Compiler
 from graph_backend.devices import npu
@@ -42,12 +43,12 @@ _SETTINGS_LEFT_OUT = {
 class FoundRecord:
     """A stored record, whose files are read when they are first needed."""
 
-    def __init__(self, stored: DirectRecord, store: DirectStore) -> None:
-        self.stored, self._store = stored, store
+    def __init__(self, found: Stored[DirectRecord], cache: Cache) -> None:
+        self.stored, self._found, self._cache = found.record, found, cache
 
     @functools.cached_property
     def files(self) -> Files:
-        if (files := self._store.files(self.stored)) is None:
+        if (files := self._cache.load(self._found)) is None:
             raise NotDirectError("its record is damaged")
         return files
 
@@ -65,7 +66,7 @@ class DirectLookup:
     """It is made before the start uses transformers, to see whether anything has patched that."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self._store = setup, DirectStore(setup.store)
+        self.setup, self._cache = setup, setup.cache
         self._read = functools.cache(installation.read)
         self._why_never: str | None = None  # this start can neither use nor make a record
         self._why_passed_over: str | None = None
@@ -119,7 +120,7 @@ class DirectLookup:
         """Raises with the reason if there is none."""
         if self._why_never:
             raise NotDirectError(self._why_never)
-        if not self.setup.store.remote and self._store.is_empty():
+        if self._cache.has_none(DirectRecord):
             raise NotDirectError(_NO_RECORD)
         with full_start_if("the checkpoint cannot be read"):
             self._key = self.key(self.files)
@@ -127,8 +128,8 @@ class DirectLookup:
             return record
         if self._why_passed_over:
             raise NotDirectError(self._why_passed_over)
-        ours = self._key.ingredients
-        others = (differences(record.ingredients, ours) for record in self._store.recent())
+        ours, recent = self._key.ingredients, self._cache.recent(DirectRecord, COMPARED_AT_A_MISS)
+        others = (differences(record.ingredients, ours) for record in recent)
         nearest = min(filter(None, others), key=len, default=None)
         raise NotDirectError(reason_of(nearest) if nearest else _NO_RECORD)
 
@@ -139,16 +140,16 @@ class DirectLookup:
             return differences(recorded, _weight_reads(self.files))
 
     def mark_used(self, record: FoundRecord) -> None:
-        self._store.mark_used(record.stored, record.files)
+        self._cache.mark_used(record.stored)
 
     def can_publish(self) -> bool:
-        return not self._why_never and self._store.can_publish()
+        return not self._why_never and self._cache.takes_writes()
 
     def publish(
         self,
         checkpoint: CheckpointFiles,
         kv_plan: str,
-        entries: Sequence[Manifest],
+        entries: Sequence[GraphRecord],
         contents: Contents | str,
     ) -> None:
         """In place of its contents, a record may have the reason why it needs a full start."""
@@ -159,28 +160,30 @@ class DirectLookup:
             # The sources stay out: they are of all modules that this process has imported.
             id=digest_json([key.digest, kv_plan, of_weights]),
             key=key.digest,
-            model=harmless.label(self.setup.settings.model),
-            kv_plan=kv_plan,
+            model=self.setup.settings.model,
+            uses={"kv_plan": kv_plan},
             ingredients=dict(key.ingredients),
             reads=reads | of_weights if files else {},
-            entries={manifest.id: manifest.key for manifest in entries},
-            files={name: Blob.of(content) for name, content in files.items()},
+            needs={record.id: record.key for record in entries},
+            files=blobs_of(files),
             host_bytes=host_bytes,
-            obstacle=contents if isinstance(contents, str) else None,
+            why_not=contents if isinstance(contents, str) else None,
         )
-        self._store.publish(record, files)
+        self._cache.publish(record, files)
+        self._cache.apply_size_limit()
 
     def _find(self) -> Iterator[FoundRecord]:
-        for record in self._store.find(self._key.digest):
+        for found in self._cache.find(DirectRecord, self._key.digest):
+            record = found.record
             of_code = {name: value for name, value in record.reads.items() if not _is_file(name)}
             with full_start_if("the installation cannot be read"):
                 changed = differences(of_code, {name: self._read(name) for name in of_code})
             if changed:
                 self._why_passed_over = self._why_passed_over or reason_of(changed)
-            elif record.obstacle:
-                self._why_passed_over = record.obstacle
+            elif record.why_not:
+                self._why_passed_over = record.why_not
             else:
-                yield FoundRecord(record, self._store)
+                yield FoundRecord(found, self._cache)
 
 
 def _weight_reads(files: CheckpointFiles) -> dict[str, str]:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from graph_backend.cache.document import Digest, Document, Record
-from graph_backend.cache.manifest import Files
+from graph_backend.cache.document import Digest, Document, Frozen
+from graph_backend.cache.record import Files
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.load import LoadedGraphs
 from graph_backend.runner.start.direct.tokenizer import TokenizerFacts
@@ -25,7 +25,7 @@ class Contents(NamedTuple):
     host_bytes: int  # what the weights will take on the host
 
 
-class RecordedGraph(Record):
+class RecordedGraph(Frozen):
     id: Digest
     sizes: tuple[int, ...]  # of a prefill graph's example
 
@@ -45,7 +45,7 @@ class Recipe(Document):
 @torch.no_grad()
 def probe(graph: Graph, loaded: LoadedGraphs, dummy_runs: DummyRuns) -> torch.Tensor:
     """Runs a graph on its example with an empty KV cache, and returns some of the logits."""
-    size = graph.manifest.batch_size
+    size = graph.record.batch_size
     call, dynamic = loaded.spec.example_of(size), loaded.spec.dynamic_of(size)
     dummy_runs.clear_scratch()
     weights = [loaded.tensors[path] for path in graph.calling.weights]

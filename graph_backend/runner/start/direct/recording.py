@@ -49,7 +49,7 @@ def record(lookup: DirectLookup, source: FullSource, engine: Engine) -> None:
         contents = _UNEXPECTED if error.__cause__ else str(error)
     try:
         with full_start_if(_UNEXPECTED):
-            entries = [graph.manifest for graph in graphs]
+            entries = [graph.record for graph in graphs]
             lookup.publish(source.checkpoint.files, engine.kv_cache.plan.id, entries, contents)
     except NotDirectError as error:
         logger.info(_NOT_DIRECT, error)
@@ -58,11 +58,11 @@ def record(lookup: DirectLookup, source: FullSource, engine: Engine) -> None:
 def _require_self_contained(graphs: Sequence[Graph], compiler: str, engine: Engine) -> None:
     """With no model, nothing can be traced, built or run eagerly."""
     for graph in graphs:
-        if graph.manifest.traced_graph:
+        if graph.record.traced_graph:
             raise NotDirectError("only tracing the model tells whether its graphs still hold")
-        if graph.manifest.compiler != compiler:
+        if graph.record.compiler != compiler:
             raise NotDirectError(f"its graphs were not built with {compiler}")
-    prefills = [graph for graph in graphs if graph.manifest.batch_size == DYNAMIC]
+    prefills = [graph for graph in graphs if graph.record.batch_size == DYNAMIC]
     for sequences in range(1, engine.max_rows + 1):
         for tokens in range(sequences, engine.max_prefill_tokens + 1):
             if not any(graph.holds_for(tokens, sequences) for graph in prefills):
@@ -94,7 +94,7 @@ def _contents(
     with devices.selected(device):
         for loaded in source.loaded:
             for size, graph in loaded.graphs.items():
-                dynamic, entry_id = loaded.spec.dynamic_of(size), graph.manifest.id
+                dynamic, entry_id = loaded.spec.dynamic_of(size), graph.record.id
                 probed.append(RecordedGraph(id=entry_id, sizes=dynamic.sizes if dynamic else ()))
                 logits[entry_id] = probe(graph, loaded, engine.dummy_runs)
 
@@ -112,7 +112,7 @@ def _contents(
     )
     files = {RECIPE: recipe.encode(), TENSORS: safetensors.torch.save(buffers | logits)}
     files |= {TOKENIZER: plain[0]} if plain else {}
-    of_entries = {name for graph in graphs for name in graph.manifest.reads}
+    of_entries = {name for graph in graphs for name in graph.record.reads}
     reads = installation.reads(of_entries, lookup.process.since)
     return Contents(files, reads, weights.host_bytes(described, device))
 

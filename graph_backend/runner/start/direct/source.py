@@ -11,8 +11,8 @@ from graph_backend._errors import DamagedError
 from graph_backend._log import logger
 from graph_backend._torch_private import pytree
 from graph_backend.cache.explain import reason_of
-from graph_backend.cache.kv_plan import KVPlan
-from graph_backend.cache.manifest import Entry, Manifest
+from graph_backend.cache.kinds.graph import GraphFiles, GraphRecord
+from graph_backend.cache.kinds.kv_plan import KVPlan
 from graph_backend.compilers.base import Compiler
 from graph_backend.graphs.build import rounding
 from graph_backend.graphs.graph import Graph
@@ -123,15 +123,17 @@ class DirectSource(Source):
 
     def _use_record_of_plan(self, plan: KVPlan) -> None:
         self._use_first(
-            (each for each in self._records_of_weights() if each.stored.kv_plan == plan.id),
+            (each for each in self._records_of_weights() if each.stored.uses["kv_plan"] == plan.id),
             f"no full start has recorded a KV cache of {plan.num_blocks} blocks",
         )
-        self.entries = dict[tuple[int, Sizes], Entry]()  # by batch size and a prefill's sizes
+        self.entries = dict[tuple[int, Sizes], GraphFiles]()  # by batch size and a prefill's sizes
+        cache, keys = self.setup.cache, self.record.stored.needs
         for graph in self.record.recipe.graphs:
-            entry = self.setup.store.entry(self.record.stored.entries[graph.id], graph.id)
-            if entry is None:
+            of_key = cache.find(GraphRecord, keys[graph.id])
+            found = cache.load_first(each for each in of_key if each.record.id == graph.id)
+            if found is None:
                 raise NotDirectError(f"the entry {graph.id[:12]} is missing")
-            self.entries[entry.manifest.batch_size, graph.sizes] = entry
+            self.entries[found[0].batch_size, graph.sizes] = GraphFiles(*found)
 
     def _use_first(self, records: Iterator[FoundRecord], why_none: str) -> None:
         if (record := next(records, None)) is None:
@@ -149,17 +151,17 @@ class _RecordLoader(Loader):
         dummy_runs: DummyRuns,
         progress: Progress | None,
     ) -> None:
-        super().__init__(loaded, source.setup.store, progress)
+        super().__init__(loaded, source.setup.cache, progress)
         self._source, self._dummy_runs = source, dummy_runs
 
-    def _find(self, size: int) -> tuple[Entry, Compiler] | None:
+    def _find(self, size: int) -> tuple[GraphFiles, Compiler] | None:
         dynamic = self._loaded.spec.dynamic_of(size)
         entry = self._source.entries.pop((size, dynamic.sizes if dynamic else ()), None)
         return (entry, self._source.lookup.compiler) if entry else None
 
     def _warm_up(self, graph: Graph) -> None:
         got = probe(graph, self._loaded, self._dummy_runs)
-        expected = self._source.record.tensors[graph.manifest.id]
+        expected = self._source.record.tensors[graph.record.id]
         if mismatch := rounding.mismatch(got, expected, graph.calling.precision):
             raise DamagedError(f"its result {mismatch}")
 
@@ -167,7 +169,7 @@ class _RecordLoader(Loader):
         self._warm_up(graph)
         return pytree.tree_structure(0)  # the result is the logits alone
 
-    def _reject(self, manifest: Manifest, reason: str) -> NoReturn:
+    def _reject(self, record: GraphRecord, reason: str) -> NoReturn:
         """No entry is blamed: the full start finds out whose fault it is."""
         logger.warning("a graph failed the check of a direct start (%s); starting in full", reason)
         raise NotDirectError(f"a graph failed its check ({reason})")

@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from graph_backend.cache.document import Record
+from graph_backend.cache.document import Frozen
 from graph_backend.cache.key import digest
 from graph_backend.runner.start.checkpoint_files import CheckpointFiles
 from graph_backend.runner.start.direct import installation
@@ -30,7 +30,7 @@ _SAMPLES = (
 _TALK = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"})
 
 
-class TokenizerFacts(Record):
+class TokenizerFacts(Frozen):
     special_ids: list[int]
     split_special_tokens: bool
     clean_up_tokenization_spaces: bool

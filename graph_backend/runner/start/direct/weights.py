@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from graph_backend.cache.document import Record
+from graph_backend.cache.document import Frozen
 from graph_backend.devices import npu
 from graph_backend.runner.start.direct.host_memory import HostMemory
 from graph_backend.runner.start.safetensors_file import StoredTensor
@@ -23,7 +23,7 @@ _MAX_READERS = 8  # each may start a team of OpenMP threads for its casts
 _READ_AHEAD = 1 / 16  # of all weights may wait on the host for their turn to go to a device
 
 
-class Weight(Record):
+class Weight(Frozen):
     """Its values are those of its parts, one after another, in its dtype."""
 
     paths: list[str]

@@ -1,1 +1,0 @@
-"""Moving entries between machines: bundles, remotes and signatures."""
