@@ -47,7 +47,7 @@ def warm(
     json: Json = False,
 ) -> None:
     """Build every graph that serving will load."""
-    report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, look_only=check)
+    report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, check_only=check)
     if json:
         output.as_json(report)
     else:
@@ -79,7 +79,7 @@ def explain(
     json: Json = False,
 ) -> None:
     """Say why graphs are not in the cache, or a start is not direct."""
-    report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, look_only=True)
+    report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, check_only=True)
     if json:
         output.as_json(report)
         return
@@ -100,20 +100,20 @@ def explain(
 
 
 def _start(
-    given: dict[str, Any], name: str, vllm_arguments: list[str] | None, *, look_only: bool
+    given: dict[str, Any], name: str, vllm_arguments: list[str] | None, *, check_only: bool
 ) -> dict[str, Any]:
     if parse.choice("--engine", name, ("runner", "vllm")) == "vllm":
         from graph_backend.vllm_plugin import warming
 
         values = parse_options(given)
         _requirements.import_torch()
-        return warming.start(values, vllm_arguments or (), look_only=look_only)
+        return warming.start(values, vllm_arguments or (), check_only=check_only)
     if vllm_arguments:
         raise SettingError(f"{vllm_arguments[0]!r} is no option of ours; it needs --engine vllm")
-    settings = load(parse_options(given) | {"no_compile": False, "must_store": not look_only})
+    settings = load(parse_options(given) | {"no_compile": False, "must_store": not check_only})
     if not (settings.graph_mode and settings.use_cache):
         raise SettingError("these settings turn graph mode or its cache off; remove that setting")
-    if look_only:
+    if check_only:
         with _refusing_entry_names(settings):
             engine, misses = runner.check(settings, lambda text: _hide_transformers_progress())
         return report_of(engine) | {"misses": misses} | start_report(engine)

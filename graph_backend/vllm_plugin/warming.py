@@ -27,7 +27,7 @@ _SECONDS_TO_END = 5
 
 
 def start(
-    values: Mapping[str, Any], arguments: Sequence[str], *, look_only: bool
+    values: Mapping[str, Any], arguments: Sequence[str], *, check_only: bool
 ) -> dict[str, Any]:
     """Returns the report of `warm`. `values` are our parsed options, and `arguments` vLLM's own."""
     if (version := _versions.installed("vllm")) is None:
@@ -41,7 +41,7 @@ def start(
     started = time.perf_counter()
     with _output_to_stderr():
         engine_args = _engine_args(values, arguments)
-        warm = configuring.WarmOptions(look_only, not look_only, values.get("kv_budget"))
+        warm = configuring.WarmOptions(check_only, not check_only, values.get("kv_budget"))
         try:
             reports = asyncio.run(_run(engine_args, warm))
         except GraphError:
