@@ -26,6 +26,7 @@ NEEDS = {
     "npu": "It needs a device.",
     "obs": "It needs an account with Huawei Cloud.",
     "sentence-transformers": "tests/environments has that library, and the same example.",
+    "source": "It changes the package, as tests/test_extending.py does.",
     "vllm": "tests/with_vllm/test_docs.py runs it.",
 }
 COMMANDS = typer.main.get_command(app).commands
