@@ -119,7 +119,7 @@ class Tower(nn.Module):
 def test_a_tape_keeps_no_state(cache):
     model = Tower()
     graphs = graph_backend.capture(model, lambda size: (torch.arange(size),), [2])
-    assert any('"tape"' in path.read_text() for path in cache.glob("entries/*/*.json"))
+    assert any('/tape"' in path.read_text() for path in cache.glob("entries/*/*.json"))
 
     batches = [torch.tensor([index % 10, index // 10]) for index in range(100)]
     with ThreadPoolExecutor(4) as pool:

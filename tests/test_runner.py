@@ -108,9 +108,9 @@ def test_padded_rows_change_only_the_requests_own_slots(llama):
         ({"kv_budget": "64MiB"}, "one sequence"),
     ],
 )
-def test_bad_options(llama, options, message):
+def test_bad_options(llama, options, message, cache):
     with pytest.raises(GraphError, match=message):
-        runner(llama, **options)
+        runner(llama, **options, cache_dir=cache)  # a recorded KV size would fit that budget
 
 
 @pytest.fixture(scope="module")
