@@ -5,8 +5,6 @@ from support import caches
 from support.models import SMOL, save_tiny, stock_tokens
 from support.processes import CLI, NO_BUILDING, cli, fresh
 
-from graph_backend.settings.schema import TOLERANCE_VARIABLE
-
 
 def test_the_main_job_on_a_real_model(tmp_path):
     options = ["--model", SMOL, "--batch-sizes", "1,4", "--json"]
@@ -124,8 +122,10 @@ def test_bad_input_gets_one_line_and_changes_nothing(tiny, cache, arguments, cod
 
 @pytest.mark.parametrize("value", ["-1", "many", "nan"])
 def test_a_bad_tolerance(tiny, value):
-    line = cli("warm", *tiny, env={TOLERANCE_VARIABLE: value}).refusal(2)
-    assert f"{TOLERANCE_VARIABLE} is {value!r}" in line
+    line = cli(
+        "warm", *tiny, env={"VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE": value}
+    ).refusal(2)
+    assert f"{'VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE'} is {value!r}" in line
 
 
 def test_models_that_cannot_be_served(tmp_path, llama, cache):

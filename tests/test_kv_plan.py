@@ -6,7 +6,6 @@ from support.processes import cli
 from graph_backend import GraphError
 from graph_backend.devices.cpu import host_budget
 from graph_backend.kv_sizing import KVDemand
-from graph_backend.settings.schema import TOLERANCE_VARIABLE
 
 MIB = 2**20
 blocks = st.integers(1, 4 * MIB)
@@ -45,7 +44,7 @@ def test_a_budget_under_one_sequence_is_refused(block, budget, tolerance, needed
 
 def test_starts_with_floating_and_alternating_budgets(tiny):
     def start(*size):
-        env = {TOLERANCE_VARIABLE: 0.25}
+        env = {"VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE": 0.25}
         done = cli("warm", *tiny, "--batch-sizes", "256", *size, env=env)
         return done.json["kv_cache"]["bytes"] / MIB, done.json["kv_cache"]["reused"], done.statuses
 

@@ -196,6 +196,25 @@ def test_records_are_fetched_side_by_side(cache, bucket, server):
     assert not all_at_once.broken
 
 
+def test_a_remote_that_falls_silent_is_waited_for_once(cache, bucket, server, tmp_path):
+    caches.publish(cache, "a", pieces=[bytes(2**19 + number) for number in range(12)])
+    cli("push", bucket).ok()
+    asked, ended = [], threading.Event()
+
+    def hang_on_objects(request):
+        if "/objects/" in request["PATH_INFO"]:
+            asked.append(request["PATH_INFO"])
+            ended.wait()
+
+    server.before, timeout = hang_on_objects, {"GRAPH_CACHE_REMOTE_TIMEOUT": 3}
+    try:
+        done = cli("pull", bucket, "--cache-dir", tmp_path / "again", env=timeout)
+    finally:
+        ended.set()
+    assert "no answer in 3 s" in done.refusal()
+    assert len(asked) <= 5  # the program, and four of the large ones
+
+
 def test_a_listing_of_several_pages(three, bucket, server):
     cli("push", bucket).ok()
 

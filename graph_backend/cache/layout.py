@@ -4,11 +4,12 @@ import re
 
 from graph_backend.cache.key import DIGEST_PATTERN
 from graph_backend.cache.kinds import KINDS
+from graph_backend.cache.record import Entry
 
 JSON = rf"{DIGEST_PATTERN}\.json"
-# Shared records come first. One that is published during a listing then has its user listed too.
-RECORD_FOLDERS = tuple({kind.folder: 0 for kind in sorted(KINDS, key=lambda k: not k.is_shared)})
-SHIPPED_FOLDERS = tuple({kind.folder: 0 for kind in KINDS if not kind.is_one_per_key})
+# Entries come last, so a listing that has a plan or a direct start also has the entries for it.
+RECORD_FOLDERS = (*sorted({kind.folder for kind in KINDS} - {Entry.folder}), Entry.folder)
+SHIPPED_FOLDERS = tuple(dict.fromkeys(kind.folder for kind in KINDS if not kind.is_one_per_key))
 STORE_LOCK = "locks/store.lock"
 _PATTERNS = {
     **{kind.folder: (JSON,) if kind.is_one_per_key else (DIGEST_PATTERN, JSON) for kind in KINDS},

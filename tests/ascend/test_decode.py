@@ -126,7 +126,7 @@ def test_a_second_process_loads_a_moved_cache_without_converting(
     cold = cli("generate", *options)
     moved = shutil.move(cache, tmp_path / "moved")
     stored = caches.files(moved, "entries", "objects")
-    has_ge_graph = ['"graph.pb"' in each.read_text() for each in moved.glob("entries/*/*.json")]
+    has_ge_graph = ['/graph.pb"' in each.read_text() for each in moved.glob("entries/*/*.json")]
     assert has_ge_graph == [compiler == "torchair"] * 2
     prelude = """
 import sys, npugraph_ex, torchair, mock_cann.graph_engine

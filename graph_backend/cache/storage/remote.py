@@ -1,7 +1,7 @@
 """A remote: a folder or a URL. Every wait for it is bounded, and no error shows a credential."""
 
 import concurrent.futures
-import functools
+import contextlib
 import itertools
 import os
 import threading
@@ -25,6 +25,8 @@ from graph_backend.settings import parsing as parse
 T = TypeVar("T")
 _FOLDER = "ascend-graph"  # so that a cache root at the same URL is never mistaken for a remote
 _BYTES_IN_A_TIMEOUT = 4 * CHUNK_BYTES
+# Large objects go a few at a time, or on a slow link none would arrive within the timeout.
+_LARGE_BYTES, _LARGE_AT_ONCE = CHUNK_BYTES // 4, 4
 _FILES_IN_A_TIMEOUT = 1000  # a page of S3's listing
 _CHECK_THE_URL = "check the URL, the network and the credentials"
 _VIRTUAL_HOSTS = "for Huawei's OBS, set `addressing_style = virtual` in the AWS config file"
@@ -44,7 +46,8 @@ class RemoteStorage(Storage):
             url = parse.remote("the remote", url)
         except SettingError as error:
             raise RemoteError(str(error)) from None
-        self._timeout = timeout
+        self._timeout, self._is_silent = timeout, False
+        self._large = threading.Semaphore(_LARGE_AT_ONCE)
         self._folder = LocalStorage(Path(url, _FOLDER)) if url.startswith("/") else None
         self.location = url if self._folder else without_credentials(url)
         self._has_credentials = self.location != url
@@ -70,10 +73,19 @@ class RemoteStorage(Storage):
             raise RemoteError(f"cannot use {self.location} as a remote: {reason}")
 
     def walk(self, folder: str, levels: tuple[str, ...]) -> Iterator[tuple[str, FileInfo]]:
-        return self._each(self._files.walk(folder, levels), _FILES_IN_A_TIMEOUT)
+        files = self._files.walk(folder, levels)
+        while page := self._bounded(lambda: list(itertools.islice(files, _FILES_IN_A_TIMEOUT))):
+            yield from page
 
     def read(self, name: str, limit: int) -> Iterator[bytes]:
-        return self._each(self._files.read(name, limit), 2, may_be_absent=True)
+        chunks = self._files.read(name, limit)
+        is_large = name.startswith("objects/") and limit > _LARGE_BYTES
+        while True:
+            with self._large if is_large else contextlib.nullcontext():
+                chunk = self._bounded(lambda: next(chunks, None), may_be_absent=True)
+            if chunk is None:
+                return
+            yield chunk
 
     def write(self, name: str, chunks: Iterable[bytes], size: int) -> None:
         self._bounded(
@@ -113,13 +125,6 @@ class RemoteStorage(Storage):
             return self._bounded(lambda: S3Storage(url, _FOLDER, self.threads))
         return self._bounded(lambda: UrlStorage(url, _FOLDER))
 
-    def _each(self, items: Iterator[T], count: int, *, may_be_absent: bool = False) -> Iterator[T]:
-        """Gives each `count` items the whole timeout."""
-        take = functools.partial(self._bounded, may_be_absent=may_be_absent)
-        while len(taken := take(lambda: list(itertools.islice(items, count)))) == count:
-            yield from taken
-        yield from taken
-
     def _bounded(self, call: Callable[[], T], times: int = 1, *, may_be_absent: bool = False) -> T:
         """Runs in a thread that can be left behind: clients retry for minutes, and mounts hang."""
         result: concurrent.futures.Future[T] = concurrent.futures.Future()
@@ -130,14 +135,16 @@ class RemoteStorage(Storage):
             except BaseException as error:
                 result.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        if not self._is_silent:  # once a request has had no answer, the others do not wait
+            threading.Thread(target=run, daemon=True).start()
         try:
-            return result.result(self._timeout * times)
+            return result.result(0 if self._is_silent else self._timeout * times)
         except DamagedError:
             raise
         except Exception as error:
             # Each is raised from None, since the client's own error may quote the credentials.
             if not result.done():
+                self._is_silent = True
                 raise self._failure(f"no answer in {self._timeout * times:g} s") from None
             if may_be_absent and isinstance(error, FileNotFoundError):
                 raise FileNotFoundError from None
@@ -145,7 +152,8 @@ class RemoteStorage(Storage):
 
     def _failure(self, cause: str, error: Exception | None = None) -> RemoteError:
         if isinstance(error, OSError) and error.errno in NO_ROOM:
-            return RemoteError(f"cannot write to {self.location} ({cause}); make room there")
+            where = self.location if self._folder else error.filename or self.location
+            return RemoteError(f"cannot write to {where} ({cause}); make room there")
         if self._folder:
             fix = "check the folder and its rights"
             return RemoteError(f"cannot use {self.location} ({cause}); {fix}")

@@ -48,7 +48,10 @@ def replacing(
 def is_abandoned(path: Path) -> bool:
     """Whether a temporary file, a lock file or a start's log has outlived its process."""
     try:
-        is_old = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+        status = path.stat()
+        is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
+        if not (is_old or status.st_size):  # its writer may be just about to lock it
+            return False
         # NFS grants an exclusive lock only on a file that is open for writing.
         flags = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
         descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)

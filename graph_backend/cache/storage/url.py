@@ -10,7 +10,7 @@ from typing import Any
 
 import fsspec
 
-from graph_backend._errors import s3_answer
+from graph_backend._errors import s3_answer, writing_to
 from graph_backend.cache import layout
 from graph_backend.cache.storage.base import CHUNK_BYTES, FileInfo, Storage
 
@@ -45,8 +45,9 @@ class UrlStorage(Storage):
             return
         # A client can send a file's parts again, and side by side, which it cannot for a stream.
         with tempfile.NamedTemporaryFile() as file:
-            file.writelines(chunks)
-            file.flush()
+            with writing_to(tempfile.gettempdir()):
+                file.writelines(chunks)
+                file.flush()
             self._files.put_file(file.name, path)
 
     def folders(self) -> list[str]:
