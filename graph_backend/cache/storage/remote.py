@@ -2,10 +2,10 @@
 
 import concurrent.futures
 import contextlib
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -74,18 +74,19 @@ class RemoteStorage(Storage):
 
     def walk(self, folder: str, levels: tuple[str, ...]) -> Iterator[tuple[str, FileInfo]]:
         files = self._files.walk(folder, levels)
-        while page := self._bounded(lambda: list(itertools.islice(files, _FILES_IN_A_TIMEOUT))):
+        while page := self._bounded(lambda: list(islice(files, _FILES_IN_A_TIMEOUT))):
             yield from page
 
     def read(self, name: str, limit: int) -> Iterator[bytes]:
         chunks = self._files.read(name, limit)
         is_large = name.startswith("objects/") and limit > _LARGE_BYTES
+        count = 1 if is_large else 2  # a small file's content and its end then take one wait
         while True:
             with self._large if is_large else contextlib.nullcontext():
-                chunk = self._bounded(lambda: next(chunks, None), may_be_absent=True)
-            if chunk is None:
+                taken = self._bounded(lambda: list(islice(chunks, count)), may_be_absent=True)
+            yield from taken
+            if len(taken) < count:
                 return
-            yield chunk
 
     def write(self, name: str, chunks: Iterable[bytes], size: int) -> None:
         self._bounded(
