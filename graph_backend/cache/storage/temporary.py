@@ -18,8 +18,8 @@ _ATTEMPTS = 5
 
 
 def name() -> str:
-    """It has the form of a digest, and starts with one of this machine's name."""
-    return f"{_machine()}{uuid.uuid4().hex[8:]}.tmp"
+    """It has the form of a digest, and starts with this machine's and this process's id."""
+    return f"{_machine()}{os.getpid():08x}{uuid.uuid4().hex[16:]}.tmp"
 
 
 @contextlib.contextmanager
@@ -50,7 +50,8 @@ def is_abandoned(path: Path) -> bool:
     try:
         status = path.stat()
         is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
-        if not (is_old or status.st_size):  # its writer may be just about to lock it
+        writer = f"/proc/{int(path.name[-28:-20], 16)}"
+        if not (is_old or status.st_size) and os.path.exists(writer):  # it is about to lock it
             return False
         # NFS grants an exclusive lock only on a file that is open for writing.
         flags = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
