@@ -15,7 +15,7 @@ from graph_backend.settings import parsing as parse
 
 
 def prune(
-    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", hidden=True)] = None,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="ID", hidden=True)] = None,
     max_size: Annotated[
         str | None, text("--max-size", "SIZE", "Remove the least recently used down to this size.")
     ] = None,
