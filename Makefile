@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: setup demo lint test test-core test-ascend test-ascend-all test-vllm test-vllm-ascend \
-	test-vllm-ascend-all test-npu test-environments test-environments-all test-core-oldest \
+	test-vllm-ascend-all test-triton test-triton-all test-npu test-environments test-environments-all test-core-oldest \
 	test-core-newest test-state test-aarch64 families benchmark
 
 setup: .venv/.ready
@@ -39,6 +39,13 @@ test-ascend: setup
 
 test-ascend-all: setup
 	tests/ascend/run $(BIN)/pytest -q -n 2 tests/ascend -m 'long or not long'
+
+# `graph-cache run` on the vendor's real Triton. The longer tests have 8 pods and 200 kills.
+test-triton: setup
+	tests/ascend/run --real-triton $(BIN)/pytest -q tests/with_triton
+
+test-triton-all: setup
+	tests/ascend/run --real-triton $(BIN)/pytest -q tests/with_triton -m 'long or not long'
 
 # Random models that hold and change state, against eager. Another SEED gives other models.
 test-state: setup

@@ -58,6 +58,10 @@ class RemoteError(CacheError):
     """A remote cache cannot be reached."""
 
 
+class UnknownToolchainError(CacheError):
+    """A part of the toolchain cannot be identified, so no key can tell it from another."""
+
+
 class UnknownFormatError(CacheError):
     """A stored file is whole, but is not what belongs in its place. It is left alone."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import platform
 import re
-from importlib import metadata
 from pathlib import Path
 
 from graph_backend._log import warn_once
@@ -23,12 +22,15 @@ CANN_FOR = {
     "2.10.0": "9.0.0",
     "2.10.0.post4": "9.1.0",
 }
+CANN_HOME = Path("/usr/local/Ascend/ascend-toolkit/latest")
 NO_CANN_FIX = (
     "install CANN and source its set_env.sh, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0 to use the CPU"
 )
 
 
 def installed(distribution: str) -> str | None:
+    from importlib import metadata  # it takes as long to import as Python takes to start
+
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -63,10 +65,7 @@ def warn_if_untested(distribution: str, version: str) -> None:
         warn_once(message)
 
 
-def cann_on_disk() -> str | None:
-    from graph_backend.settings import from_variable  # the vLLM plugin must not import pydantic
-
-    home = from_variable("cann_home")
+def cann_on_disk(home: Path) -> str | None:
     install = f"{platform.machine()}-linux/ascend_toolkit_install.info"
     return _version_in(home / install) or _version_in(home / "compiler/version.info")
 

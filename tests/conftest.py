@@ -39,7 +39,7 @@ def cache(tmp_path, monkeypatch):
         if name.startswith(("GRAPH_CACHE_", "VLLM_ASCEND_", "TORCHAIR_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GRAPH_CACHE_DIR", str(tmp_path / "cache"))
-    _log.warn_once.cache_clear()
+    _log._unsaid.cache_clear()
     return tmp_path / "cache"
 
 

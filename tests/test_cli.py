@@ -97,7 +97,7 @@ def test_stored_text_stays_text(cache):
 def test_looking_imports_no_torch(command, cache):
     arguments = command.format(id=caches.publish(cache, "a").id).split()
     imported = fresh("-X", "importtime", *CLI, *arguments).ok().err
-    assert " graph_backend.cli.main" in imported
+    assert " graph_backend.cli.app" in imported
     assert " torch" not in imported
 
 

@@ -18,7 +18,7 @@ from support import manual
 from support.manual import PAGES, PROJECT
 from support.models import SMOL, save_tiny
 
-from graph_backend.cli.main import app
+from graph_backend.cli.app import app
 from graph_backend.settings.schema import ProcessSettings, Settings
 
 NEEDS = {

@@ -70,7 +70,7 @@ def test_a_new_kind_of_record_is_shipped_and_found(package, tmp_path):
         from graph_backend.cache.kinds import Tuning
         from graph_backend.cache.layered import Cache
         from graph_backend.cache.record import blobs_of
-        from graph_backend.cli.main import app
+        from graph_backend.cli.app import app
 
         files, key = {"best.json": b"[16]"}, "a" * 32
         common = dict(key=key, id=key, compiler="tuner", created=0, compile_seconds=1)

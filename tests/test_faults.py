@@ -193,7 +193,7 @@ def test_pruning_in_a_loop_fails_no_start(tiny, serve, tmp_path):
         tmp_path / "loop.py",
         """
         import os, time
-        from graph_backend.cli.main import app
+        from graph_backend.cli.app import app
         while not os.path.exists("stop"):
             app(["prune", "--all"], standalone_mode=False)
             time.sleep(0.02)

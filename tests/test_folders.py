@@ -1,5 +1,6 @@
 """Entries that hold an engine's folder, with no engine."""
 
+import gc
 import json
 import os
 import pprint
@@ -55,6 +56,7 @@ def restored(store, path):
 def stored(cache, tmp_path):
     record = start(cache).save(KEY, built(tmp_path / "it's the first"), BY, None)
     shutil.rmtree(tmp_path / "it's the first")
+    gc.collect()  # the entry is in use for as long as its folder lives
     return record
 
 

@@ -9,7 +9,7 @@ import torch
 from support.encoder import one_layer_bert
 from support.processes import cli
 
-from graph_backend.cli.main import app
+from graph_backend.cli.app import app
 
 
 def test_a_miss_has_its_reason_once_and_explain_gives_its_effects_only_on_request(tiny):

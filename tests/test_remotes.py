@@ -160,7 +160,7 @@ def test_pushes_and_starts_beside_a_prune_in_a_loop(three, tmp_path):
         tmp_path / "loop.py",
         """
         import os, sys
-        from graph_backend.cli.main import app
+        from graph_backend.cli.app import app
         while not os.path.exists("stop"):
             app(sys.argv[1:], standalone_mode=False)
         """,
@@ -274,7 +274,7 @@ def test_another_fsspec_url(three, tmp_path):
     program = write(
         tmp_path / "program.py",
         """
-        from graph_backend.cli.main import app
+        from graph_backend.cli.app import app
         url = "memory://graphs"
         for command in (["push", url], ["push", url], ["pull", url, "--cache-dir", "again"],
                         ["verify", "--remote", url], ["prune", "--all", "--remote", url]):

@@ -37,6 +37,11 @@ class Difference:
             what = name if kind == "file" else f"the package {name}"
             if ABSENT in (self.old, self.new):
                 return f"{what} is {'new' if self.old == ABSENT else 'gone'}"
+        elif kind == "program":
+            what = {"CC": "the C++ compiler", "CXX": "the C++ compiler"}.get(name, name)
+            # Each value is a version and a digest.
+            old, new = (value.partition(" ")[0] for value in (self.old, self.new))
+            return f"{what} changed" if old == new else f"{what} {old} -> {new}"
         elif kind == "env":
             what = f"variable {name}"
         elif kind in ("global", "value"):

@@ -41,7 +41,7 @@ _CLASS = r"[A-Za-z_][\w.<>]*"
 _BY_FIELD = (
     # Versions, and the names that we, vLLM and the device give to things.
     (
-        r"python|torch|torch.npu|ascend_graph|transformers|triton(-ascend)?|ascendnpu-ir|package:.+"
+        r"python|torch|torch.npu|ascend_graph|transformers|triton(-ascend)?|ascendnpu-ir|(package|program):.+"
         r"|vllm(.ascend)?|cann|driver|chip|platform|cpu\.\w+|device|vendor_kernels"
         r"|compiler|kind|model_class|kv_role|vllm\.(quantization|kv_cache_dtype)",
         r"[\w .+:-]*",

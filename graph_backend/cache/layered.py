@@ -6,19 +6,20 @@ No fault in it stops the start. It warns, and reports a miss.
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graph_backend._counters import count
 from graph_backend._errors import CacheError, RemoteError, UnknownFormatError
 from graph_backend._log import logger, warn_once
-from graph_backend.cache import harmless, layout, prune
+from graph_backend.cache import harmless, layout, prune, transfer
 from graph_backend.cache.key import digest
 from graph_backend.cache.kinds import KINDS
 from graph_backend.cache.kinds.usage import Usage
 from graph_backend.cache.record import Entry, Files, ReadBlob, Record
 from graph_backend.cache.storage import locks
+from graph_backend.cache.storage.base import FileInfo
 from graph_backend.cache.storage.local import LocalStorage
 from graph_backend.cache.storage.remote import RemoteStorage
 from graph_backend.cache.store import FAULTS, Listing, Store, Stored
@@ -56,7 +57,7 @@ class Cache:
         ]
         self.is_writable = writable and self.root in self.local
         self.must_store, self._url = must_store, remote
-        self._has_grown = False
+        self.pushes = self._has_grown = False
         self._homes: dict[str, list[Store]] = {}  # of the records that were loaded, by name
         self._rejected: set[tuple[Store, str]] = set()
         self._recent: dict[tuple[Store, str, int | None], Listing] = {}
@@ -65,12 +66,26 @@ class Cache:
     def of(cls, settings: Settings, *, writable: bool = True) -> "Cache":
         if not (settings.graph_mode and settings.use_cache):
             return cls(Path(), enabled=False)
-        root, remote = settings.cache_dir, from_variable("remote")
+        return cls.at(settings.cache_dir, writable=writable, must_store=settings.must_store)
+
+    @classmethod
+    def at(cls, root: Path, *, writable: bool = True, must_store: bool = False) -> "Cache":
+        """Returns the cache with this root, and the layers and the remote that variables name."""
         layers = [layer for layer in from_variable("readonly_dirs") if layer != root]
         for layer in layers:
             if not os.path.isdir(layer):
                 warn_once(f"GRAPH_CACHE_READONLY_DIRS names {layer}, which is no folder")
-        return cls(root, layers, remote, writable=writable, must_store=settings.must_store)
+        cache = cls(root, layers, from_variable("remote"), writable=writable, must_store=must_store)
+        if from_variable("push") and not cache.has_remote:
+            warn_once("GRAPH_CACHE_PUSH has no effect without GRAPH_CACHE_REMOTE; set that too")
+        cache.pushes = writable and cache.has_remote and from_variable("push")
+        return cache
+
+    @property
+    def identity(self) -> str:
+        """Equal for two caches that have the same stores, and trust the same records."""
+        places = [store.storage.location for store in self.local]
+        return harmless.hashed(repr((places, self._url, from_variable("signing_key"))))
 
     @property
     def has_remote(self) -> bool:
@@ -80,6 +95,12 @@ class Cache:
         """Yields the remote, if there is one that answers. The first use connects to it."""
         if self._url and self._url not in _unreachable and self._remote:
             yield self._remote
+
+    def retry_remote(self) -> None:
+        """Lets a long job use the remote again after an outage."""
+        if self._url in _unreachable:
+            vars(self).pop("_remote", None)
+            _unreachable.discard(self._url)
 
     def everywhere(self) -> Iterator[Store]:
         """The remote is asked only by a caller that goes on past the others."""
@@ -91,12 +112,11 @@ class Cache:
     ) -> Iterator[Stored[R]]:
         for store in self.everywhere() if stores is None else stores:
             with self.reading(store):
-                listing = store.find(kind, key)
-                for name, fault in listing.faults.items():
-                    self._report(store, name, fault)
-                yield from (
-                    e for e in listing.of(kind) if (store, e.record.name) not in self._rejected
-                )
+                yield from self._sound(kind, store, store.find(kind, key))
+
+    def read(self, kind: type[R], store: Store, names: Mapping[str, FileInfo]) -> list[Stored[R]]:
+        """Reads some of the records that a store has listed."""
+        return self._sound(kind, store, store.read_all(names))
 
     def has_none(self, kind: type[Record]) -> bool:
         """Whether it is sure, without a key, that there is no record of this kind."""
@@ -109,12 +129,15 @@ class Cache:
         found: list[Stored[R]] = []
         for store in self.everywhere() if remote else self.local:
             asked = (store, kind.folder, limit)
-            if store in self.local or asked not in self._recent:  # a remote is read only once
+            listing = self._recent.get(asked)
+            if listing is None:
                 with self.reading(store):
                     names = store.names(kind.folder).items()
                     newest = sorted(names, key=lambda each: -each[1].modified)[:limit]
-                    self._recent[asked] = store.read_all(dict(newest))
-            found += self._recent.get(asked, Listing()).of(kind)
+                    listing = store.read_all(dict(newest))
+            if listing and store not in self.local:  # a remote is read only once
+                self._recent[asked] = listing
+            found += listing.of(kind) if listing else ()
         return [each.record for each in sorted(found, key=lambda each: -each.info.modified)]
 
     def load(self, stored: Stored[R]) -> Files | None:
@@ -146,6 +169,10 @@ class Cache:
             return stored
         return None
 
+    def fetch_all(self, found: Sequence[Stored[R]]) -> list[Stored[R] | None]:
+        threads = max((each.store.storage.threads for each in found), default=1)
+        return self.root.map(self.fetch, found, threads)
+
     def publish(self, record: R, files: Files | ReadBlob) -> Stored[R] | None:
         """Returns what was stored, or None if the root takes nothing."""
         if not callable(files):
@@ -159,6 +186,30 @@ class Cache:
                 self._homes[record.name] = [self._written(record.name)]
                 return stored
         return None
+
+    def push(self, records: Sequence[Record]) -> bool:
+        """With GRAPH_CACHE_PUSH, sends these to the remote. Returns whether they have arrived."""
+        if not (self.pushes and records):
+            return False
+        for remote in self.remote():
+            try:
+                for stored in transfer.with_prerequisites(records, self.local):
+                    name = stored.record.name
+                    there = remote.read_all({name: FileInfo(0)}).whole()
+                    is_sound = there.records and (remote, name) not in self._rejected
+                    if not (is_sound or there.failed(UnknownFormatError)):
+                        remote.copy(stored)
+                        self._rejected.discard((remote, name))
+                return True
+            except RemoteError as error:
+                self._report(remote, "", error)
+            except (*FAULTS, OSError) as error:
+                warn_once(f"not pushing what was built: {error}")
+        if self.must_store:
+            raise CacheError(
+                "what was built is stored here, but not pushed; run `graph-cache push`"
+            )
+        return False
 
     def read_back(self, stored: Stored[R]) -> tuple[R, Files] | None:
         with self.reading(self.root, stored.record.name):
@@ -198,9 +249,11 @@ class Cache:
         for home in self._homes.get(record.name, ()):
             if user is not None and isinstance(home.storage, LocalStorage):
                 locks.mark_in_use(home.storage.root / record.name, user)
-            if self.is_writable and home is self.root:
-                with contextlib.suppress(OSError):
-                    self.folder.touch(record.name)
+            self._touch(home, record)
+
+    def touch(self, stored: Stored[Any]) -> None:
+        """Tells `prune` that a record was used just now."""
+        self._touch(stored.store, stored.record)
 
     def count_use(self, model: str, hits: int = 0, misses: int = 0, seconds: float = 0) -> None:
         """Adds to a model's statistics. It gives up silently where the root is full or busy."""
@@ -256,6 +309,16 @@ class Cache:
                 storage.require_trusted()
             return Store(storage, key)
         return None
+
+    def _sound(self, kind: type[R], store: Store, listing: Listing) -> list[Stored[R]]:
+        for name, fault in listing.faults.items():
+            self._report(store, name, fault)
+        return [e for e in listing.of(kind) if (store, e.record.name) not in self._rejected]
+
+    def _touch(self, store: Store, record: Record) -> None:
+        if self.is_writable and store is self.root:
+            with contextlib.suppress(OSError):
+                self.folder.touch(record.name)
 
     def _report(self, store: Store | None, name: str, error: Exception) -> None:
         where = store and store.storage.location

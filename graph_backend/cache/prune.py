@@ -104,6 +104,8 @@ class _Plan:
     def of(self, selection: Selection) -> Pruned:
         entries = {each.record.id for each in self._roots if isinstance(each.record, Entry)}
         alive = [each for each in self._roots if entries.issuperset(each.record.needs)]
+        replaced = {one for each in alive for one in each.record.replaces}
+        alive = [each for each in alive if each.record.id not in replaced]
         stale = {each.record.name for each in self._roots} - {each.record.name for each in alive}
         doomed = {name: self._names[name] for name in (*self._damaged, *stale)} | self._leftovers()
         total = sum(each.info.size for each in alive)

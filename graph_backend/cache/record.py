@@ -97,6 +97,16 @@ class Record(Document):
         """Whether bundles and remotes take it."""
         return not self.is_one_per_key
 
+    @property
+    def replaces(self) -> Sequence[str]:
+        """The ids of the records that have nothing which this one lacks. `prune` removes them."""
+        return ()
+
+    @property
+    def companions(self) -> Sequence[str]:
+        """The keys of entries that are of no model, and are shipped along with this one."""
+        return ()
+
     def parts(self) -> Sequence["Record"]:
         """Returns the records that follow from this one. A cache writes them beside it."""
         return ()

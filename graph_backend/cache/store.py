@@ -174,7 +174,8 @@ class Store:
         """
         document = document or record.encode()
         if missing is None:
-            missing = [blob for blob in record.blobs if not self.has_blob(blob)]
+            are_there = zip(record.blobs, self.map(self.has_blob, record.blobs), strict=True)
+            missing = [blob for blob, is_there in are_there if not is_there]
         if self.storage.is_shipped:
             # Signing reads every object, and so finds damage before any is sent.
             signed = SignedDocument.of(document, record.blobs, read, self._signing_key)

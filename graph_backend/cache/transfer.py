@@ -1,6 +1,8 @@
 """Copying entries, with the records that belong to them, from one store to another."""
 
 import contextlib
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +10,8 @@ from graph_backend._errors import DamagedError, RemoteError, UnknownFormatError
 from graph_backend._log import warn_once
 from graph_backend.cache import layout
 from graph_backend.cache.kinds.kv_plan import KVPlan
-from graph_backend.cache.record import Blob, Entry
+from graph_backend.cache.record import Blob, Entry, Record
+from graph_backend.cache.storage.base import FileInfo
 from graph_backend.cache.store import FAULTS, Store, Stored, drain
 
 
@@ -26,6 +29,8 @@ def copy(source: Store, target: Store, model: str | None) -> Moved:
     """A record goes after those that it uses or needs, so an interruption leaves nothing broken."""
     listing = source.survey(*layout.SHIPPED_FOLDERS)
     entries = [each for each in listing.of(Entry) if model in (None, each.record.model)]
+    keys = {key for each in entries for key in each.record.companions}
+    entries += [e for e in listing.of(Entry) if e.record.key in keys and model is not None]
     moved = Moved(len(entries), refused=list(map(str, listing.faults.values())))
     if not entries:
         return moved
@@ -42,6 +47,34 @@ def copy(source: Store, target: Store, model: str | None) -> Moved:
         copier.renew()
         copier.replace_pruned()
     return moved
+
+
+def with_prerequisites(records: Iterable[Record], stores: Sequence[Store]) -> list[Stored[Any]]:
+    """Finds records, and those that they use or need, in an order in which they can be copied."""
+    found: dict[str, Stored[Any]] = {}
+
+    def visit(name: str) -> bool:
+        if name in found:
+            return True
+        listings = (store.read_all({name: FileInfo(0)}) for store in stores)
+        stored = next((each for listing in listings for each in listing.records), None)
+        if not (stored and stored.record.travels):
+            return False
+        for one in stored.record.uses.values():
+            if one in plans():
+                visit(plans()[one])
+        needed = (f"{Entry.prefix(key)}/{one}.json" for one, key in stored.record.needs.items())
+        if all(map(visit, needed)):
+            found[name] = stored
+        return name in found
+
+    @functools.cache
+    def plans() -> dict[str, str]:
+        return {layout.id_of(name): name for store in stores for name in store.names(KVPlan.folder)}
+
+    for record in records:
+        visit(record.name)
+    return list(found.values())
 
 
 class _Copier:

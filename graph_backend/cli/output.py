@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -13,16 +12,10 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from graph_backend._errors import writing_to
-from graph_backend._log import logger
+from graph_backend._log import logger, plain
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WIDEST = 72
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def plain(text: object) -> str:
-    """With escapes in place of the characters that a terminal would obey."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def say(text: object = "", end: str = "\n") -> None:

@@ -15,7 +15,7 @@ from graph_backend._errors import ModelError, SettingError
 from graph_backend.cache.explain import batch_sizes_text
 from graph_backend.cache.kinds.graph import GraphRecord
 from graph_backend.cache.layered import Cache
-from graph_backend.cli import output
+from graph_backend.cli import output, running
 from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.runner.serve.text import Text
 from graph_backend.runner.start import start as runner
@@ -78,7 +78,12 @@ def explain(
     cache_dir: CacheDir = None,
     json: Json = False,
 ) -> None:
-    """Say why graphs are not in the cache, or a start is not direct."""
+    """Say why graphs are not in the cache, or a start is not direct.
+
+    Without a model, say which kernels `run` would restore. The job's command may follow --.
+    """
+    if engine == "runner" and all(value is None for value in given.values()):
+        return running.explain(vllm_arguments or [], cache_dir, json)
     report = _start(given | {"cache_dir": cache_dir}, engine, vllm_arguments, check_only=True)
     if json:
         output.as_json(report)

@@ -83,7 +83,9 @@ def _print(done: str, moved: transfer.Moved, json: bool) -> None:
     for reason in moved.refused:
         logger.warning("left out %s", reason)
     if json:
-        output.as_json(dataclasses.asdict(moved))
+        output.as_json(
+            {name: n for name, n in dataclasses.asdict(moved).items() if name != "found"}
+        )
     else:
         present = f"; {moved.present} were there already" if moved.present else ""
         output.say(

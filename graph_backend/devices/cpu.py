@@ -3,21 +3,16 @@
 import contextlib
 import functools
 import platform
-import re
 import sys
 from pathlib import Path
 
 import psutil
 import torch
 
+from graph_backend import _processor
 from graph_backend.devices.base import Device, DummyRun
 from graph_backend.settings import Settings
 
-# Only features that a compiler uses unasked: flags for errata and power vary within a fleet.
-_FEATURE = re.compile(
-    "sse|ssse|avx|amx|fma|f16c|bmi|abm|popcnt|movbe|gfni|"
-    "asimd|fphp|sve|sme(?!p)|bf16|i8mm|atomics|lrcpc|ilrcpc|fcma|frint|sha3"
-)
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
     (
@@ -54,30 +49,19 @@ def identity() -> dict[str, str]:
     return {
         "platform": f"{sys.platform} {platform.machine()}",
         "cpu.capability": torch.backends.cpu.get_cpu_capability(),
-        "cpu.features": " ".join(_features()),
+        "cpu.features": " ".join(_processor.features()),
     }
 
 
 @functools.cache
 def has_bfloat16() -> bool:
     """Whether the processor can multiply in bfloat16."""
-    return any("bf16" in feature for feature in _features())
+    return any("bf16" in feature for feature in _processor.features())
 
 
 @functools.cache
 def is_intel() -> bool:
-    return "GenuineIntel" in _cpuinfo("vendor_id")
-
-
-def _features() -> list[str]:
-    return sorted(filter(_FEATURE.match, _cpuinfo("flags", "Features").split()))
-
-
-def _cpuinfo(*names: str) -> str:
-    """Returns the first line of /proc/cpuinfo that starts with one of these names."""
-    with contextlib.suppress(FileNotFoundError), open("/proc/cpuinfo") as lines:
-        return next((line for line in lines if line.startswith(names)), "")
-    return ""
+    return "GenuineIntel" in _processor.cpuinfo("vendor_id")
 
 
 def host_budget(utilization: float, cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -154,7 +154,7 @@ def identity() -> dict[str, str]:
 
     found = {
         "torch_npu": str(torch_npu().__version__),
-        "cann": of("CANN") or _versions.cann_on_disk() or UNKNOWN,
+        "cann": of("CANN") or _versions.cann_on_disk(from_variable("cann_home")) or UNKNOWN,
         "driver": of("DRIVER") or _versions.driver_on_disk() or _driver_library() or UNKNOWN,
         "chip": chip(),
     }

@@ -16,6 +16,7 @@ from graph_backend.cache.record import Entry
 from graph_backend.cache.storage.local import LocalStorage
 from graph_backend.cache.store import Store
 from graph_backend.diagnosis.finding import Finding
+from graph_backend.settings import from_variable
 from graph_backend.vllm_plugin import allowlist
 
 _LOW_DISK = 2**30
@@ -140,7 +141,7 @@ def _ascend(facts: Mapping[str, Any], torch: str, torch_npu: str) -> Iterator[Fi
     else:
         yield _version("torch-npu", torch_npu)
     yield _ge_packages()
-    yield _cann(facts.get("cann") or _versions.cann_on_disk(), torch_npu)
+    yield _cann(facts.get("cann") or _versions.cann_on_disk(from_variable("cann_home")), torch_npu)
     if facts.get("device") == "npu":
         yield Finding("chip", "ok", f"{facts['chip']}, driver {facts['driver']}")
     elif "torch_npu" in facts:

@@ -19,7 +19,7 @@ from graph_backend.cache.kinds.folder import FolderFile
 from graph_backend.cache.record import Blob, ReadBlob
 from graph_backend.cache.storage.base import chunks_of
 
-_HERE = "$FOLDER"  # in a stored index, where the folder's own path was
+HERE = "$FOLDER"  # in a stored index, where the folder's own path was
 _UNFINISHED = ("*.tmp", "*.lock", "*/lock", "*tmp.pid_*", "*__pycache__*")
 
 
@@ -28,9 +28,7 @@ class FolderSpec:
     """Patterns match a file's path inside the folder, and their `*` matches slashes too."""
 
     kind: str
-    place: str = ""  # below a worker's private folder
-    variable: str = ""  # that points its compiler at that place
-    kept: Sequence[str] = ("*",)
+    place: str = ""  # below the engine's cache root
     left_out: Sequence[str] = ()
     indexes: Sequence[str] = ()  # JSON or a Python literal, with absolute paths of other files
 
@@ -88,7 +86,7 @@ class Folder:
     def _copy(self, name: str, file: FolderFile, read: ReadBlob) -> None:
         chunks = read(file)
         if file.has_paths:
-            chunks = [_moved(name, b"".join(chunks), _HERE, str(self.path))]
+            chunks = [moved(name, b"".join(chunks), HERE, str(self.path))]
         mode = 0o700 if file.executable else 0o600
         descriptor = os.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         with open(descriptor, "wb") as target:
@@ -97,12 +95,11 @@ class Folder:
             self._known[name] = _stamp(os.fstat(descriptor)), file
 
     def _walk(self) -> Iterator[str]:
-        left_out = (*_UNFINISHED, *self.spec.left_out)
         for parent, _, names in os.walk(self.path):
             for each in names:
                 name = f"{parent}/{each}".removeprefix(f"{self.path}/")
-                if name in self._known or (
-                    _matches(name, self.spec.kept) and not _matches(name, left_out)
+                if name in self._known or not (
+                    is_unfinished(name) or _matches(name, self.spec.left_out)
                 ):
                     yield name
 
@@ -119,9 +116,14 @@ class Folder:
     def _as_stored(self, name: str, has_paths: bool) -> Iterator[bytes]:
         with open(f"{self.path}/{name}", "rb") as file:
             if has_paths:
-                yield _moved(name, file.read(), str(self.path), _HERE)
+                yield moved(name, file.read(), str(self.path), HERE)
             else:
                 yield from chunks_of(file)
+
+
+def is_unfinished(name: str) -> bool:
+    """Whether a file is a compiler's lock or temporary file."""
+    return _matches(name, _UNFINISHED)
 
 
 def _taken_from(shared: list[str]) -> Iterator[str]:
@@ -130,7 +132,7 @@ def _taken_from(shared: list[str]) -> Iterator[str]:
             yield shared.pop()
 
 
-def _moved(name: str, index: bytes, old: str, new: str) -> bytes:
+def moved(name: str, index: bytes, old: str, new: str) -> bytes:
     """It is parsed, since a path may be escaped in it, or broken over lines."""
 
     def move(value: Any) -> Any:

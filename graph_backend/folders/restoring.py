@@ -28,6 +28,7 @@ class Provenance:
     compile_seconds: float = 0
     kv_plan: str | None = None
     built_with: Sequence[str] = ()
+    kernel_keys: Sequence[str] = ()
 
 
 class Folders:
@@ -61,12 +62,13 @@ class Folders:
         plans = [*filter(None, [by.kv_plan]), *(extends.uses.values() if extends else ())]
         plans = list(dict.fromkeys(plans))[:_KV_PLANS_KEPT]
         contents = {name: [file.digest, file.executable] for name, file in files.items()}
+        belonging = by.built_with, by.kernel_keys
         # What `warm` stores must be found under the model's name, by `push --model`.
         model = extends.model if extends and not cache.must_store else by.model
         record = FolderRecord(
             subkind=kind,
             key=key.digest,
-            id=digest_json([key.digest, model, contents, sorted(plans), sorted(by.built_with)]),
+            id=digest_json([key.digest, model, contents, *map(sorted, (plans, *belonging))]),
             model=model,
             compiler=by.compiler,
             created=time.time(),
@@ -75,6 +77,7 @@ class Folders:
             files=files,
             uses={f"kv_plan_{number}": plan for number, plan in enumerate(plans)},
             built_with=sorted(by.built_with),
+            kernel_keys=sorted(by.kernel_keys),
         )
         record = cache.with_free_id(record)
         try:
@@ -86,6 +89,7 @@ class Folders:
             warn_once(f"not storing {kind}, which changed meanwhile: {error}")
             return extends
         cache.mark_used(record, folder)
+        cache.push([record])
         if extends and extends.model == record.model and extends.files.keys() <= files.keys():
             with contextlib.suppress(OSError):
                 cache.root.remove([extends.name])

@@ -1,43 +1,118 @@
-"""The folders that a start of vllm-ascend compiles into. A new one is a line in `FOLDERS`."""
+"""The folders that compilers write into. A new one is a line in `KERNELS` or in `VLLM_FOLDERS`."""
 
-import os
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+from graph_backend.folders import finished
+from graph_backend.folders.fixed_places import FixedPlace, InductorHeaders, StaticKernels
 from graph_backend.folders.folder import FolderSpec
+from graph_backend.folders.toolchain import Toolchain
 
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """A folder whose compiler names each kernel by a hash of all but the toolchain."""
+
+    kind: str
+    compiler: str
+    toolchain: Sequence[str]  # the parts of `Toolchain` that make its key
+    pattern: str  # of the path of a kernel's folder, or of its files; the group is its name
+    depth: int  # the most parts that such a path has
+    is_whole: Callable[[Sequence[str]], bool] = finished.files
+    has_known_end: bool = True  # otherwise more files may come, so it must have been quiet a while
+    indexes: str = ""  # a pattern for JSON files with absolute paths of other files
+    variable: str = ""  # that points the compiler at a folder
+    place: type[FixedPlace] = FixedPlace  # where there is no such variable
+    chosen_by: Sequence[str] = ()  # other variables with which a user chooses the folder
+    needs_ascend: bool = True
+    needs_one_of: Sequence[str] = ()  # packages
+
+    def applies_to(self, toolchain: Toolchain) -> bool:
+        has_device = toolchain.is_ascend or not self.needs_ascend
+        return has_device and (not self.needs_one_of or toolchain.has(*self.needs_one_of))
+
+
+_OPERATORS = ("ascend", "bisheng", "operators")
+TRITON_KERNELS = KernelSpec(
+    "triton_kernels",
+    "triton",
+    ("host", "ascend", "triton", "bishengir", "hivmc", "bisheng"),
+    r"([\w=-]+)",
+    depth=1,
+    is_whole=finished.triton_kernel,
+    indexes=r".*/__grp__.*",
+    variable="TRITON_CACHE_DIR",
+    chosen_by=("SGLANG_CACHE_DIR", "TRITON_CACHE_MANAGER", "TRITON_KERNEL_OVERRIDE"),
+    needs_ascend=False,
+)
+STATIC_KERNELS = KernelSpec(
+    "static_kernels", "op_compiler", _OPERATORS, r"([^/]+/\w+)", depth=2, place=StaticKernels
+)
+# Its graphs are left out. They hold variables' values, and outlast a change to a custom operator.
+INDUCTOR_KERNELS = KernelSpec(
+    "inductor_kernels",
+    "inductor",
+    ("host", "ascend", "inductor"),
+    r"(\w\w/\w+\.(?:so|main\.so|best_config))",
+    depth=2,
+    variable="TORCHINDUCTOR_CACHE_DIR",
+    chosen_by=("SGLANG_CACHE_DIR",),
+    needs_ascend=False,
+)
+KERNELS = (
+    TRITON_KERNELS,
+    STATIC_KERNELS,
+    KernelSpec(
+        "single_operators",
+        "cann",
+        _OPERATORS,
+        r"(.+)\.(?:o|json)",
+        depth=4,
+        is_whole=finished.operator,
+        variable="ACL_OP_COMPILER_CACHE_DIR",
+        chosen_by=("ASCEND_CACHE_PATH",),
+    ),
+    INDUCTOR_KERNELS,
+    KernelSpec(
+        "inductor_headers",
+        "inductor",
+        INDUCTOR_KERNELS.toolchain,
+        r"(\w+\.h\.gch)",
+        depth=1,
+        place=InductorHeaders,
+        chosen_by=("TORCHINDUCTOR_CACHE_DIR", "SGLANG_CACHE_DIR"),
+        needs_ascend=False,
+    ),
+    KernelSpec(
+        "deep_gemm_kernels",
+        "deep_gemm",
+        ("host", "ascend", "bisheng", "deep_gemm"),
+        r"((?:\w+/)?cache/[^/]+)",
+        depth=3,
+        has_known_end=False,
+        variable="DG_JIT_CACHE_DIR",
+        chosen_by=("DJ_JIT_CACHE_DIR", "SGLANG_CACHE_DIR"),
+        needs_one_of=("deep_gemm", "vllm_ascend_kernels"),
+    ),
+    KernelSpec(
+        "tilelang_kernels",
+        "tilelang",
+        ("host", "ascend", "bisheng", "tilelang"),
+        r"(.+/kernels/[0-9a-f]{64})",
+        depth=4,
+        has_known_end=False,
+        variable="TILELANG_CACHE_DIR",
+        needs_one_of=("tilelang",),
+    ),
+)
+
+# These depend on the model, so only the vLLM plugin, which can see it, keeps them.
 COMPILE_CACHE = FolderSpec(
     "compile_cache",
-    "vllm/torch_compile_cache",
+    "torch_compile_cache",
     left_out=("*/cache_key_factors.json", "*/computation_graph.py"),  # written for people to read
     indexes=("*/vllm_compile_cache.py",),
 )
-TRITON_KERNELS = FolderSpec("triton_kernels", "triton", "TRITON_CACHE_DIR", indexes=("*/__grp__*",))
-STATIC_KERNELS = FolderSpec(
-    "static_kernels",
-    "static_kernel_compile_outputs",
-    kept=("*.run", "static_kernel_cache/*.json"),  # the rest is dumped again at each start
-    indexes=("static_kernel_cache/*.json",),
-)
-FOLDERS = (
-    COMPILE_CACHE,
-    TRITON_KERNELS,
-    STATIC_KERNELS,
-    FolderSpec("single_operators", "operators", "ACL_OP_COMPILER_CACHE_DIR"),
-    FolderSpec("deep_gemm_kernels", "deep_gemm"),
-    FolderSpec("startup_plan", "vllm/startup_plan"),
-)
+STARTUP_PLAN = FolderSpec("startup_plan", "startup_plan")
+VLLM_FOLDERS = (COMPILE_CACHE, STARTUP_PLAN)  # below VLLM_CACHE_ROOT
 MODEL_INSPECTION = FolderSpec("model_inspection")  # vLLM fills it before there is any worker
-_PLACES = {"VLLM_CACHE_ROOT": "vllm"} | {s.variable: s.place for s in FOLDERS if s.variable}
-
-
-def variables(private: Path) -> dict[str, str]:
-    """Returns the variables that point the engine at these folders."""
-    # DeepGEMM takes a list, of which later folders may hold kernels that came with the image.
-    given = os.environ.get("DG_JIT_CACHE_DIR") or os.environ.get("DJ_JIT_CACHE_DIR")
-    deep_gemm = os.pathsep.join(filter(None, [str(private / "deep_gemm"), given]))
-    places = {name: str(private / place) for name, place in _PLACES.items()}
-    return places | {"DG_JIT_CACHE_DIR": deep_gemm}
-
-
-def set_by_user() -> list[str]:
-    return [name for name in _PLACES if os.environ.get(name)]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from graph_backend._versions import CANN_HOME
 from graph_backend.compilers.registry import COMPILER_NAMES
 from graph_backend.settings import parsing as parse
 
@@ -207,6 +208,7 @@ class ProcessSettings(Schema):
         tuple[Path, ...], _variable(parse.paths, "GRAPH_CACHE_READONLY_DIRS")
     ] = ()
     remote: Annotated[str | None, _variable(parse.text, "GRAPH_CACHE_REMOTE")] = None
+    push: Annotated[bool, _variable(parse.switch, "GRAPH_CACHE_PUSH")] = False
     remote_timeout: Annotated[
         float | None, _variable(parse.number, "GRAPH_CACHE_REMOTE_TIMEOUT")
     ] = None
@@ -228,9 +230,7 @@ class ProcessSettings(Schema):
         int, _variable(lambda name, n: parse.integer(name, n, minimum=0), "VLLM_ASCEND_ENABLE_NZ")
     ] = 2
     chip: Annotated[str | None, _variable(parse.text, "SOC_VERSION")] = None
-    cann_home: Annotated[Path, _variable(parse.path, "ASCEND_HOME_PATH")] = Path(
-        "/usr/local/Ascend/ascend-toolkit/latest"
-    )
+    cann_home: Annotated[Path, _variable(parse.path, "ASCEND_HOME_PATH")] = CANN_HOME
     log_misses: Annotated[bool, _variable(parse.switch, "VLLM_ASCEND_TRACE_RECOMPILES")] = False
     log_step_times: Annotated[
         bool, _variable(parse.switch, "VLLM_ASCEND_MODEL_EXECUTE_TIME_OBSERVE")

@@ -30,20 +30,20 @@ class EngineGraphs:
     def check(self, kv_plan: str | None) -> None:
         """Finds what a start would miss, and why. No key of the engine's holds the KV plan."""
         self._status = "miss" if self._cache.missing else "hit"
-        for spec in self._cache.missing:
-            why = {"kind": spec.kind, **self._cache.explain(spec).report()}
-            sizes = self._sizes if spec == COMPILE_CACHE else ()
+        for kind in self._cache.missing:
+            why = {"kind": kind, **self._cache.explain(kind).report()}
+            sizes = self._sizes if kind == COMPILE_CACHE.kind else ()
             self.misses += [{"batch_size": size, **why} for size in sizes or [0]]
 
     def report_misses(self) -> None:
         """Logs why each folder is missing, and raises if compiling is ruled out."""
         if self._settings.use_cache:
-            for spec in self._cache.missing:
-                why = self._cache.explain(spec, COMPARED_AT_A_MISS)
+            for kind in self._cache.missing:
+                why = self._cache.explain(kind, COMPARED_AT_A_MISS)
                 say = tell if self._settings.no_compile else logger.info
-                say(f"miss for the {spec.kind} of {self._settings.model}: {why}")
+                say(f"miss for the {kind} of {self._settings.model}: {why}")
         if self._cache.missing and self._settings.no_compile:
-            kinds = " and ".join(spec.kind for spec in self._cache.missing)
+            kinds = " and ".join(self._cache.missing)
             raise CacheMissError(
                 f"{self._settings.model} has no cached {kinds}, and compiling is ruled out; "
                 "run `graph-cache warm --engine vllm` with the same settings"
@@ -52,7 +52,7 @@ class EngineGraphs:
     def started(self, model_runner: Any, cache: Cache, compile_seconds: float) -> None:
         """Counts the start in the cache's statistics, and begins to watch for replays."""
         self._patches.enter_context(compat.noting_replays(model_runner, self._note_replay))
-        restored, count = self._cache.restored.get(COMPILE_CACHE), max(len(self._sizes), 1)
+        restored, count = self._cache.restored.get(COMPILE_CACHE.kind), max(len(self._sizes), 1)
         if restored and self._status == "hit":
             saved = max(restored.compile_seconds - compile_seconds, 0)
             cache.count_use(restored.model, hits=count, seconds=saved)
@@ -61,7 +61,7 @@ class EngineGraphs:
 
     @property
     def reports(self) -> list[GraphReport]:
-        entry = self._cache.entries.get(COMPILE_CACHE)
+        entry = self._cache.entries.get(COMPILE_CACHE.kind)
         entry_id = entry.id if entry else None
         return [GraphReport(size, entry_id, self._status, COMPILER) for size in self._sizes]
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from graph_backend.cache import harmless
+from graph_backend.folders.toolchain import TRITON_VARIABLES
 from graph_backend.settings.schema import ProcessSettings
 from graph_backend.vllm_plugin import compat
 
@@ -20,11 +21,6 @@ _PLACE_VARIABLE = re.compile(
 _PLACE_KEYS = ("ascend_log_path", "runtime_config_path", "refresh")
 # vllm-ascend reads these and all that start with VLLM_ASCEND_, and tells vLLM of none.
 _ASCEND_VARIABLES = ("COMPILE_CUSTOM_KERNELS", "VLLM_VERSION")
-# Triton's compiler for Ascend reads these, and its own key lacks some.
-_TRITON_VARIABLES = (
-    *("TRITON_ALL_BLOCKS_PARALLEL", "TRITON_ASCEND_ARCH", "TRITON_DISABLE_FFTS"),
-    *("TRITON_ENABLE_SANITIZER", "TRITON_ENABLE_TASKQUEUE", "ENABLE_UNPUBLISHED_FEATURE"),
-)
 _MODEL = "<the model's location>"
 # Groups of settings, whose keys are the settings' names. Any other dict is a user's own.
 _GROUP = re.compile(
@@ -40,7 +36,7 @@ def of_environment() -> dict[str, Any]:
     of_ascend = {
         name: value
         for name, value in os.environ.items()
-        if name in (*_ASCEND_VARIABLES, *_TRITON_VARIABLES)
+        if name in (*_ASCEND_VARIABLES, *TRITON_VARIABLES)
         or (name.startswith("VLLM_ASCEND_") and name not in ours)
     }
     found = compat.environment_factors() | of_ascend

@@ -42,7 +42,7 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         self.__config = config = configuring.config_of(vllm_config)
         configuring.log_as_vllm_does()
         device, parallel = current_platform.device_type, vllm_config.parallel_config
-        self.__rank = rank
+        self.__vllm_config, self.__rank = vllm_config, rank
         self.__global_rank = parallel.data_parallel_index * parallel.world_size + rank
         self.__settings = settings = configuring.settings_of(vllm_config, device)
         self.__cache = cache = Cache.of(settings, writable=not config.warm.check_only)
@@ -58,18 +58,19 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         if settings.must_store:
             cache.require_writable()
         if device == "npu" and settings.use_cache:
-            self.__folders.redirect()
+            with self.__timing("cache"):
+                self.__folders.redirect()
         super().__init__(vllm_config, local_rank, rank, *rest, **more)
 
     def init_device(self) -> None:
         with self.__during_init, self.__running_kernels():
             super().init_device()
-            self.__restore_kernels()  # for a worker that has no `_init_device`
+            self.__restore_plan()  # for a worker that has no `_init_device`
 
     def _init_device(self) -> Any:
         """vllm-ascend sets the device here, and then makes a model runner that launches kernels."""
         device = super()._init_device()
-        self.__restore_kernels()
+        self.__restore_plan()
         self.__during_init.enter_context(self.__folders.starting())
         return device
 
@@ -78,11 +79,11 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         self.__seconds["imports"] = time.time() - config.start_time - self.__seconds["cache"]
         with self.__timing("weights"), self.__folders.starting():
             super().load_model(*arguments, **keywords)
+        with self.__timing("cache"):
+            self.__folders.restore_graphs(compat.models_of(self), self.device)
         if config.own_capture:
             self.__graphs = GraphLayer(self, settings, self.__cache, config.batch_sizes)
             return
-        with self.__timing("cache"):
-            self.__folders.restore_graphs(compat.models_of(self), self.device)
         self.__graphs = EngineGraphs(
             self.__folders, settings, config.batch_sizes, self.__until_shutdown
         )
@@ -178,9 +179,9 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
             self.__is_serving = False
             super().shutdown()
 
-    def __restore_kernels(self) -> None:
+    def __restore_plan(self) -> None:
         with self.__timing("cache"):
-            self.__folders.restore_kernels(self.__rank)
+            self.__folders.restore_plan(self.__rank)
 
     def __publish(self) -> None:
         if self.__is_serving:
@@ -194,15 +195,15 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         except Exception as error:
             self.__folders.failed(error, is_serving=self.__is_serving)
             raise
-        if self.__folders.has_new_kernels():
-            self.__publish()  # now, since a server is often killed
+        if self.__is_serving:  # now, since a server is often killed
+            self.__folders.publish_new_kernels(self.__seconds["compile"], self.__kv.plan_id)
 
     @contextlib.contextmanager
     def __timing(self, stage: str) -> Iterator[None]:
         """The engine may compile in any stage, and that time counts as "compile"."""
-        started, before = time.perf_counter(), compat.compile_seconds(self.vllm_config)
+        started, before = time.perf_counter(), compat.compile_seconds(self.__vllm_config)
         yield
-        compiling = compat.compile_seconds(self.vllm_config) - before
+        compiling = compat.compile_seconds(self.__vllm_config) - before
         self.__seconds[stage] += time.perf_counter() - started - compiling
         self.__seconds["compile"] += compiling
 
@@ -218,17 +219,18 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         stages = ", ".join(f"{name} {took:.1f} s" for name, took in seconds.items())
         logger.info(f"graph mode: the start took {sum(seconds.values()):.1f} s: {stages}")
         if current_platform.device_type == "npu":
-            restored = {spec: len(entry.files) for spec, entry in self.__folders.restored.items()}
+            restored = self.__folders.restored_counts()
+            added = {each["kind"]: each["new_files"] for each in self.__folders.report()}
             pieces = graphs.compiled_pieces if isinstance(graphs, EngineGraphs) else 0
             logger.info(
                 f"graph mode: restored {_files(restored)}; the engine compiled {pieces} "
-                f"graph pieces, and added {_files(self.__folders.new_files())}"
+                f"graph pieces, and added {_files(added)}"
             )
 
 
-def _files(counts: Mapping[Any, int]) -> str:
-    listed = [f"{count} files of {spec.kind}" for spec, count in counts.items() if count]
-    return ", ".join(listed) or "no files"
+def _files(counts: Mapping[str, int]) -> str:
+    listed = [f"{count} of {kind}" for kind, count in counts.items() if count]
+    return ", ".join(listed) or "nothing"
 
 
 @functools.cache

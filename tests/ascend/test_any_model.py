@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import graph_backend
-from graph_backend._log import warn_once
+from graph_backend._log import _unsaid
 from graph_backend.cache.layered import Cache
 from graph_backend.graphs.dispatch import Dispatcher
 from graph_backend.graphs.pipeline import load_or_build
@@ -123,7 +123,7 @@ def test_a_call_that_no_graph_can_hold_runs_between_two_with_one_message(
     route, compiler, model, operator, counts, caplog
 ):
     for _ in ("cold", "warm"):
-        caplog.clear(), warn_once.cache_clear(), torch.compiler.reset()
+        caplog.clear(), _unsaid.cache_clear(), torch.compiler.reset()
         if route == "capture":
             graphs = graph_backend.capture(model, rows, [2, 4], compiler=compiler)
         else:

@@ -186,11 +186,11 @@ def test_soc_version_names_a_chip_that_the_device_does_not(monkeypatch):
 def test_an_unusable_operator_gives_way_with_one_message(
     one_layer, compiler, missing, options, reason, kernels, monkeypatch, caplog
 ):
-    from graph_backend._log import warn_once
+    from graph_backend._log import _unsaid
 
     monkeypatch.setenv("MOCK_NPU_MISSING", missing)
     for _ in ("cold", "warm"):
-        caplog.clear(), warn_once.cache_clear()
+        caplog.clear(), _unsaid.cache_clear()
         served = runner(one_layer, compiler=compiler, **{"block_size": 128} | options)
         assert (sorted(fallbacks(caplog)), caplog.text.count(reason)) == (kernels, len(kernels))
         assert all(f"{name} fails in torch-npu" in caplog.text for name in missing.split())

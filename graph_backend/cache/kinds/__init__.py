@@ -6,6 +6,7 @@ from graph_backend.cache import document, old_formats
 from graph_backend.cache.kinds.direct_start import DirectRecord
 from graph_backend.cache.kinds.folder import FolderRecord
 from graph_backend.cache.kinds.graph import GraphRecord, PieceRecord
+from graph_backend.cache.kinds.kernels import KernelsRecord
 from graph_backend.cache.kinds.kv_plan import KVPlan
 from graph_backend.cache.kinds.usage import Usage
 from graph_backend.cache.record import Entry, Record
@@ -14,6 +15,7 @@ KINDS: tuple[type[Record], ...] = (
     GraphRecord,
     PieceRecord,
     FolderRecord,
+    KernelsRecord,
     KVPlan,
     DirectRecord,
     Usage,

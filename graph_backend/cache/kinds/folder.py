@@ -1,7 +1,10 @@
 """What an engine has compiled into one of its folders."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from pydantic import Field
+
+from graph_backend.cache.document import Digest
 from graph_backend.cache.record import Blob, Entry, RelativePath
 
 
@@ -16,3 +19,8 @@ class FolderRecord(Entry):
     kind: str = "folder"
     files: Mapping[RelativePath, FolderFile]
     built_with: list[str]  # the subkinds of the other folders that the start filled
+    kernel_keys: list[Digest] = Field(default_factory=list)  # of the sets among those
+
+    @property
+    def companions(self) -> Sequence[str]:
+        return self.kernel_keys

@@ -48,6 +48,7 @@ class RemoteStorage(Storage):
             raise RemoteError(str(error)) from None
         self._timeout, self._is_silent = timeout, False
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
+        self._large_writes = threading.Semaphore(_LARGE_AT_ONCE)
         self._folder = LocalStorage(Path(url, _FOLDER)) if url.startswith("/") else None
         self.location = url if self._folder else without_credentials(url)
         self._has_credentials = self.location != url
@@ -89,9 +90,10 @@ class RemoteStorage(Storage):
                 return
 
     def write(self, name: str, chunks: Iterable[bytes], size: int) -> None:
-        self._bounded(
-            lambda: self._files.write(name, chunks, size), 1 + size // _BYTES_IN_A_TIMEOUT
-        )
+        with self._large_writes if size > _LARGE_BYTES else contextlib.nullcontext():
+            self._bounded(
+                lambda: self._files.write(name, chunks, size), 1 + size // _BYTES_IN_A_TIMEOUT
+            )
 
     def folders(self) -> list[str]:
         return self._bounded(self._files.folders)

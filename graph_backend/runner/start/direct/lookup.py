@@ -169,7 +169,8 @@ class DirectLookup:
             host_bytes=host_bytes,
             why_not=contents if isinstance(contents, str) else None,
         )
-        self._cache.publish(record, files)
+        if self._cache.publish(record, files):
+            self._cache.push([record])
         self._cache.apply_size_limit()
 
     def _find(self) -> Iterator[FoundRecord]:
