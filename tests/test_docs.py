@@ -87,7 +87,7 @@ def test_a_block_is_left_out_only_for_a_known_reason():
     for page in PAGES:
         for block in manual.blocks(page):
             assert block.needs is None or block.needs in NEEDS, page
-            assert block.language in ("sh", "python", "text", "dockerfile", "ini"), page
+            assert block.language in ("sh", "python", "text", "dockerfile", "ini", "yaml"), page
 
 
 def options_of(command):

@@ -86,16 +86,16 @@ def test_a_new_kind_of_record_is_shipped_and_found(package, tmp_path):
     assert "leaving 0 bytes" in out
 
 
-def test_a_new_folder_gets_its_variable(package, tmp_path):
-    line = '    FolderSpec("tilelang_kernels", "tilelang", "TILELANG_CACHE_DIR"),\n'
-    add_line(package / "folders/table.py", "FOLDERS = (\n", line)
-    program = """
-        import json, pathlib
-        from graph_backend.folders import table
-        print(json.dumps(table.variables(pathlib.Path("/private"))))
-        """
-    variables = fresh(write(tmp_path / "program.py", program), cwd=tmp_path).json
-    assert variables["TILELANG_CACHE_DIR"] == "/private/tilelang"
+def test_a_new_folder_is_kept_by_run(package, tmp_path):
+    line = 'KernelSpec("tunings", "tuner", ("host",), r"(.+\\.json)", 1, variable="TUNER_DIR"),\n'
+    add_line(package / "folders/table.py", "\nKERNELS = (\n", line)
+
+    def run(script):
+        command = "-m", "graph_backend.cli", "run", "--", "sh", "-c", script
+        return fresh(*command, cwd=tmp_path).ok().out
+
+    run('echo [16] >"${TUNER_DIR:?}/best.json"')
+    assert run('cat "$TUNER_DIR/best.json"') == "[16]\n"
 
 
 def test_a_new_compiler_builds_hits_and_is_listed(package, tmp_path):

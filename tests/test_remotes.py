@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 from support import caches, s3
-from support.processes import Started, cli, start_cli, write
+from support.processes import CLI, Started, cli, fresh, start_cli, write
 
 from graph_backend.cache.layered import Cache
 
@@ -332,3 +332,36 @@ def test_only_the_flag_names_a_remote_to_prune(three, cache, tmp_path):
     assert models() == "abc"
     cli("prune", "--all", env={"GRAPH_CACHE_REMOTE": url}).ok()
     assert (models(), models("--remote", url)) == ("", "abc")
+
+
+def test_with_push_a_start_sends_all_that_the_next_pod_needs(url, tiny, tmp_path):
+    pod = {"GRAPH_CACHE_REMOTE": url, **KEY}
+    cli("generate", *tiny, "--batch-sizes", "1", "--max-num-seqs", 1, "--prompt", "a", env=pod).ok()
+    assert models("--remote", url) == ""
+    cli("warm", *tiny, env=pod | {"GRAPH_CACHE_PUSH": 1}).ok()
+    command = "generate", *tiny, "--prompt", "a", "--no-compile", "--cache-dir", tmp_path / "pod"
+    served = fresh(*CLI, *command, env=pod).json
+    assert (served["kv_cache"]["reused"], served["start"]["direct"]) == (True, True)
+
+
+def test_a_push_that_fails_stops_only_warm(bucket, server, tiny, tmp_path):
+    server.before = lambda request: request["REQUEST_METHOD"] == "PUT" and (403, "AccessDenied", "")
+    pod = {"GRAPH_CACHE_REMOTE": bucket, "GRAPH_CACHE_PUSH": 1}
+    [warning] = cli("generate", *tiny, "--prompt", "a", env=pod).ok().warnings
+    assert "AccessDenied" in warning
+    refused = cli("warm", *tiny, "--cache-dir", tmp_path / "other", env=pod)
+    assert (refused.code, "but not pushed" in refused.err) == (1, True)
+
+
+def test_with_push_torch_compile_sends_its_graph(tmp_path):
+    program = """
+        import json, torch, graph_backend
+        model = torch.compile(torch.nn.ReLU(), backend="ascend_graph", options={"compiler": "fx"})
+        with torch.no_grad():
+            model(torch.ones(2, 3))
+        print(json.dumps(graph_backend.stats()["compiles"]))
+        """
+    job = write(tmp_path / "job.py", program)
+    pod = {"GRAPH_CACHE_REMOTE": tmp_path / "remote", "GRAPH_CACHE_PUSH": 1}
+    compiles = [Started([job], pod | {"GRAPH_CACHE_DIR": tmp_path / n}).wait().json for n in "ab"]
+    assert compiles == [1, 0]

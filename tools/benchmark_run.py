@@ -1,6 +1,7 @@
 """`graph-cache run` on the vendor's real Triton: a new pod, its own cost, and a fleet's restore.
 
-Run it as `tests/ascend/run --real-triton .venv/bin/python tools/benchmark_run.py`.
+Run it as `tests/ascend/run --real-triton .venv/bin/python tools/benchmark_run.py`, after
+`make .venv-vllm/.ready`.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from typing import Any
 import psutil
 import slow_s3
 import zstandard
+from benchmark_vllm import LOCAL
 from measuring import TOOLS, Target, arguments, in_turns, report, spread
 
 from graph_backend.cache.layered import Cache
@@ -30,6 +32,12 @@ JOB = [
     str(TOOLS.parent / "tests/support/triton_job.py"),
     "launch",
     *map(str, SIZES),
+]
+WITH_VLLM = [
+    str(TOOLS.parent / ".venv-vllm/bin/python"),
+    "-c",
+    "import runpy, sys, vllm.entrypoints.llm; del sys.argv[0]; "
+    "runpy.run_path(sys.argv[0], run_name='__main__')",
 ]
 FLEETS, KERNELS_IN_A_PUBLICATION = (2000, 20000), 20
 # The peer of a restore fetches one archive, and lets GNU tar unpack it as it is decompressed.
@@ -51,7 +59,8 @@ class Pods:
     def start(self, command: Sequence[str], variables: Variables) -> "subprocess.Popen[str]":
         """Starts a command with a new home, cache and TMPDIR."""
         home = tempfile.mkdtemp(dir=self.scratch)  # kept, since deleting slows what comes next
-        own = {"HOME": home, "TMPDIR": home, "GRAPH_CACHE_DIR": f"{home}/cache", **variables}
+        own = {"HOME": home, "TMPDIR": home, "GRAPH_CACHE_DIR": f"{home}/cache"} | LOCAL
+        own |= variables
         env = os.environ | {name: str(value) for name, value in own.items()}
         env["PYTHONPATH"] += f":{TOOLS.parent / 'tests'}"
         os.sync()
@@ -61,7 +70,7 @@ class Pods:
     def seconds(self, command: Sequence[str], variables: Variables) -> float:
         """Returns the time until the job prints, which it does when it is ready."""
         with self.start(command, variables) as process:
-            assert process.stdout and process.stdout.readline()
+            assert process.stdout and any(line[0] in "{\n" for line in process.stdout)
             return time.monotonic() - self.started
 
 
@@ -72,8 +81,10 @@ def time_pods(pods: Pods, rounds: int) -> dict[str, Any]:
         "nothing": round(pods.seconds(JOB, kept), 1),
         "first under run": round(pods.seconds(RUN + JOB, remote | {"GRAPH_CACHE_PUSH": 1}), 1),
     }
-    taken = [(pods.seconds(RUN + JOB, remote), pods.seconds(JOB, kept)) for _ in range(rounds)]
-    figures["new under run"], figures["kept"] = map(spread, zip(*taken, strict=True))
+    for name, job in {"bare": JOB, "with vLLM's imports": [*WITH_VLLM, *JOB[1:]]}.items():
+        taken = [(pods.seconds(RUN + job, remote), pods.seconds(job, kept)) for _ in range(rounds)]
+        ours, peer = map(spread, zip(*taken, strict=True))
+        figures[name] = {"new under run": ours, "kept": peer}
     [header] = (pods.scratch / "kept").glob("*/*.gch")
     stored = sum(path.stat().st_size for path in (pods.scratch / "remote").rglob("*"))
     return figures | {"header_mb": header.stat().st_size // 10**6, "remote_mb": stored // 10**6}
@@ -169,8 +180,10 @@ def main() -> None:
     def ratio(figures: Mapping[str, Any], ours: str, peer: str) -> float:
         return float(figures[ours]["median"] / figures[peer]["median"])
 
-    against_kept = ratio(seconds, "new under run", "kept")
-    targets = [Target("a new pod, against one that kept its folder", against_kept, at_most=1.1)]
+    targets = [
+        Target(f"a new pod, {job}", ratio(seconds[job], "new under run", "kept"), at_most=1.1)
+        for job in ("bare", "with vLLM's imports")
+    ]
     for where in ("CPU", "mock NPU"):
         share = ratio(idle, f"run, {where}", f"torch, {where}")
         targets.append(

@@ -169,10 +169,6 @@ class Cache:
             return stored
         return None
 
-    def fetch_all(self, found: Sequence[Stored[R]]) -> list[Stored[R] | None]:
-        threads = max((each.store.storage.threads for each in found), default=1)
-        return self.root.map(self.fetch, found, threads)
-
     def publish(self, record: R, files: Files | ReadBlob) -> Stored[R] | None:
         """Returns what was stored, or None if the root takes nothing."""
         if not callable(files):

@@ -26,6 +26,8 @@ def find(folder: str, pattern: str, depth: int, known: Container[str]) -> dict[s
     def visit(below: str, depth: int) -> None:
         for entry in _listing(f"{folder}/{below}"):
             path = below + entry.name
+            if path in known:
+                continue
             if not (match := matches(path)):
                 if depth > 1 and entry.is_dir(follow_symlinks=False):
                     visit(f"{path}/", depth - 1)
@@ -106,7 +108,6 @@ def _files(entry: os.DirEntry[str], path: str) -> Iterator[str]:
             yield from _files(child, below)
 
 
-def _listing(folder: str) -> list[os.DirEntry[str]]:
-    with contextlib.suppress(OSError):  # the job may remove it
-        return list(os.scandir(folder))
-    return []
+def _listing(folder: str) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:  # the job may remove it
+        yield from entries

@@ -19,8 +19,8 @@ _PATIENCE = 10
 class FixedPlace:
     """What was there before the job is never stored, since any toolchain may have built it."""
 
-    def __init__(self, folder: Path, working_folder: Path) -> None:
-        self._folder, self._working_folder = folder, working_folder
+    def __init__(self, folder: Path, working: Path, is_ascend: bool) -> None:
+        self._folder, self._is_ascend = folder, is_ascend
 
     def offer(self) -> None:
         """Lets the compiler find the kernels of our folder."""
@@ -38,9 +38,9 @@ class StaticKernels(FixedPlace):
     Our folder has the package as `<the index's name>/<key>/<its name>`.
     """
 
-    def __init__(self, folder: Path, working_folder: Path) -> None:
-        super().__init__(folder, working_folder)
-        self._indexes = working_folder / "static_kernel_compile_outputs/static_kernel_cache"
+    def __init__(self, folder: Path, working: Path, is_ascend: bool) -> None:
+        super().__init__(folder, working, is_ascend)
+        self._indexes = working / "static_kernel_compile_outputs/static_kernel_cache"
         self._seen = {package for _, _, package in self._packages()}
 
     def offer(self) -> None:
@@ -101,13 +101,9 @@ class InductorHeaders(FixedPlace):
     It keeps it under TMPDIR, as our folder is, so hard links do.
     """
 
-    def __init__(self, folder: Path, working_folder: Path) -> None:
-        super().__init__(folder, working_folder)
-        try:
-            user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
-        except (KeyError, OSError):
-            user = f"uid_{os.getuid()}"
-        self._headers = Path(tempfile.gettempdir(), f"torchinductor_{user}", "precompiled_headers")
+    def __init__(self, folder: Path, working: Path, is_ascend: bool) -> None:
+        super().__init__(folder, working, is_ascend)
+        self._headers = _inductors_folder() / "precompiled_headers"
         self._before = set(self._headers.glob("*.gch"))
 
     def offer(self) -> None:
@@ -122,6 +118,28 @@ class InductorHeaders(FixedPlace):
                 is_own = header.lstat().st_uid == os.geteuid()
                 if is_own and finished.is_closed(str(header)) and finished.files([str(header)]):
                     os.link(header, self._folder / header.name)
+
+
+class InductorGraphs(FixedPlace):
+    """They are not shared, so they stay in torch's own folder, as they would without us.
+
+    Not on Ascend, where a graph writes its Triton kernels back, whichever CANN has built them.
+    """
+
+    def offer(self) -> None:
+        for name in () if self._is_ascend else ("fxgraph", "aotautograd"):
+            with contextlib.suppress(OSError):
+                (usual := _inductors_folder() / name).mkdir(parents=True, exist_ok=True)
+                if usual.stat().st_uid == os.geteuid():
+                    (self._folder / name).symlink_to(usual)
+
+
+def _inductors_folder() -> Path:
+    try:
+        user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    except (KeyError, OSError):
+        user = f"uid_{os.getuid()}"
+    return Path(tempfile.gettempdir(), f"torchinductor_{user}")
 
 
 def _read(index: Path) -> dict[str, str]:

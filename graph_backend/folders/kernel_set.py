@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Literal
@@ -21,7 +22,7 @@ from graph_backend.folders import archive
 from graph_backend.folders.table import KernelSpec
 
 LABEL = "kernels"  # in place of a model's name
-_PART_BYTES = 4 * CHUNK_BYTES  # one request to a remote
+_PART_BYTES = CHUNK_BYTES  # a few of these are all that a push holds in memory
 _KERNELS_IN_A_RECORD = 5000
 # A kernel of this size has a record to itself, which is never copied into a larger one.
 _LARGE_BYTES = 32 * 2**20
@@ -29,6 +30,7 @@ _LARGE_BYTES = 32 * 2**20
 _MERGED_AT_ONCE, _MERGED_SIZES = 8, (range(8), range(8, 64), range(64, 512))
 _RENEWED_AFTER_SECONDS = 86400
 _READ_AT_ONCE = 32
+_UNPACKED_AT_ONCE = 2  # more only wait for each other's Python
 
 
 class KernelSet:
@@ -38,6 +40,7 @@ class KernelSet:
         self, cache: Cache, spec: KernelSpec, key: GraphKey, stores: Literal["all", "root", "none"]
     ) -> None:
         self.spec, self.key, self.stores, self._cache = spec, key, stores, cache
+        self.kernels: set[str] = set()  # of all records that have been found, and are sound
         self.built: set[str] = set()  # the ids of the records that this process has stored
         self._records: dict[str, Stored[KernelsRecord]] = {}  # by id
         self._listed: dict[Store, Mapping[str, FileInfo]] = {}
@@ -53,10 +56,6 @@ class KernelSet:
         replaced = self._replaced()
         return [each for one, each in self._records.items() if one not in replaced]
 
-    @property
-    def kernels(self) -> set[str]:
-        return {name for each in self._records.values() for name in each.record.kernels}
-
     def look(self, *, remote: bool = True) -> None:
         """Finds the records that are new since the last look."""
         cache = self._cache
@@ -67,19 +66,34 @@ class KernelSet:
 
     def restore(self, folder: str, scratch: str, present: Collection[str]) -> None:
         """Adds the kernels that the folder lacks, each whole and checked. Raises if it is full."""
-        present, cache = set(present), self._cache
-        while True:
-            self.look()
-            found = [each for each in self.records if not present.issuperset(each.record.kernels)]
-            if not found:
-                break
-            for stored, near in zip(found, cache.fetch_all(found), strict=True):
-                wanted = set(stored.record.kernels) - present
-                if near and (not wanted or self._unpack(near, wanted, folder, scratch)):
+        present, cache, taking = set(present), self._cache, threading.Lock()
+
+        def add(stored: Stored[KernelsRecord]) -> Stored[KernelsRecord] | None:
+            if near := cache.fetch(stored):
+                with unpacking:
+                    with taking:
+                        present.update(wanted := set(near.record.kernels) - present)
+                    if not wanted or self._unpack(near, wanted, folder, scratch):
+                        return near
+                    with taking:
+                        present.difference_update(wanted)
+            return None
+
+        unpacking = threading.Semaphore(_UNPACKED_AT_ONCE)
+        self.look()
+        while found := [
+            each for each in self.records if not present.issuperset(each.record.kernels)
+        ]:
+            found.sort(key=lambda each: -each.record.unpacked_bytes)
+            threads = max(_UNPACKED_AT_ONCE, *(each.store.storage.threads // 4 for each in found))
+            for stored, near in zip(found, cache.root.map(add, found, threads), strict=True):
+                if near:
                     self._records[stored.record.id] = near
-                    present |= wanted
-                else:  # another store may have it whole, or the records that it was merged from
+                else:
                     self._damaged.add(self._records.pop(stored.record.id).record.id)
+            if any(each.record.id not in self._records for each in found):
+                self.look()  # another store may have it whole, or those that it was merged from
+        self.kernels = {name for each in self._records.values() for name in each.record.kernels}
         for each in self.records:
             cache.touch(each)
 
@@ -142,12 +156,13 @@ class KernelSet:
 
     def _to_push(self) -> Iterator[tuple[KernelsRecord, int]]:
         """Kernels that another pod has sent meanwhile are not sent again."""
-        there, here = set[str](), []
+        sent, here = [], []
         for each in self.records if self._cache.pushes and self.stores == "all" else ():
             if each.record.name in self._on_remote and each.record.id not in self._damaged:
-                there.update(each.record.kernels)
+                sent.append(each.record.kernels)
             elif each.store in self._cache.local:
                 here.append(each.record)
+        there = set[str]().union(*sent if here else ())
         for record in here:
             if (new := set(record.kernels) - there) or record.merged_from:
                 there |= new
@@ -181,6 +196,7 @@ class KernelSet:
             self._read.update((store, name) for name in names)
             self._damaged.update(set(map(layout.id_of, names)) - found.keys())
             self._records |= found
+            self.kernels.update(*(each.record.kernels for each in found.values()))
 
     def _unpack(
         self, stored: Stored[KernelsRecord], wanted: set[str], folder: str, scratch: str
@@ -252,6 +268,7 @@ class KernelSet:
         if stored:
             self._records[stored.record.id] = stored
             self.built.add(stored.record.id)
+            self.kernels.update(kernels)
         return [stored.record] if stored else []
 
 

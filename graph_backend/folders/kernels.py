@@ -46,12 +46,14 @@ class KernelFolder:
     Its path is the same in each pod, since some releases of Triton put it in a launcher's key.
     """
 
-    def __init__(self, cache: Cache, kernels: KernelSet, users: str, working: Path) -> None:
+    def __init__(
+        self, cache: Cache, kernels: KernelSet, users: str, working: Path, *, is_ascend: bool
+    ) -> None:
         self.set, self.spec, self._cache = kernels, kernels.spec, cache
         self._workspace = _workspace.SharedWorkspace(kernels.key.digest[:16], users)
         self.path = self._workspace.path / self.spec.kind
         self.path.mkdir(exist_ok=True)
-        self._place = self.spec.place(self.path, working)
+        self._place = self.spec.place(self.path, working, is_ascend)
         self.restored: set[str] = set()
         self.built, self._is_disowned = 0, False
 
@@ -65,7 +67,7 @@ class KernelFolder:
         with self._locked():
             present = finished.find(str(self.path), self.spec.pattern, self.spec.depth, ())
             self.set.restore(str(self.path), str(self._workspace.path), present)
-            self.restored = self.set.kernels
+            self.restored = set(self.set.kernels)
             self._place.offer()
 
     def publish(self, *, has_ended: bool, pushes: bool) -> Published:
@@ -139,7 +141,9 @@ class KernelFolders:
             # Kernels must not pass from one cache's job to another's, or past a signature's check.
             users = digest_json([os.uname().nodename, self._cache.identity, kernels.stores])
             with self._using(spec.kind):
-                folder = KernelFolder(self._cache, kernels, users, working)
+                folder = KernelFolder(
+                    self._cache, kernels, users, working, is_ascend=self._toolchain.is_ascend
+                )
                 self.folders[spec.kind] = folder
                 needs_room = spec == TRITON_KERNELS and self._toolchain.is_ascend
                 folder.require_room(_ROOM_FOR_TRITON * needs_room)

@@ -4,7 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from graph_backend.folders import finished
-from graph_backend.folders.fixed_places import FixedPlace, InductorHeaders, StaticKernels
+from graph_backend.folders.fixed_places import (
+    FixedPlace,
+    InductorGraphs,
+    InductorHeaders,
+    StaticKernels,
+)
 from graph_backend.folders.folder import FolderSpec
 from graph_backend.folders.toolchain import Toolchain
 
@@ -22,9 +27,9 @@ class KernelSpec:
     has_known_end: bool = True  # otherwise more files may come, so it must have been quiet a while
     indexes: str = ""  # a pattern for JSON files with absolute paths of other files
     variable: str = ""  # that points the compiler at a folder
-    place: type[FixedPlace] = FixedPlace  # where there is no such variable
+    place: type[FixedPlace] = FixedPlace  # for what that variable does not move
     chosen_by: Sequence[str] = ()  # other variables with which a user chooses the folder
-    needs_ascend: bool = True
+    needs_ascend: bool = False
     needs_one_of: Sequence[str] = ()  # packages
 
     def applies_to(self, toolchain: Toolchain) -> bool:
@@ -43,10 +48,15 @@ TRITON_KERNELS = KernelSpec(
     indexes=r".*/__grp__.*",
     variable="TRITON_CACHE_DIR",
     chosen_by=("SGLANG_CACHE_DIR", "TRITON_CACHE_MANAGER", "TRITON_KERNEL_OVERRIDE"),
-    needs_ascend=False,
 )
 STATIC_KERNELS = KernelSpec(
-    "static_kernels", "op_compiler", _OPERATORS, r"([^/]+/\w+)", depth=2, place=StaticKernels
+    "static_kernels",
+    "op_compiler",
+    _OPERATORS,
+    r"([^/]+/\w+)",
+    depth=2,
+    place=StaticKernels,
+    needs_ascend=True,
 )
 # Its graphs are left out. They hold variables' values, and outlast a change to a custom operator.
 INDUCTOR_KERNELS = KernelSpec(
@@ -56,8 +66,8 @@ INDUCTOR_KERNELS = KernelSpec(
     r"(\w\w/\w+\.(?:so|main\.so|best_config))",
     depth=2,
     variable="TORCHINDUCTOR_CACHE_DIR",
+    place=InductorGraphs,
     chosen_by=("SGLANG_CACHE_DIR",),
-    needs_ascend=False,
 )
 KERNELS = (
     TRITON_KERNELS,
@@ -71,6 +81,7 @@ KERNELS = (
         is_whole=finished.operator,
         variable="ACL_OP_COMPILER_CACHE_DIR",
         chosen_by=("ASCEND_CACHE_PATH",),
+        needs_ascend=True,
     ),
     INDUCTOR_KERNELS,
     KernelSpec(
@@ -81,7 +92,6 @@ KERNELS = (
         depth=1,
         place=InductorHeaders,
         chosen_by=("TORCHINDUCTOR_CACHE_DIR", "SGLANG_CACHE_DIR"),
-        needs_ascend=False,
     ),
     KernelSpec(
         "deep_gemm_kernels",
@@ -92,6 +102,7 @@ KERNELS = (
         has_known_end=False,
         variable="DG_JIT_CACHE_DIR",
         chosen_by=("DJ_JIT_CACHE_DIR", "SGLANG_CACHE_DIR"),
+        needs_ascend=True,
         needs_one_of=("deep_gemm", "vllm_ascend_kernels"),
     ),
     KernelSpec(
@@ -102,6 +113,7 @@ KERNELS = (
         depth=4,
         has_known_end=False,
         variable="TILELANG_CACHE_DIR",
+        needs_ascend=True,
         needs_one_of=("tilelang",),
     ),
 )

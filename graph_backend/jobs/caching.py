@@ -1,6 +1,7 @@
 """The process beside the job: it restores kernels, and publishes new ones until the job ends."""
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -16,6 +17,7 @@ from graph_backend.folders.toolchain import Toolchain, pythons_of
 
 _PUBLISHES_EVERY_SECONDS = 10
 _RETRIES_REMOTE_AFTER_SECONDS = 300
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _CHANGE_THE_USER = ("gosu", "su", "su-exec", "sudo", "runuser", "setpriv")
 
 
@@ -27,6 +29,7 @@ def serve(
 ) -> None:
     """Sends the job's variables over `channel`, and gets its exit code back."""
     started = time.perf_counter()
+    _return_freed_memory()
     if os.path.basename(command[0]) in _CHANGE_THE_USER:
         raise CacheError(
             f"another user cannot use our folders; put {command[0]} before graph-cache"
@@ -42,6 +45,7 @@ def serve(
 
     cache = choosing.cache(cache_dir)
     specs, left_alone = choosing.folders(environment)
+    any(cache.remote())  # and while its client is being imported
     asking.join()
     with contextlib.closing(KernelFolders(cache, toolchain)) as folders:
 
@@ -68,6 +72,13 @@ def serve(
                 watch.look()
                 report.published(folders.publish())
         report.published(folders.publish(has_ended=_exit_code(channel) == 0))
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep each thread's buffers from a restore for as long as the job runs."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _exit_code(channel: socket.socket) -> int | None:

@@ -14,9 +14,8 @@ from graph_backend import _processes
 from graph_backend.folders.kernels import KernelFolders
 from graph_backend.folders.toolchain import SEARCH_VARIABLES, TRITON_VARIABLES, Toolchain, is_python
 
-_EVERY_SECONDS = 0.1
-_SHARE_OF_A_CORE = 0.004  # on a machine with many processes, it looks less often
-_LONGEST_PAUSE = 1
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_SHARE_OF_A_CORE = 0.002
 _NEW_FOR_SECONDS = 5
 
 
@@ -54,12 +53,12 @@ class Watch:
                     self._settled.add(process)
 
     def _keep_looking(self) -> None:
-        pause = _EVERY_SECONDS
+        pause = _SHORTEST_PAUSE
         while not self._stopped.wait(pause):
             started = time.thread_time()
             self.look()
             pause = (time.thread_time() - started) / _SHARE_OF_A_CORE
-            pause = min(max(pause, _EVERY_SECONDS), _LONGEST_PAUSE)
+            pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _look_at(self, process: str, name: str) -> None:
         if not (environment := _processes.environment(process)):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from support.jobs import KERNELS
 from support.models import save_tiny, stock_tokens
 
 import graph_backend
@@ -59,6 +60,11 @@ def test_a_cold_start_then_a_direct_one_with_no_compiler(run, tmp_path):
     assert statuses["runner"] == statuses["torch.compile and capture"] == "ok"
 
 
+def test_run_keeps_a_jobs_kernels(run):
+    job = BIN / "graph-cache", "run", "--", sys.executable, "-c", KERNELS, "a"
+    assert (run(*job), run(*job)) == (["a"], [])
+
+
 def test_capture_and_torch_compile(run):
     assert run(sys.executable, "-c", PROGRAM)["compiles"] == 2
     warm = run(sys.executable, "-c", PROGRAM, has_compiler=False)
@@ -93,3 +99,6 @@ def test_the_caches_commands_at_the_lower_bounds_and_with_no_torch(run, tmp_path
     command("pull", tmp_path / "remote")
     command("verify")
     assert len(command("list")) == len(listed)
+
+    job = tmp_path / "venv/bin/graph-cache", "run", "--", sys.executable, "-c", KERNELS, "a"
+    assert (run(*job), run(*job)) == (["a"], [])

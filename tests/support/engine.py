@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +88,7 @@ def has_several_ranks(options):
     return any(name.endswith("_parallel_size") for name in options)
 
 
-def generate(model, ours=None, env=None, prelude="", **options):
+def generate(model, ours=None, env=None, prelude="", under_run=False, **options):
     options = {"model": str(model), **SMALL, **options}
     if ours:
         options["additional_config"] = options.get("additional_config", {}) | ours
@@ -98,6 +99,9 @@ def generate(model, ours=None, env=None, prelude="", **options):
     if has_several_ranks(options):
         # On the mock, stock `vllm.LLM` cannot fork its workers either. Commands never get this.
         variables["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if under_run:
+        command = *processes.CLI, "run", "--", sys.executable, program, *given
+        return in_new_pod(processes.fresh, *command, env=variables | (env or {}))
     return in_new_pod(
         processes.script, program, *given, env=variables | (env or {}), prelude=prelude
     )

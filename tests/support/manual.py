@@ -21,6 +21,7 @@ PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted(PROJECT.glob("
 BUCKET = "s3://my-bucket"
 # With no C++ compiler, `auto` takes `fx`, which is much quicker to build.
 QUICK = {"CXX_COMPILER": "none", "HF_HUB_OFFLINE": "1"}
+ACTIVATED = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 # A forked start has read that variable already.
 OFFLINE = "import huggingface_hub; huggingface_hub.constants.HF_HUB_OFFLINE = True"
 
@@ -86,7 +87,7 @@ def run_shell(page, folder, needs=None, env=None, vllm=None, bucket=BUCKET):
     with subprocess.Popen(
         ["bash", "-c", script, sys.executable],
         cwd=folder,
-        env=os.environ | QUICK | (env or {}),
+        env=os.environ | QUICK | ACTIVATED | (env or {}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

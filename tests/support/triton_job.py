@@ -57,4 +57,4 @@ if __name__ == "__main__":
         for kernel, arguments, constants in calls(size):
             built = kernel.run(*arguments, **constants, grid=(4,), warmup=sys.argv[1] != "launch")
             digests[f"{kernel.__name__} {size}"] = hashlib.sha256(built.kernel).hexdigest()
-    print(json.dumps(digests))
+    print(json.dumps(digests), flush=True)

@@ -9,7 +9,7 @@ from support import caches
 from support.engine import NEW_TOKENS, ON, PROMPTS, command, generate
 from support.engine_models import edit_config
 from support.models import stock_tokens
-from support.processes import cli, write
+from support.processes import CLI, cli, fresh, write
 
 pytestmark = pytest.mark.long
 
@@ -28,6 +28,13 @@ def warm_cache(warmed, cache):
 
 def spoil(root, kind, ending, content):
     """With checksums to match, as if the engine had written this."""
+    if kind == "triton_kernels":
+        writes = f'for each in "$TRITON_CACHE_DIR"/*/*{ending}; do echo "$0" >"$each"; done'
+        copies = f'{writes}; cp -r "$TRITON_CACHE_DIR" "{root}.kernels"'
+        fresh(*CLI, "run", "--", "sh", "-c", copies, content.decode()).ok()
+        cli("prune", "--model", "kernels").ok()
+        fresh(*CLI, "run", "--", "sh", "-c", f'cp -r "{root}.kernels/." "$TRITON_CACHE_DIR"').ok()
+        return
     caches.rewrite(root, lambda name, old: content if name.endswith(ending) else old, kind)
 
 
@@ -47,8 +54,7 @@ def test_no_compile_fails_on_another_chip_and_on_pruned_kernels(qwen3, cache):
     other = generate(qwen3, ours, {"MOCK_NPU_CHIP": "Ascend910B4"})
     assert "chip Ascend910B3 -> Ascend910B4" in other.log
     assert "has no cached compile_cache, and compiling is ruled out" in other.done.err
-    [kernels] = (e for e in cli("list", "--json").json if e["kind"] == "triton_kernels")
-    next(cache.glob(f"entries/*/{kernels['id']}.json")).unlink()
+    cli("prune", "--model", "kernels").ok()
     assert "has no cached triton_kernels" in generate(qwen3, ours).done.err
 
 
@@ -154,6 +160,6 @@ def test_warm_includes_the_kernels_that_only_a_request_builds(qwen3):
     built = command("warm", qwen3, "--", "--enforce-eager")
     assert built.done.json["graphs"] == []
     [kernels] = (each for each in built.done.json["folders"] if each["kind"] == "triton_kernels")
-    [by_the_start] = re.findall(r"added .*?(\d+) files of triton_kernels", built.log)
+    [by_the_start] = re.findall(r"added .*?(\d+) of triton_kernels", built.log)
     assert int(by_the_start) < kernels["files"]
     assert generate(qwen3, ON | {"graph_no_compile": True}, enforce_eager=True).kinds == set()

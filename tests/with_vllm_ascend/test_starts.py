@@ -6,9 +6,9 @@ from collections import Counter
 
 import openai
 import pytest
-from support import caches, server
+from support import caches, jobs, server
 from support.engine import FLAGS, NEW_TOKENS, ON, PROMPTS, command, generate, in_new_pod
-from support.engine_models import save_w8a8, save_with_mtp
+from support.engine_models import edit_config, save_w8a8, save_with_mtp
 from support.models import save_family, save_tiny, stock_tokens
 from support.processes import cli
 
@@ -28,11 +28,11 @@ def save_dense(folder):
 
 
 def assert_same_compiles(ours, stock):
-    """Stock ranks share a Triton folder, so one may find a kernel that each of ours compiles."""
-    ranks, compiled, needed = len(ours.statuses), Counter(ours.compiles), Counter(stock.compiles)
+    """Ranks share a Triton folder, so one may or may not find a kernel that another compiles."""
+    compiled, needed = Counter(ours.compiles), Counter(stock.compiles)
     assert compiled.keys() == needed.keys()
     for line, times in needed.items():
-        assert times <= compiled[line] <= times * (ranks if line.startswith("triton") else 1), line
+        assert line.startswith("triton") or compiled[line] == times, line
 
 
 def test_a_dense_model_that_is_built_once_and_shipped(tmp_path, cache):
@@ -48,7 +48,7 @@ def test_a_dense_model_that_is_built_once_and_shipped(tmp_path, cache):
     assert set(built.compiles) >= set(without.compiles)
     assert built.left_behind == []
     listed = cli("list", "--json").json
-    assert sorted((entry["kind"], entry["batch_size"]) for entry in listed) == [
+    assert sorted({(entry["kind"], entry["batch_size"]) for entry in listed}) == [
         ("compile_cache", 0),
         ("model_inspection", 0),
         ("triton_kernels", 0),
@@ -73,17 +73,31 @@ def test_a_dense_model_that_is_built_once_and_shipped(tmp_path, cache):
     assert {entry["id"] for entry in cli("list", "--json").json} == {e["id"] for e in listed}
 
 
+def test_run_and_the_switch_share_their_kernels_with_any_model(tmp_path, cache):
+    pod = {"GRAPH_CACHE_REMOTE": tmp_path / "remote", "GRAPH_CACHE_PUSH": 1}
+    model = save_dense(tmp_path / "model")
+    stock = generate(model, env=pod, under_run=True, enforce_eager=True)
+    assert ("triton" in stock.kinds, "graph-cache: warning" in stock.log) == (True, False)
+    shutil.rmtree(cache)
+
+    edit_config(model, pad_token_id=5)
+    tuned = generate(model, ON, pod, enforce_eager=True, max_num_seqs=3)
+    assert (tuned.tokens, tuned.kinds) == (stock.tokens, {"inspection"})
+    shutil.rmtree(cache)
+
+    both = generate(model, ON, pod, under_run=True, enforce_eager=True, max_num_seqs=3)
+    assert (both.tokens, both.compiles, both.left_behind) == (stock.tokens, [], [])
+    assert [each["kind"] for each in both.result["ranks"][0]["folders"]] == ["compile_cache"]
+
+
 def test_experts_on_two_ranks_of_which_one_hits(tmp_path, cache):
     model = save_experts(tmp_path / "model")
     parallel = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
     cold = generate(model, ON, **parallel)
     assert cold.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS)
     assert cold.statuses == [["compiled"] * 3] * 2
-    kernels = [e for e in cli("list", "--json").json if e["kind"] == "triton_kernels"]
-    manifests = [
-        json.loads(next(cache.glob(f"entries/*/{e['id']}.json")).read_text()) for e in kernels
-    ]
-    assert manifests[0]["files"] == manifests[1]["files"]  # so they are stored once
+    stored = [name for each in jobs.records(cache) for name in each.get("kernels", ())]
+    assert len(stored) == len(set(stored)) > 0
 
     next(cache.glob(f"entries/*/{cold.result['ranks'][1]['graphs'][0]['id']}.json")).unlink()
     half = generate(moved(model), ON | {"graph_cache_dir": str(moved(cache))}, **parallel)
