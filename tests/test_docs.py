@@ -100,7 +100,7 @@ def test_each_command_that_is_shown_exists():
     for page in PAGES:
         text = page.read_text(encoding="utf-8").replace("\\\n", "")
         for name, rest in re.findall(r"graph-cache ([a-z]+)([^`#\n]*)", text):
-            ours = shlex.split(rest.partition(" -- ")[0])
+            ours = shlex.split(f"{rest} ".partition(" -- ")[0])
             assert {word for word in ours if word[:2] == "--"} <= options_of(COMMANDS[name]), page
         assert set(re.findall(r"(?m)(?:^|`)make ([\w./-]+)(?:`|  |$)", text)) <= set(targets), page
         for tool in re.findall(r"tools/\w+\.py", text):

@@ -19,7 +19,7 @@ OTHERS = """
     attrs==25.4.0 charset-normalizer==3.4.4 decorator==5.2.1 filelock==3.20.0 fsspec==2025.10.0
     huggingface-hub==0.36.0 numpy==1.26.4 platformdirs==4.5.0 protobuf==6.33.0 psutil==7.1.0
     pydantic==2.12.0 pyyaml==6.0.3 rich==14.2.0 safetensors==0.6.2 scipy==1.15.3 tokenizers==0.22.1
-    typer==0.20.0 typing-extensions==4.15.0 xxhash==3.6.0
+    typer==0.20.0 typing-extensions==4.15.0 xxhash==3.6.0 zstandard==0.25.0
 """
 IMAGES = {
     "vllm-ascend 0.13": "torch==2.8.0+cpu torch-npu==2.8.0.post2 transformers==4.57.1",

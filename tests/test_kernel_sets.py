@@ -101,7 +101,7 @@ def test_the_key_is_that_of_the_jobs_own_python(new_pod, tmp_path):
     assert on_path.run("sh", "-c", 'python -c "$0" a', KERNELS).json == []
 
 
-@pytest.mark.parametrize("changes", ["variable", "python"])
+@pytest.mark.parametrize("changes", ["variable", "variable, and later Python", "python"])
 def test_a_script_that_changes_the_toolchain_neither_gets_nor_gives_kernels(
     changes, new_pod, remote, tmp_path
 ):
@@ -109,6 +109,9 @@ def test_a_script_that_changes_the_toolchain_neither_gets_nor_gives_kernels(
     imports = "import os, time\nwhile os.listdir(os.environ['TRITON_CACHE_DIR']): time.sleep(0.01)"
     script = {
         "variable": f"export TRITON_ALL_BLOCKS_PARALLEL=1; exec {sys.executable}",
+        "variable, and later Python": (
+            f"export TRITON_ALL_BLOCKS_PARALLEL=1; sleep 1; {sys.executable}"
+        ),
         "python": other_python(tmp_path / "venv", "2.8.0"),
     }[changes]
     done = new_pod().run("sh", "-c", f'{script} -c "$0" a b', imports + KERNELS)

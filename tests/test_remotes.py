@@ -338,7 +338,7 @@ def test_with_push_a_start_sends_all_that_the_next_pod_needs(url, tiny, tmp_path
     pod = {"GRAPH_CACHE_REMOTE": url, **KEY}
     cli("generate", *tiny, "--batch-sizes", "1", "--max-num-seqs", 1, "--prompt", "a", env=pod).ok()
     assert models("--remote", url) == ""
-    cli("warm", *tiny, env=pod | {"GRAPH_CACHE_PUSH": 1}).ok()
+    fresh(*CLI, "warm", *tiny, env=pod | {"GRAPH_CACHE_PUSH": 1}).ok()
     command = "generate", *tiny, "--prompt", "a", "--no-compile", "--cache-dir", tmp_path / "pod"
     served = fresh(*CLI, *command, env=pod).json
     assert (served["kv_cache"]["reused"], served["start"]["direct"]) == (True, True)

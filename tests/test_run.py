@@ -187,6 +187,13 @@ def test_after_a_fault_the_job_runs_with_one_warning(variables, cause, new_pod):
     assert (done.ok().out, cause in warning) == ("ran\n", True)
 
 
+def test_with_a_cache_that_is_not_trusted_the_job_keeps_to_its_own_folder(new_pod):
+    (pod := new_pod()).cache.mkdir()
+    pod.cache.chmod(0o777)
+    done = pod.run("sh", "-c", 'echo "${TRITON_CACHE_DIR:-own}"')
+    assert (done.ok().out, len(warnings(done))) == ("own\n", 1)
+
+
 def test_a_silent_remote_costs_one_warning_and_the_kernels_are_stored(new_pod):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         remote = {"GRAPH_CACHE_REMOTE": "s3://graphs", "GRAPH_CACHE_REMOTE_TIMEOUT": 2}

@@ -12,12 +12,14 @@ from support.processes import cli
 
 from graph_backend.cache.document import FORMAT_VERSION
 from graph_backend.cache.key import GraphKey
-from graph_backend.cache.kinds import DirectRecord, KVPlan
+from graph_backend.cache.kinds import DirectRecord, KernelsRecord, KVPlan
 from graph_backend.cache.kinds.graph import GraphFiles
 from graph_backend.cache.layered import Cache
 from graph_backend.compilers.fx import FxCompiler
 from graph_backend.folders.folder import Folder, FolderSpec
+from graph_backend.folders.kernel_set import KernelSet
 from graph_backend.folders.restoring import Folders
+from graph_backend.folders.table import TRITON_KERNELS
 from graph_backend.graphs.graph import Graph
 from graph_backend.runner.start.direct.recipe import RECIPE, Recipe
 
@@ -158,3 +160,15 @@ def test_a_stored_recipe_of_a_model_with_latent_attention():
     assert [layer.rows for layer in recipe.facts.layers] == [((1, 8), (1, 16))]
     runs = [(each.head_rows, each.is_transposed) for each in recipe.weights if each.head_rows]
     assert runs == [((4, 0, 16), True), ((4, 16, 28), False)]
+
+
+def test_kernels_open_whole(cache, tmp_path):
+    copy_cache(STORED / "v7/kernels-cache", cache)
+    assert cli("verify", "--json").json["sound"] == 1
+    [record] = (each.record for each in caches.stored(cache, KernelsRecord))
+    kernels = KernelSet(Cache(cache), TRITON_KERNELS, GraphKey(record.ingredients), "all")
+    (folder := tmp_path / "triton").mkdir()
+    kernels.restore(str(folder), str(tmp_path), ())
+    [binary] = json.loads((folder / "b/__grp__k.json").read_text())["child_paths"].values()
+    assert (sorted(os.listdir(folder)), binary) == (["a", "b"], f"{folder}/b/k.npubin")
+    assert Path(binary).read_text() == "b" * 100

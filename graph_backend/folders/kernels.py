@@ -70,23 +70,23 @@ class KernelFolder:
             self.restored = set(self.set.kernels)
             self._place.offer()
 
-    def publish(self, *, has_ended: bool, pushes: bool) -> Published:
+    def publish(self, *, has_ended: bool) -> Published:
         """`has_ended` says that the job has ended well, and so has finished every file."""
         folder, scratch, cache = str(self.path), str(self._workspace.path), self._cache
         records: list[KernelsRecord] = []
         self._place.collect()
         if cache.is_writable and (new := self._finished(has_ended)) and not self._is_disowned:
             with self._locked():
-                self.set.look(remote=pushes and cache.pushes)  # for what others have built too
+                self.set.look(remote=cache.pushes)  # for what others have built too
                 known = self.set.kernels
                 new = {name: paths for name, paths in new.items() if name not in known}
                 records = list(self.set.publish(folder, scratch, new))
         count = sum(len(record.kernels) for record in records)
         self.built += count
         size = sum(blob.size for record in records for blob in record.blobs)
-        return Published(self.spec.kind, count, size, self.tidy() if pushes else 0)
+        return Published(self.spec.kind, count, size, self._tidy())
 
-    def tidy(self) -> int:
+    def _tidy(self) -> int:
         """Merges small records, and pushes. Returns how many kernels were sent."""
         if self.set.is_tidy:
             return 0
@@ -105,6 +105,8 @@ class KernelFolder:
             for path in [name] if is_folder else found[name]:
                 with contextlib.suppress(OSError):  # by renaming, so that none is seen half-gone
                     (self.path / path).rename(self._workspace.path / uuid.uuid4().hex)
+        if empties:
+            self.restored = set()  # what comes under these names now is the job's own
 
     def close(self) -> None:
         self._workspace.remove()
@@ -128,6 +130,8 @@ class KernelFolder:
 
 
 class KernelFolders:
+    """All of one job's folders, by their kind."""
+
     def __init__(self, cache: Cache, toolchain: Toolchain) -> None:
         self._cache, self._toolchain = cache, toolchain
         self.folders: dict[str, KernelFolder] = {}
@@ -169,12 +173,12 @@ class KernelFolders:
         else:
             list(map(restore, list(self.folders.values())))
 
-    def publish(self, *, has_ended: bool = False, pushes: bool = True) -> list[Published]:
+    def publish(self, *, has_ended: bool = False) -> list[Published]:
         """Stores the kernels that have been finished since the last call."""
         published = []
         for folder in list(self.folders.values()):
             try:
-                published.append(folder.publish(has_ended=has_ended, pushes=pushes))
+                published.append(folder.publish(has_ended=has_ended))
             except OSError as error:
                 self._warn(f"cannot store kernels from TMPDIR ({error.strerror}); make room there")
         self._cache.apply_size_limit()
@@ -188,10 +192,12 @@ class KernelFolders:
 
         A process that `is_starting` has not used any kernel yet, and must not find ours.
         """
-        for kind, folder in list(self.folders.items()):
-            if reason := _difference(folder.set, other):
-                self._disowned.append(self.folders.pop(kind))
-                folder.disown(empties=is_starting)
+        for folder in (*self._disowned, *self.folders.values()):
+            if not (reason := _difference(folder.set, other)):
+                continue
+            folder.disown(empties=is_starting)
+            if self.folders.pop(folder.spec.kind, None):
+                self._disowned.append(folder)
                 warn_once(
                     f"the job has changed its toolchain ({reason}), so the kernels that this "
                     "affects are no longer shared; make that change before the job is started"
@@ -263,4 +269,6 @@ def _difference(kernels: KernelSet, other: Toolchain) -> str:
     except (UnknownToolchainError, OSError) as error:
         return str(error)
     counts = {f"env:{name}" for name in TRITON_VARIABLES}
-    return reason_of(each for each in found if each.field in counts or each.field[:4] != "env:")
+    return reason_of(
+        each for each in found if each.field in counts or not each.field.startswith("env:")
+    )

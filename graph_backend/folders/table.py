@@ -61,7 +61,7 @@ STATIC_KERNELS = KernelSpec(
 # Its graphs are left out. They hold variables' values, and outlast a change to a custom operator.
 INDUCTOR_KERNELS = KernelSpec(
     "inductor_kernels",
-    "inductor",
+    "torchinductor",
     ("host", "ascend", "inductor"),
     r"(\w\w/\w+\.(?:so|main\.so|best_config))",
     depth=2,
@@ -86,7 +86,7 @@ KERNELS = (
     INDUCTOR_KERNELS,
     KernelSpec(
         "inductor_headers",
-        "inductor",
+        "torchinductor",
         INDUCTOR_KERNELS.toolchain,
         r"(\w+\.h\.gch)",
         depth=1,

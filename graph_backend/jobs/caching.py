@@ -45,7 +45,9 @@ def serve(
 
     cache = choosing.cache(cache_dir)
     specs, left_alone = choosing.folders(environment)
-    any(cache.remote())  # and while its client is being imported
+    # The remote's client is imported before the wait for the programs.
+    if not (any(cache.remote()) or cache.local):
+        specs = []  # the job's own folders then serve it better
     asking.join()
     with contextlib.closing(KernelFolders(cache, toolchain)) as folders:
 

@@ -29,7 +29,7 @@ from graph_backend.vllm_plugin.engine_cache import inspection, key
 
 COMPILER = "vllm-ascend"
 # vLLM puts Inductor's folder inside its compile cache.
-_KERNELS = [spec for spec in table.KERNELS if spec.compiler != "inductor"]
+_KERNELS = [spec for spec in table.KERNELS if spec.compiler != table.INDUCTOR_KERNELS.compiler]
 
 
 class EngineCache:
