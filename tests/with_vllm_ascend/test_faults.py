@@ -157,6 +157,7 @@ def test_a_read_only_layer_serves_a_start(qwen3, cache, warmed):
 
 
 def test_warm_includes_the_kernels_that_only_a_request_builds(qwen3):
+    cli("prune", "--model", "kernels").ok()
     built = command("warm", qwen3, "--", "--enforce-eager")
     assert built.done.json["graphs"] == []
     [kernels] = (each for each in built.done.json["folders"] if each["kind"] == "triton_kernels")
