@@ -1,7 +1,6 @@
 """`graph-cache run` on the vendor's real Triton: a new pod, its own cost, and a fleet's restore.
 
-Run it as `tests/ascend/run --real-triton .venv/bin/python tools/benchmark_run.py`, after
-`make .venv-vllm/.ready`.
+Run it as `tests/ascend/run --real-triton .venv/bin/python tools/benchmark_run.py`.
 """
 
 import contextlib
@@ -17,7 +16,6 @@ from typing import Any
 import psutil
 import slow_s3
 import zstandard
-from benchmark_vllm import LOCAL
 from measuring import TOOLS, Target, arguments, in_turns, report, spread
 
 from graph_backend.cache.layered import Cache
@@ -33,10 +31,10 @@ JOB = [
     "launch",
     *map(str, SIZES),
 ]
-WITH_VLLM = [
-    str(TOOLS.parent / ".venv-vllm/bin/python"),
+WITH_A_MODEL = [
+    sys.executable,
     "-c",
-    "import runpy, sys, vllm.entrypoints.llm; del sys.argv[0]; "
+    "import runpy, sys; from transformers import Qwen3ForCausalLM; del sys.argv[0]; "
     "runpy.run_path(sys.argv[0], run_name='__main__')",
 ]
 FLEETS, KERNELS_IN_A_PUBLICATION = (2000, 20000), 20
@@ -59,7 +57,7 @@ class Pods:
     def start(self, command: Sequence[str], variables: Variables) -> "subprocess.Popen[str]":
         """Starts a command with a new home, cache and TMPDIR."""
         home = tempfile.mkdtemp(dir=self.scratch)  # kept, since deleting slows what comes next
-        own = {"HOME": home, "TMPDIR": home, "GRAPH_CACHE_DIR": f"{home}/cache"} | LOCAL
+        own = {"HOME": home, "TMPDIR": home, "GRAPH_CACHE_DIR": f"{home}/cache"}
         own |= variables
         env = os.environ | {name: str(value) for name, value in own.items()}
         env["PYTHONPATH"] += f":{TOOLS.parent / 'tests'}"
@@ -81,7 +79,7 @@ def time_pods(pods: Pods, rounds: int) -> dict[str, Any]:
         "nothing": round(pods.seconds(JOB, kept), 1),
         "first under run": round(pods.seconds(RUN + JOB, remote | {"GRAPH_CACHE_PUSH": 1}), 1),
     }
-    for name, job in {"bare": JOB, "with vLLM's imports": [*WITH_VLLM, *JOB[1:]]}.items():
+    for name, job in {"bare": JOB, "with a model's imports": [*WITH_A_MODEL, *JOB[1:]]}.items():
         taken = [(pods.seconds(RUN + job, remote), pods.seconds(job, kept)) for _ in range(rounds)]
         ours, peer = map(spread, zip(*taken, strict=True))
         figures[name] = {"new under run": ours, "kept": peer}
@@ -182,7 +180,7 @@ def main() -> None:
 
     targets = [
         Target(f"a new pod, {job}", ratio(seconds[job], "new under run", "kept"), at_most=1.1)
-        for job in ("bare", "with vLLM's imports")
+        for job in ("bare", "with a model's imports")
     ]
     for where in ("CPU", "mock NPU"):
         share = ratio(idle, f"run, {where}", f"torch, {where}")
