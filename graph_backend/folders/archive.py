@@ -15,10 +15,10 @@ from typing import IO, Any, NamedTuple
 import zstandard
 
 from graph_backend._errors import DamagedError
-from graph_backend.cache.storage.base import CHUNK_BYTES
 from graph_backend.cache.store import drain
 from graph_backend.folders.folder import HERE, moved
 
+_CHUNK_BYTES = 2**18  # it stays in the processor's cache, and malloc reuses it
 _MAX_LINE_BYTES = 16 * 2**20
 _LEAVES_FOLDER = re.compile(r"(^|/)\.{0,2}(/|$)|\0")
 
@@ -119,7 +119,7 @@ def _kernels(
     """The caller reads each kernel's bytes before it asks for the next."""
     source = _Source(iter(chunks))
     frames: Any = zstandard.ZstdDecompressor().stream_reader(source)  # type: ignore[arg-type]
-    stream = io.BufferedReader(frames, CHUNK_BYTES // 4)
+    stream = io.BufferedReader(frames, _CHUNK_BYTES)
     while line := _decompressed(stream.readline, _MAX_LINE_BYTES):
         name, members = _parsed(line)
         if (unpacked_bytes := unpacked_bytes - sum(member.size for member in members)) < 0:
@@ -146,7 +146,7 @@ def _parsed(line: bytes) -> tuple[str, list[Member]]:
 
 def _exactly(file: IO[bytes], size: int) -> Iterator[bytes]:
     while size:
-        if not (chunk := _decompressed(file.read, min(size, CHUNK_BYTES))):
+        if not (chunk := _decompressed(file.read, min(size, _CHUNK_BYTES))):
             raise DamagedError("a kernel's file ends early")
         size -= len(chunk)
         yield chunk

@@ -78,11 +78,11 @@ def run_python(page, folder, needs=None, env=None):
 
 def run_shell(page, folder, needs=None, env=None, vllm=None, bucket=BUCKET):
     """Runs a page's shell blocks in one shell. `vllm(arguments, env)` stands for that command."""
-    script = _SHELL
+    script, is_run = _SHELL, False
     for block in blocks(PROJECT / page):
-        if (block.language, block.needs) == ("sh", needs):
+        if not block.is_output and (is_run := (block.language, block.needs) == ("sh", needs)):
             script += block.text.replace(BUCKET, bucket)
-        elif block.is_output:
+        elif block.is_output and is_run:
             script += f"to_the_test output \"$(cat <<'END'\n{block.text}END\n)\"\n"
     with subprocess.Popen(
         ["bash", "-c", script, sys.executable],
