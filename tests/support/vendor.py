@@ -1,5 +1,6 @@
 """Vendors' wheels, fetched and unpacked under `.vendor` but never installed."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,11 +12,14 @@ import filelock
 HOME = Path(__file__).resolve().parents[2] / ".vendor"
 
 
-def wheel(name, release):
+def wheel(name, release, **build_variables):
+    """With `build_variables`, a release that has no wheel is built from its source."""
+
     def fetch(target):
-        download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", target.parent]
-        command = [sys.executable, "-m", "pip", *download, f"{name}=={release}"]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        source = "--no-build-isolation" if build_variables else "--only-binary=:all:"
+        options = "-q", "--no-deps", source, "--wheel-dir", target.parent
+        command = [sys.executable, "-m", "pip", "wheel", *options, f"{name}=={release}"]
+        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | build_variables)
         with zipfile.ZipFile(next(target.parent.glob("*.whl"))) as archive:
             archive.extractall(target)
 
