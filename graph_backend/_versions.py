@@ -11,7 +11,8 @@ from graph_backend._log import warn_once
 OLDEST = {"torch": "2.10", "transformers": "5.5.4", "torch-npu": "2.10"}
 NEWEST = {"torch": "2.16", "transformers": "5.27", "torch-npu": "2.13"}
 # The plugin patches private names of vLLM and vllm-ascend, which change in each release.
-VLLM = "0.35"
+VLLM = ("0.23", "0.30", "0.35")
+VLLM_FOR_OWN_CAPTURE = "0.35"
 # The CANN release that the vendor names for each torch-npu.
 CANN_FOR = {
     "2.5.1": "8.1.RC1",

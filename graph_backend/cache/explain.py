@@ -14,6 +14,10 @@ _SHOWN = 6
 _LONGEST_VALUE = 32
 # A digest of all of a model's facts, which is news only where no named fact differs.
 _SUMMARY = "structure"
+_FOLLOWS = re.compile(
+    r"inputs|kv_cache_|layers|rank|enforce_eager|speculation|num_speculative_tokens|vllm\.dtype"
+    r"|vllm\.(scheduler|compilation|cache|parallel|lora|speculative|additional|model(?!\.hf_))\."
+)
 _DIGEST = re.compile(f"(?:hash:)?{DIGEST_PATTERN}")
 
 
@@ -47,6 +51,8 @@ class Difference:
         elif kind in ("global", "value"):
             what = re.sub(r"global:|[<>]", "", name).replace(":", ".")
         values = self.old, self.new
+        if what.startswith("--"):
+            values = _flag_value(self.old), _flag_value(self.new)
         if any(map(_DIGEST.fullmatch, values)) or max(map(len, values)) > _LONGEST_VALUE:
             return f"{what} changed"
         return f"{what} {' -> '.join(value.removeprefix('choice ') for value in values)}"
@@ -88,6 +94,21 @@ def shown(field: str, value: str) -> str:
         return value
     is_pin = field == "extra_key" and value not in ("None", ABSENT)
     return harmless.hashed(value) if is_pin else harmless.value(value, field)
+
+
+def flags(settings: Mapping[str, str]) -> str:
+    """Returns an entry's settings as a command line has them."""
+    words = []
+    for name, stored in settings.items():
+        flag = name if name.startswith("--") else f"--{name.replace('_', '-')}"
+        value = _flag_value(shown(name, stored))
+        if value != "auto":
+            words += [flag] if value == "true" else [flag, _DIGEST.sub("(hashed)", value)]
+    return " ".join(words)
+
+
+def _flag_value(value: str) -> str:
+    return "default" if value == ABSENT else value.removeprefix("choice ").strip('"')
 
 
 def reason_of(found: Iterable[Difference]) -> str:
@@ -156,7 +177,7 @@ def _follows_from_settings(field: str) -> bool:
     """Shapes and dtypes do. The checkpoint's own configuration does not."""
     if field.startswith("model"):
         return ".config." not in field or field.endswith(".dtype")
-    return field.startswith(("inputs", "kv_cache_", "vllm.dtype"))
+    return _FOLLOWS.match(field) is not None
 
 
 def _is_our_wording(field: str) -> bool:

@@ -43,7 +43,7 @@ _BY_FIELD = (
     (
         r"python|torch|torch.npu|ascend_graph|transformers|triton(-ascend)?|ascendnpu-ir|(package|program):.+"
         r"|vllm(.ascend)?|cann|driver|chip|platform|cpu\.\w+|device|vendor_kernels"
-        r"|compiler|kind|model_class|kv_role|vllm\.(quantization|kv_cache_dtype)",
+        r"|compiler|kind|model_class|kv_role|--quantization|vllm\.(quantization|kv_cache_dtype)",
         r"[\w .+:-]*",
     ),
     # A class, a container, a function, a tensor or a path to one of those.
@@ -52,7 +52,7 @@ _BY_FIELD = (
         rf"{_CLASS}( of \d+( [0-9a-f]{{8}})?| [0-9a-f]{{16}} in {_CLASS})?|same as [\w.<>]+"
         rf"|\w+\[[\d, ]*\] strides \[[\d, ]*\] on \w+ as {_CLASS}",
     ),
-    (r"(vllm|env)\..+", r"choice [\w.-]+"),  # one that vLLM enumerates
+    (r"(vllm\.|env\.|--).+", r"choice [\w.-]+"),  # one that vLLM enumerates
     (r"vllm\.custom_ops", r"(([+-]\w+|all|none)( |$))+"),
     (r"vllm\.(version|.+\.transformers_version)", r'"\d[\w.+-]*"'),
     (r"file:.+", r"[0-9a-f]{32}"),

@@ -16,6 +16,7 @@ from graph_backend._log import logger, warn_once
 from graph_backend.cache import harmless, layout, prune, transfer
 from graph_backend.cache.key import digest
 from graph_backend.cache.kinds import KINDS
+from graph_backend.cache.kinds.alias import Alias
 from graph_backend.cache.kinds.usage import Usage
 from graph_backend.cache.record import Entry, Files, ReadBlob, Record
 from graph_backend.cache.storage import locks
@@ -250,6 +251,20 @@ class Cache:
     def touch(self, stored: Stored[Any]) -> None:
         """Tells `prune` that a record was used just now."""
         self._touch(stored.store, stored.record)
+
+    def add_aliases(self, entries: Iterable[Entry], model: str) -> None:
+        """Notes that these entries of the root have served a model. It gives up silently."""
+        added, label = [], harmless.label(model)
+        for entry in entries if self.is_writable else ():
+            if entry.model != label and self.root in self._homes.get(entry.name, ()):
+                alias = Alias.of(entry, model)
+                with contextlib.suppress(OSError):
+                    if self.root.exists(alias.name):
+                        self.folder.touch(alias.name)
+                    else:
+                        self.root.write_document(alias.name, alias.encode())
+                        added.append(alias)
+        self.push(added)
 
     def count_use(self, model: str, hits: int = 0, misses: int = 0, seconds: float = 0) -> None:
         """Adds to a model's statistics. It gives up silently where the root is full or busy."""

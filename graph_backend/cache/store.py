@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 from graph_backend._errors import DamagedError, UnknownFormatError, UntrustedError
 from graph_backend.cache import kinds, layout
 from graph_backend.cache.document import MAX_DOCUMENT_BYTES, checked_version
-from graph_backend.cache.record import Blob, Files, ReadBlob, Record
+from graph_backend.cache.kinds.alias import models_by_entry
+from graph_backend.cache.record import Blob, Entry, Files, ReadBlob, Record
 from graph_backend.cache.signing import SignedDocument
 from graph_backend.cache.storage.base import FileInfo, Storage
 
@@ -49,6 +50,11 @@ class Listing:
 
     def of(self, kind: type[R]) -> list[Stored[R]]:
         return [each for each in self.records if isinstance(each.record, kind)]
+
+    def entries_of(self, model: str | None) -> list[Stored[Entry]]:
+        """Returns the entries that were built for a model or have served it. None means all."""
+        models = models_by_entry(each.record for each in self.records)
+        return [each for each in self.of(Entry) if model in (None, *models[each.record.id])]
 
     def failed(self, fault: type[Exception]) -> dict[str, str]:
         return {name: str(e) for name, e in self.faults.items() if isinstance(e, fault)}

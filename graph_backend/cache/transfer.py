@@ -9,6 +9,7 @@ from typing import Any
 from graph_backend._errors import DamagedError, RemoteError, UnknownFormatError
 from graph_backend._log import warn_once
 from graph_backend.cache import layout
+from graph_backend.cache.kinds.alias import Alias
 from graph_backend.cache.kinds.kv_plan import KVPlan
 from graph_backend.cache.record import Blob, Entry, Record
 from graph_backend.cache.storage.base import FileInfo
@@ -28,7 +29,7 @@ class Moved:
 def copy(source: Store, target: Store, model: str | None) -> Moved:
     """A record goes after those that it uses or needs, so an interruption leaves nothing broken."""
     listing = source.survey(*layout.SHIPPED_FOLDERS)
-    entries = [each for each in listing.of(Entry) if model in (None, each.record.model)]
+    entries = listing.entries_of(model)
     keys = {key for each in entries for key in each.record.companions}
     entries += [e for e in listing.of(Entry) if e.record.key in keys and model is not None]
     moved = Moved(len(entries), refused=list(map(str, listing.faults.values())))
@@ -37,7 +38,8 @@ def copy(source: Store, target: Store, model: str | None) -> Moved:
     used = {name for each in entries for name in each.record.uses.values()}
     others = [e for e in listing.records if e.record.travels and not isinstance(e.record, Entry)]
     shared = [each for each in others if each.record.id in used]
-    dependent = [each for each in others if each.record.needs]
+    foreign = {e.record.id for e in listing.of(Alias) if model not in (None, e.record.model)}
+    dependent = [each for each in others if each.record.needs and each.record.id not in foreign]
     copier = _Copier(target, [*shared, *entries, *dependent], moved)
     arrived = {each.record.id for each in (*shared, *entries) if copier.copy(each)}
     for each in dependent:

@@ -1,15 +1,18 @@
 """The commands that look at a cache or a remote."""
 
+import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from graph_backend._errors import CacheError, DamagedError, UnknownFormatError, UntrustedError
-from graph_backend._log import logger
+from graph_backend._log import logger, plain
 from graph_backend.cache import layout
-from graph_backend.cache.explain import shown
+from graph_backend.cache.explain import flags, shown
 from graph_backend.cache.key import digest
+from graph_backend.cache.kinds.alias import Alias, models_by_entry
 from graph_backend.cache.kinds.graph import PROGRAM, GraphRecord, by_piece
 from graph_backend.cache.kinds.usage import COUNTS, Usage
 from graph_backend.cache.record import Entry
@@ -19,6 +22,10 @@ from graph_backend.cli import options, output
 from graph_backend.cli.options import CacheDir, Json, Model, Remote
 
 _HEADINGS = {"settings": "Setting", "ingredients": "In the key", "reads": "Rechecked at each start"}
+_TOOLCHAIN = re.compile(
+    r"python|torch|torch_npu|transformers|ascend_graph|vllm|vllm.ascend|triton-ascend|chip|cann"
+    r"|driver|package:.+"
+)
 _FAULTS = {"damaged": DamagedError, "newer": UnknownFormatError, "untrusted": UntrustedError}
 
 
@@ -27,10 +34,10 @@ def list_entries(
 ) -> None:
     """List the cache's entries."""
     store, label = options.store(cache_dir, remote), options.model_label(model)
-    listing = store.survey(Entry.folder)
+    listing = store.survey(Alias.folder, Entry.folder)
     for fault in listing.faults.values():
         logger.warning("%s", fault)
-    entries = [each for each in listing.of(Entry) if label in (None, each.record.model)]
+    entries = listing.entries_of(label)
     entries.sort(key=lambda each: (each.record.model, each.record.batch_size, _inputs(each.record)))
     if json:
         output.as_json(list(map(summary, entries)))
@@ -42,11 +49,14 @@ def list_entries(
 
 def show(
     entry_id: Annotated[str, typer.Argument(metavar="ID", hidden=True)],
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Also print its whole key, and its graph or files.")
+    ] = False,
     cache_dir: CacheDir = None,
     remote: Remote = None,
     json: Json = False,
 ) -> None:
-    """Show what an entry was built from, and its graph. ID is from `list`, or its start."""
+    """Show what an entry was built from. ID is from `list`, or its start."""
     store = options.store(cache_dir, remote)
     [(name, info)] = named(store, [entry_id]).items()
     entry = store.read(name, info)
@@ -55,6 +65,10 @@ def show(
         title: {field: shown(field, value) for field, value in getattr(record, title).items()}
         for title in _HEADINGS
     }
+    aliases = [each.record for each in store.find(Alias, record.key).records]
+    others = sorted(models_by_entry([record, *aliases])[record.id][1:])
+    if not (verbose or json):
+        return _show_briefly(entry, others)
     sources, traced_graph = {}, None
     if is_graph := isinstance(record, GraphRecord):
         pieces = {
@@ -67,8 +81,11 @@ def show(
     if json:
         program, *texts = sources.values() or [""]
         graph = {"traced_graph": traced_graph, "program": program, "pieces": texts}
-        return output.as_json(summary(entry) | details | graph | sizes)
+        return output.as_json(summary(entry) | {"other_models": others} | details | graph | sizes)
     entry_table([entry])
+    if others:
+        output.say()
+        output.table(["Has also served"], [[model] for model in others])
     if traced_graph:
         output.say("\nEach start traces the model, and finds this entry by the traced graph.")
     for title, fields in details.items():
@@ -80,6 +97,35 @@ def show(
         output.say(f"# {title}\n{source}")
     if not is_graph:
         output.table(("Size", "File"), [(output.size(b.size), name) for name, b in files.items()])
+
+
+def _show_briefly(entry: Stored[Entry], other_models: Sequence[str]) -> None:
+    record = entry.record
+    key = {name: shown(name, value) for name, value in record.ingredients.items()}
+    rows = {
+        "Entry": record.id,
+        "Model": record.model,
+        "Has also served": ", ".join(other_models),
+        "Flags": flags(record.settings),
+        "Batch size": record.batch_size,
+        "Inputs": _inputs(record),
+        "Compiler": record.compiler,
+        "Built with": ", ".join(
+            f"{name.rpartition(':')[2]} {value}"
+            for name, value in key.items()
+            if _TOOLCHAIN.fullmatch(name) and value != "absent" and not value.startswith("hash:")
+        ),
+        "Built": f"{output.moment(record.created)}, in {record.compile_seconds:.1f} s",
+        "Last used": output.moment(entry.info.modified),
+        "Size": output.size(_bytes_of([entry])),
+    }
+    wrapper = textwrap.TextWrapper(100, max_lines=3, break_on_hyphens=False, break_long_words=False)
+    for title, value in rows.items():
+        wrapper.initial_indent, wrapper.subsequent_indent = f"{title:17}", " " * 17
+        if value:
+            output.say(wrapper.fill(plain(value)))
+    rest = "its graph" if isinstance(record, GraphRecord) else "its files"
+    output.say(f"--verbose adds the {output.counted(len(key), 'field')} of its key, and {rest}.")
 
 
 def verify(cache_dir: CacheDir = None, remote: Remote = None, json: Json = False) -> None:
@@ -109,11 +155,13 @@ def verify(cache_dir: CacheDir = None, remote: Remote = None, json: Json = False
 def stats(cache_dir: CacheDir = None, remote: Remote = None, json: Json = False) -> None:
     """Size, hits, misses and compile time saved, for each model. A remote counts no hits."""
     store = options.store(cache_dir, remote)
-    listing = store.survey(Usage.folder, Entry.folder)
+    listing = store.survey(Usage.folder, Alias.folder, Entry.folder)
     entries, used = listing.of(Entry), {each.record.key: each.record for each in listing.of(Usage)}
     by_model: dict[str, list[Stored[Entry]]] = {}
+    served = models_by_entry(each.record for each in listing.records)
     for entry in entries:
-        by_model.setdefault(entry.record.model, []).append(entry)
+        for model in served[entry.record.id]:
+            by_model.setdefault(model, []).append(entry)
     models: list[dict[str, Any]] = [
         {"model": model, "entries": len(own), "bytes": _bytes_of(own)}
         | {name: getattr(used.get(digest(model)), name, 0) for name in COUNTS}
@@ -156,6 +204,7 @@ def summary(entry: Stored[Entry]) -> dict[str, Any]:
     return {name: getattr(record, name) for name in fields} | {
         "kind": record.subkind or record.kind,
         "inputs": _inputs(record),
+        "flags": flags(record.settings),
         "bytes": _bytes_of([entry]),
         "last_used": entry.info.modified,
     }
@@ -171,10 +220,12 @@ def entry_table(entries: Sequence[Stored[Entry]]) -> None:
             output.size(_bytes_of([entry])),
             output.moment(entry.info.modified),
             _inputs(entry.record),
+            flags(entry.record.settings),
         )
         for entry in entries
     ]
-    output.table(("Entry", "Model", "Batch size", "Compiler", "Size", "Last used", "Inputs"), rows)
+    headers = "Entry", "Model", "Batch size", "Compiler", "Size", "Last used", "Inputs", "Flags"
+    output.table(headers, rows)
 
 
 def _bytes_of(entries: Sequence[Stored[Entry]]) -> int:

@@ -112,7 +112,8 @@ def _parts(facts: Mapping[str, Any], torch: str) -> Iterator[Finding]:
     if vllm := _versions.installed("vllm"):
         from graph_backend.vllm_plugin import compat  # not at the top, for the other commands' sake
 
-        reason = compat.why_not_served(vllm)
+        if reason := compat.why_untested(vllm):
+            reason = f"graph mode caches only kernels, and no graphs: {reason}; use such a release"
         yield _part("vllm", reason, f"graph mode works with {vllm}", is_old=True)
 
 

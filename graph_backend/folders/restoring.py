@@ -2,12 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from graph_backend._errors import DamagedError
 from graph_backend._log import warn_once
 from graph_backend.cache.key import GraphKey, digest, digest_json
+from graph_backend.cache.kinds.alias import Alias
 from graph_backend.cache.kinds.folder import FolderRecord
 from graph_backend.cache.layered import Cache
 from graph_backend.cache.store import Store, Stored
@@ -29,6 +30,7 @@ class Provenance:
     kv_plan: str | None = None
     built_with: Sequence[str] = ()
     kernel_keys: Sequence[str] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)
 
 
 class Folders:
@@ -55,6 +57,13 @@ class Folders:
         self, key: GraphKey, folder: Folder, by: Provenance, extends: FolderRecord | None
     ) -> FolderRecord | None:
         """Returns the entry that now stands for the folder: a new one, or `extends`."""
+        if entry := self._save(key, folder, by, extends):
+            self.cache.add_aliases([entry], by.model)
+        return entry
+
+    def _save(
+        self, key: GraphKey, folder: Folder, by: Provenance, extends: FolderRecord | None
+    ) -> FolderRecord | None:
         cache, files, kind = self.cache, folder.files(), folder.spec.kind
         if len(files) > MAX_FILES:
             warn_once(f"not storing {kind}: it has more than {MAX_FILES} files")
@@ -63,8 +72,7 @@ class Folders:
         plans = list(dict.fromkeys(plans))[:_KV_PLANS_KEPT]
         contents = {name: [file.digest, file.executable] for name, file in files.items()}
         belonging = by.built_with, by.kernel_keys
-        # What `warm` stores must be found under the model's name, by `push --model`.
-        model = extends.model if extends and not cache.must_store else by.model
+        model = extends.model if extends else by.model
         record = FolderRecord(
             subkind=kind,
             key=key.digest,
@@ -74,6 +82,7 @@ class Folders:
             created=time.time(),
             compile_seconds=max(by.compile_seconds, extends.compile_seconds if extends else 0),
             ingredients=dict(key.ingredients),
+            settings=dict(by.settings),
             files=files,
             uses={f"kv_plan_{number}": plan for number, plan in enumerate(plans)},
             built_with=sorted(by.built_with),
@@ -90,7 +99,9 @@ class Folders:
             return extends
         cache.mark_used(record, folder)
         cache.push([record])
-        if extends and extends.model == record.model and extends.files.keys() <= files.keys():
+        if extends and extends.files.keys() <= files.keys():
+            for alias in list(cache.find(Alias, key.digest, [cache.root])):
+                cache.add_aliases([record], alias.record.model)
             with contextlib.suppress(OSError):
                 cache.root.remove([extends.name])
         return record

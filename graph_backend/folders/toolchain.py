@@ -35,11 +35,12 @@ SEARCH_VARIABLES = (
     *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "CC", "CXX", "ASCEND_HOME_PATH", "ASCEND_OPP_PATH"),
     *("ASCEND_CUSTOM_OPP_PATH", "BISHENG_INSTALL_PATH", "TRITON_NPU_COMPILER_PATH"),
 )
+SERVICE_VARIABLES = r".*_(SERVICE_HOST|(SERVICE_)?PORT(_.+)?)"  # Kubernetes makes them
 # A later release may read any variable with its prefix, so all count but those known not to.
 _NO_EFFECT = re.compile(
     r".*_(DIR|HOME|COMPILER_PATH|PRINT_AUTOTUNING|CACHE_AUTOTUNING|ALWAYS_COMPILE|PARALLEL_COMPILE"
     r"|COMPILE_ONLY|CLEANUP_TEMP_FILES|PRINT_ON_COMPILATION)"
-    r"|.*_(SERVICE_HOST|(SERVICE_)?PORT(_.+)?)"  # Kubernetes makes these for each Service
+    f"|{SERVICE_VARIABLES}"
 )
 _PACKAGES = "torch torch_npu triton vllm_ascend tilelang deep_gemm vllm_ascend_kernels".split()
 _ASK_PYTHON = """

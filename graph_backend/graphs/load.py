@@ -67,6 +67,7 @@ class Loader(abc.ABC):
         hits = [graph for size, graph in graphs.items() if statuses[size] == "hit"]
         saved = sum(graph.record.compile_seconds for graph in hits)
         self._cache.count_use(self._loaded.spec.label, len(hits), len(graphs) - len(hits), saved)
+        self._cache.add_aliases((graph.record for graph in hits), self._loaded.spec.label)
         self._cache.push([each.record for size, each in graphs.items() if statuses[size] != "hit"])
         return self._loaded
 

@@ -217,6 +217,7 @@ class ProcessSettings(Schema):
     ] = None
     max_cache_size: Annotated[int | None, _variable(parse.size, "GRAPH_CACHE_MAX_SIZE")] = None
     torchair_cache_home: Annotated[Path | None, _variable(parse.path, "TORCHAIR_CACHE_HOME")] = None
+    use_modelscope: Annotated[bool, _variable(parse.switch, "VLLM_USE_MODELSCOPE")] = False
 
     max_jobs: Annotated[int, _variable(parse.integer, "MAX_JOBS")] = Field(default_factory=_cores)
     cxx_compiler: Annotated[str | None, _variable(parse.text, "CXX_COMPILER")] = None

@@ -19,7 +19,7 @@ def host_platform() -> str | None:
 
     from graph_backend.vllm_plugin import compat
 
-    if compat.why_not_served():
+    if compat.why_no_own_capture():
         return None
     # A build for a device may run where it sees none, as a cluster's driver does.
     if any(Path(vllm.__file__).parent.glob("_C*.so")):

@@ -1,9 +1,10 @@
 """Takes our keys out of vLLM's configuration before its platform sees them, and acts on them."""
 
 import contextlib
+import contextvars
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -15,6 +16,9 @@ from graph_backend.settings import Settings, additional_config, load
 from graph_backend.vllm_plugin import NAME, compat
 
 WORKERS = "graph_backend.vllm_plugin.workers."
+KERNEL_WORKERS = "graph_backend.vllm_plugin.kernel_workers."
+# The flags of the arguments from which a configuration is being made.
+_flags = contextvars.ContextVar[dict[str, str] | None]("flags", default=None)
 _THE_DEFAULT = "leave out graph_compiler: the default, auto, caches vllm-ascend's own graphs"
 
 
@@ -36,7 +40,9 @@ class GraphModeConfig:
 
     keys: dict[str, Any]
     vllm_sizes: list[int]  # the capture sizes that the user gave to vLLM itself
+    flags: dict[str, str] = field(default_factory=dict)  # those that are not at their default
     warm: WarmOptions = WarmOptions()
+    caches_graphs: bool = True  # otherwise only kernels, since this vLLM is untested
     own_capture: bool = False  # whether the graphs are ours, and not vllm-ascend's
     batch_sizes: tuple[int, ...] = ()
     metrics_folder: str = ""
@@ -53,6 +59,8 @@ def config_of(vllm_config: Any) -> GraphModeConfig:
 def settings_of(vllm_config: Any, device: str) -> Settings:
     """Returns the settings that our keys give, with those that vLLM has under its own names."""
     config = config_of(vllm_config)
+    if not config.caches_graphs:
+        return load({"additional_config": config.keys})
     return load(
         {
             "additional_config": config.keys,
@@ -74,7 +82,20 @@ def log_as_vllm_does() -> None:
         logger.parent = init_logger("vllm.ascend_graph")
 
 
-def caching_model_inspection(
+@contextlib.contextmanager
+def around_arguments(engine_args: Any, device: str) -> Iterator[None]:
+    """Surrounds the making of a configuration from arguments whose switch is on."""
+    from graph_backend.vllm_plugin import flags
+
+    token = _flags.set(flags.given(engine_args))
+    try:
+        with _caching_model_inspection(engine_args, device):
+            yield
+    finally:
+        _flags.reset(token)
+
+
+def _caching_model_inspection(
     engine_args: Any, device: str
 ) -> contextlib.AbstractContextManager[None]:
     """vLLM inspects the model's class while it makes its configuration, before any worker."""
@@ -101,11 +122,18 @@ def around_platform(vllm_config: Any, device: str, *, is_last: bool) -> Iterator
     config = getattr(vllm_config.observability_config, NAME, None)
     # vLLM asks again of copies, such as a draft model's, for which all is decided.
     is_new = config and not config.start_time and vllm_config.model_config is not None
-    if is_new:
+    if not is_new:
+        yield
+    elif not config_of(vllm_config).caches_graphs:
+        yield
+        if is_last:
+            _keep_to_kernels(vllm_config, device)
+    else:
         _before_platform(vllm_config, device)
-    yield
-    if is_new and is_last:
-        _after_platform(vllm_config, device)
+        with _choosing_sizes(vllm_config, device) if is_last else contextlib.nullcontext():
+            yield
+        if is_last:
+            _after_platform(vllm_config, device)
 
 
 def _label(model: object) -> str:
@@ -119,19 +147,47 @@ def _take_keys(vllm_config: Any) -> None:
     if ours:
         vllm_config.additional_config = others
     if additional_config.values(ours).get("enable_graph_mode"):
-        all_sizes = vllm_config.compilation_config.cudagraph_capture_sizes or ()
-        sizes = sorted(set(compat.decode_sizes(vllm_config) or all_sizes))
-        setattr(vllm_config.observability_config, NAME, GraphModeConfig(ours, sizes))
+        config = GraphModeConfig(
+            ours, [], _flags.get() or {}, caches_graphs=not compat.why_untested()
+        )
+        if config.caches_graphs:
+            all_sizes = vllm_config.compilation_config.cudagraph_capture_sizes or ()
+            config.vllm_sizes = sorted(set(compat.decode_sizes(vllm_config) or all_sizes))
+        setattr(vllm_config.observability_config, NAME, config)
+
+
+def _keep_to_kernels(vllm_config: Any, device: str) -> None:
+    """Kernels have the toolchain's key, which needs no knowledge of this vLLM."""
+    reason = compat.why_untested()
+    if settings_of(vllm_config, device).no_compile:
+        raise SettingError(f"graph_no_compile cannot be kept to: {reason}")
+    log_as_vllm_does()
+    warn_once(
+        "ascend-graph caches this engine's kernels, and leaves its graphs, batch sizes and "
+        f"KV-cache size alone: {reason}"
+    )
+    _extend_worker(vllm_config, KERNEL_WORKERS)
+
+
+def _extend_worker(vllm_config: Any, module: str) -> None:
+    parallel = vllm_config.parallel_config
+    if not parallel.worker_cls.startswith(module):
+        parallel.worker_cls = module + parallel.worker_cls.replace(".", ":")
+    config_of(vllm_config).start_time = psutil.Process().create_time()
 
 
 def _uses_own_capture(vllm_config: Any, device: str) -> bool:
-    is_chosen = settings_of(vllm_config, device).compiler != "auto"
+    is_chosen = (compiler := settings_of(vllm_config, device).compiler) != "auto"
+    if is_chosen and (reason := compat.why_no_own_capture()):
+        warn_once(f"caching vllm-ascend's graphs, and building none with {compiler!r}: {reason}")
+        return False
     return device != "npu" or (is_chosen and not vllm_config.model_config.enforce_eager)
 
 
 def _before_platform(vllm_config: Any, device: str) -> None:
     from vllm.config import CompilationMode, CUDAGraphMode
 
+    log_as_vllm_does()
     settings = settings_of(vllm_config, device)  # a bad value fails here, and not in a worker
     if not _uses_own_capture(vllm_config, device):
         return
@@ -173,32 +229,32 @@ def _refuse_unsupported(vllm_config: Any, settings: Settings, device: str) -> No
 def _after_platform(vllm_config: Any, device: str) -> None:
     from graph_backend.vllm_plugin import metrics  # `warm` imports us where vLLM may be absent
 
-    log_as_vllm_does()
-    config, parallel = config_of(vllm_config), vllm_config.parallel_config
-    if not parallel.worker_cls.startswith(WORKERS):
-        parallel.worker_cls = WORKERS + parallel.worker_cls.replace(".", ":")
+    config = config_of(vllm_config)
     config.own_capture = _uses_own_capture(vllm_config, device)
-    config.batch_sizes = _choose_sizes(vllm_config, device)
     config.metrics_folder = metrics.serve()
-    config.start_time = psutil.Process().create_time()
+    _extend_worker(vllm_config, WORKERS)
 
 
-def _choose_sizes(vllm_config: Any, device: str) -> tuple[int, ...]:
+@contextlib.contextmanager
+def _choosing_sizes(vllm_config: Any, device: str) -> Iterator[None]:
     """Our keys win over vLLM's capture sizes. On an NPU, the default is the engine's choice."""
     from vllm.config import CUDAGraphMode
 
-    compilation, settings = vllm_config.compilation_config, settings_of(vllm_config, device)
+    config, settings = config_of(vllm_config), settings_of(vllm_config, device)
     ours = settings.buckets(vllm_config.parallel_config.tensor_parallel_size)
-    is_given = settings.batch_sizes or settings.double_batch_sizes
-    users = config_of(vllm_config).vllm_sizes
+    is_given, users = settings.batch_sizes or settings.double_batch_sizes, config.vllm_sizes
     if is_given and users and users != list(ours):
         warn_once(f"graph_batch_sizes gives the decode sizes {list(ours)}, in place of {users}")
     if device != "npu":
-        return ours if is_given else tuple(size for size in users if size <= ours[-1]) or ours
-    if vllm_config.model_config.enforce_eager or compilation.cudagraph_mode == CUDAGraphMode.NONE:
-        cause = "enforce_eager" if vllm_config.model_config.enforce_eager else "cudagraph_mode NONE"
+        yield
+        fitting = tuple(size for size in users if size <= ours[-1])
+        config.batch_sizes = ours if is_given else fitting or ours
+        return
+    with compat.with_decode_sizes(vllm_config, ours) if is_given else contextlib.nullcontext():
+        yield
+    is_eager = vllm_config.model_config.enforce_eager
+    if is_eager or vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        cause = "enforce_eager" if is_eager else "cudagraph_mode NONE"
         logger.info(f"graph mode: with {cause} there are no graphs; kernels are still cached")
-        return ()
-    if is_given:
-        compat.set_decode_sizes(vllm_config, list(ours))
-    return compat.decode_sizes(vllm_config)
+    else:
+        config.batch_sizes = compat.decode_sizes(vllm_config)

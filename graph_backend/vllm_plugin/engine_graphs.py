@@ -55,7 +55,7 @@ class EngineGraphs:
         restored, count = self._cache.restored.get(COMPILE_CACHE.kind), max(len(self._sizes), 1)
         if restored and self._status == "hit":
             saved = max(restored.compile_seconds - compile_seconds, 0)
-            cache.count_use(restored.model, hits=count, seconds=saved)
+            cache.count_use(self._settings.model, hits=count, seconds=saved)
         else:
             cache.count_use(self._settings.model, misses=count)
 
@@ -68,5 +68,5 @@ class EngineGraphs:
     def _note_compile(self) -> None:
         self.compiled_pieces += 1
 
-    def _note_replay(self, tokens: int) -> None:
+    def _note_replay(self, tokens: int | None) -> None:
         self.replayed_tokens = tokens

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import itertools
 import json
 import os
 import re
@@ -10,17 +11,52 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from graph_backend.cache import harmless
-from graph_backend.folders.toolchain import TRITON_VARIABLES
+from graph_backend.folders.toolchain import SERVICE_VARIABLES, TRITON_VARIABLES
 from graph_backend.settings.schema import ProcessSettings
 from graph_backend.vllm_plugin import compat
 
-# Where a pod, its peers and its files are. A data-parallel rank has folders of its own.
-_PLACE_VARIABLE = re.compile(
-    r".*_(HOST|HOSTNAME|PORT|IP|IPS|DIR|SO_PATH|INCLUDE_PATH)|VLLM_DP_RANK(_LOCAL)?"
-)
-_PLACE_KEYS = ("ascend_log_path", "runtime_config_path", "refresh")
+# vLLM hashes these variables, or their names look like vllm-ascend's. None can reach a graph.
+_LEFT_OUT_VARIABLES = {
+    "Kubernetes makes them for each Service": SERVICE_VARIABLES,
+    "They say where a pod, its peers and its files are": (
+        r".*_(HOST|HOSTNAME|PORT|IP|IPS|DIR|SO_PATH|INCLUDE_PATH|CACHE_PATH|CONFIG_ROOT)"
+    ),
+    "The key has the rank and the device, wherever Ray has placed them": (
+        r"VLLM_DP_RANK(_LOCAL)?|VLLM_RAY_\w+|RAY_EXPERIMENTAL_NOSET_\w+"
+    ),
+    "They choose what is logged and reported": (
+        r"VLLM_(LOG_\w+|DISABLE_LOG_LOGO|CONFIGURE_LOGGING|USAGE_SOURCE|PROCESS_NAME_PREFIX)"
+    ),
+    "They say how long to wait": r"VLLM_\w+_TIMEOUT(_S|_SECONDS)?",
+    "Only the API server reads them": (
+        r"VLLM_(API_KEY|MAX_N_SEQUENCES|ALLOW_RUNTIME_LORA_UPDATING|LORA_RESOLVER_\w+"
+        r"|ENABLE_RESPONSES_API_STORE|SYSTEM_START_DATE)"
+    ),
+    "They concern messages between processes": r"VLLM_(ALLOW_INSECURE_SERIALIZATION|MOONCAKE_\w+)",
+    "They label an image, whose code the key has": r"VLLM_(BUILD_\w+|IMAGE_TAG)",
+}
+_LEFT_OUT_VARIABLE = re.compile("|".join(_LEFT_OUT_VARIABLES.values()))
+# Some releases of vLLM hash these settings. None can reach a graph either.
+_LEFT_OUT_SETTINGS = {
+    "The key has the checkpoint's config and code": "model.revision model.code_revision",
+    "Sampling follows the graph": ("model.generation_config model.override_generation_config"),
+    "Graphs find the KV cache by a layer's name": "cache.kv_cache_memory_bytes",
+    "They concern the meeting of the ranks": (
+        "parallel._coord_store_port parallel.distributed_timeout_seconds "
+        "parallel.cpu_distributed_timeout_seconds"
+    ),
+    "They say where a pod's files are": (
+        "additional.ascend_log_path additional.runtime_config_path additional.refresh"
+    ),
+}
+_LEFT_OUT_SETTING = {tuple(n.split(".")) for s in _LEFT_OUT_SETTINGS.values() for n in s.split()}
+# Fine-tuning changes these in config.json. They count only for a model whose code names them.
+SELDOM_READ = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
 # vllm-ascend reads these and all that start with VLLM_ASCEND_, and tells vLLM of none.
-_ASCEND_VARIABLES = ("COMPILE_CUSTOM_KERNELS", "VLLM_VERSION")
+_ASCEND_VARIABLES = (
+    *("COMPILE_CUSTOM_KERNELS", "VLLM_VERSION", "DYNAMIC_EPLB", "EXPERT_MAP_RECORD"),
+    *("FLA_USE_FAST_OPS", "VLLM_MINIMAX_M3_DECODE_INDEX_SCORE_KQ"),
+)
 _MODEL = "<the model's location>"
 # Groups of settings, whose keys are the settings' names. Any other dict is a user's own.
 _GROUP = re.compile(
@@ -40,23 +76,28 @@ def of_environment() -> dict[str, Any]:
         or (name.startswith("VLLM_ASCEND_") and name not in ours)
     }
     found = compat.environment_factors() | of_ascend
-    return {name: value for name, value in found.items() if not _PLACE_VARIABLE.fullmatch(name)}
+    return {n: value for n, value in found.items() if not _LEFT_OUT_VARIABLE.fullmatch(n)}
 
 
 def of_config(vllm_config: Any) -> dict[str, Any]:
     """Returns the settings that may shape a graph or a kernel."""
     found = compat.config_factors(vllm_config)
     if isinstance(vllm_config.additional_config, dict):
-        found["additional"] = additional(vllm_config)
-    speculative = vllm_config.speculative_config
-    models = [vllm_config.model_config, speculative and speculative.draft_model_config]
-    locations = {str(place) for m in models if m for place in (m.model, m.model_weights) if place}
-    return _without_locations(found, locations)  # type: ignore[no-any-return]
+        found["additional"] = vllm_config.additional_config
+    models = model_configs(vllm_config)
+    locations = {str(place) for m in models for place in (m.model, m.model_weights) if place}
+    return _kept(found, "", locations)  # type: ignore[no-any-return]
 
 
 def additional(vllm_config: Any) -> dict[str, Any]:
-    given = vllm_config.additional_config
-    return {key: value for key, value in given.items() if key not in _PLACE_KEYS}
+    return _kept(vllm_config.additional_config, "additional", set())  # type: ignore[no-any-return]
+
+
+def model_configs(vllm_config: Any) -> list[Any]:
+    """Returns the model's configuration, and the draft model's if there is one."""
+    speculative = vllm_config.speculative_config
+    draft = speculative and speculative.draft_model_config
+    return [vllm_config.model_config, *([draft] if draft else [])]
 
 
 def named(prefix: str, factors: Mapping[str, Any]) -> dict[str, str]:
@@ -64,13 +105,18 @@ def named(prefix: str, factors: Mapping[str, Any]) -> dict[str, str]:
     return {name: _text(value) for name, value in _leaves(prefix, factors)}
 
 
-def _without_locations(value: Any, locations: set[str]) -> Any:
+def _kept(value: Any, group: str, locations: set[str]) -> Any:
+    """Leaves out the settings that cannot reach a graph, and where the model is."""
     if isinstance(value, Mapping):
-        return {key: _without_locations(each, locations) for key, each in value.items()}
+        kept = (key for key in value if (group, key) not in _LEFT_OUT_SETTING)
+        return {key: _kept(value[key], str(key), locations) for key in kept}
     if isinstance(value, list | tuple):
-        return [_without_locations(each, locations) for each in value]
+        return [_kept(each, "", locations) for each in value]
     if isinstance(value, str) and value.startswith('{\n  "'):  # a transformers config, as JSON
-        return _without_locations(json.loads(value), locations)
+        config = json.loads(value)
+        for part, name in itertools.product((config, config.get("text_config") or {}), SELDOM_READ):
+            part.pop(name, None)
+        return _kept(config, "", locations)
     return _MODEL if isinstance(value, str) and value in locations else value
 
 
@@ -87,6 +133,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, enum.Enum):
+        return f"choice {value.name}"
     text = json.dumps(value, sort_keys=True, default=repr)
     return f"choice {_choices()[text]}" if text in _choices() else text
 

@@ -1,6 +1,6 @@
 """Hooks into vLLM's making of its configuration. They are installed on any release of vLLM.
 
-The rest of the plugin is imported only once the switch is on and the release is one that it serves.
+The rest of the plugin is imported only once the switch is on and there is something to cache.
 """
 
 import functools
@@ -25,7 +25,7 @@ def install() -> None:
     _wrap_platform(platform, "check_and_update_config", is_last=True)
     # A process that has not imported it, such as a worker, makes no configuration from arguments.
     engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
-    if engine_args and not compat.why_not_served():
+    if engine_args and not (compat.why_untested() or _why_idle(platform.device_type)):
         _wrap_arguments(engine_args, platform)
 
 
@@ -36,7 +36,7 @@ def _wrap_platform(platform: Any, hook: str, *, is_last: bool) -> None:
 
     @functools.wraps(original)
     def wrapped(cls: type, vllm_config: Any, *given: Any, **more: Any) -> Any:
-        if not _is_served(vllm_config):
+        if not _is_served(vllm_config, platform.device_type):
             _step_aside(vllm_config, platform.device_type)
             return original(vllm_config, *given, **more)
         from graph_backend.vllm_plugin import configuring
@@ -56,15 +56,22 @@ def _wrap_arguments(arguments_class: Any, platform: Any) -> None:
             return original(engine_args, *given, **more)
         from graph_backend.vllm_plugin import configuring
 
-        with configuring.caching_model_inspection(engine_args, platform.device_type):
+        with configuring.around_arguments(engine_args, platform.device_type):
             return original(engine_args, *given, **more)
 
     arguments_class.create_engine_config = create_engine_config
 
 
-def _is_served(vllm_config: Any) -> bool:
+def _why_idle(device: str) -> str | None:
+    """Says why the switch can do nothing for this engine."""
+    if device != "npu":  # only our own graphs could be cached
+        return compat.why_no_own_capture()
+    return compat.why_untested() if compat.has_own_graph_mode() else None
+
+
+def _is_served(vllm_config: Any, device: str) -> bool:
     if switch.is_on(getattr(vllm_config, "additional_config", None)):
-        return not compat.why_not_served()
+        return not _why_idle(device)
     # An earlier hook may have taken the switch out.
     return hasattr(getattr(vllm_config, "observability_config", None), NAME)
 
@@ -73,12 +80,16 @@ def _step_aside(vllm_config: Any, device: str) -> None:
     """Leaves the configuration so that the engine starts as it would without us."""
     given = getattr(vllm_config, "additional_config", None)
     if is_on := switch.is_on(given):
-        reason = compat.why_not_served()
+        reason = _why_idle(device)
         if switch.forbids_compiling(given):
             raise SettingError(f"graph_no_compile cannot be kept to: {reason}")
         warn_once(f"ascend-graph leaves this engine as it is, and caches nothing: {reason}")
     else:
         switch.warn_if_misspelled(given)
-    must_hide = isinstance(given, dict) and compat.must_hide_our_keys(device, is_on=is_on)
-    if must_hide and (others := switch.without_our_keys(vllm_config.additional_config)) != given:
+    must_hide = compat.refuses_unknown_keys() if device == "npu" else is_on
+    if (
+        must_hide
+        and isinstance(given, dict)
+        and (others := switch.without_our_keys(given)) != given
+    ):
         vllm_config.additional_config = others

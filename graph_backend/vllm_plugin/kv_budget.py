@@ -4,7 +4,7 @@ It is counted in bytes, since only vLLM knows what a block takes in a hybrid mod
 draft model and a KV transfer need. vLLM gives its ranks the blocks that the smallest offer holds.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from graph_backend import kv_sizing
@@ -13,22 +13,21 @@ from graph_backend.cache.kinds.kv_plan import KVPlan
 from graph_backend.cache.layered import Cache
 from graph_backend.kv_sizing import KVDemand, KVSizing
 from graph_backend.settings import Settings
+from graph_backend.vllm_plugin import compat
 
 
 class KVBudget:
-    def __init__(self, vllm_config: Any, settings: Settings, cache: Cache) -> None:
-        self._vllm_config, self._settings, self._cache = vllm_config, settings, cache
+    def __init__(self, settings: Settings, cache: Cache) -> None:
+        self._settings, self._cache = settings, cache
         self._sizing: KVSizing | None = None  # stays so for a model without a KV cache
         self._bytes = self._num_blocks = 0
 
-    def describe(self, model: Any, layers: Mapping[str, Any], rank: int | str) -> None:
+    def describe(self, model: Any, layers: Sequence[tuple[int, int]], rank: int | str) -> None:
         """Names the model and its KV layout. Starts that agree on those share recorded sizes."""
         weights = sum(parameter.numel() for parameter in model.parameters())
-        pages = sorted(layer.spec.page_size_bytes for layer in layers.values())
+        pages = sorted(page for page, _ in layers)
         self._scope = digest_json(["vllm", weights, pages, rank])
-        self._one_sequence = sum(
-            layer.max_memory_usage_bytes(self._vllm_config) for layer in layers.values()
-        )
+        self._one_sequence = sum(sequence for _, sequence in layers)
 
     def guess(self, at_most: float) -> int:
         """Stands in for a profiling run, and prefers the largest recorded size that may fit."""
@@ -57,7 +56,7 @@ class KVBudget:
 
     def note_allocation(self, kv_cache_config: Any) -> None:
         self._num_blocks = kv_cache_config.num_blocks
-        self._bytes = max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0)
+        self._bytes = compat.kv_cache_bytes(kv_cache_config)
 
     @property
     def plan_id(self) -> str | None:

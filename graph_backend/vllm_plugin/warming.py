@@ -32,8 +32,11 @@ def start(
     """Returns the report of `warm`. `values` are our parsed options, and `arguments` vLLM's own."""
     if (version := _versions.installed("vllm")) is None:
         raise SettingError("--engine vllm needs vLLM; install it as docs/vllm.md says")
-    if reason := compat.why_not_served(version):
-        raise VersionError(reason)
+    if reason := compat.why_untested(version):
+        raise VersionError(
+            f"cannot look for this engine's graphs: {reason}; to cache its kernels, start "
+            "`vllm serve` once with enable_graph_mode"
+        )
     if problem := allowlist.problem():
         raise SettingError("; ".join(problem))
     # As `vllm serve` does: a forked worker cannot use an NPU that its parent has looked at.

@@ -1,15 +1,9 @@
-"""The worker of graph mode, which extends whichever worker the platform has chosen.
-
-vLLM asks this module for a name such as `vllm_ascend:worker:worker:NPUWorker`, and gets a subclass
-of that worker.
-"""
+"""The worker of graph mode, which extends whichever worker the platform has chosen."""
 
 import contextlib
 import dataclasses
-import functools
-import pkgutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed import get_tp_group
@@ -22,11 +16,13 @@ from graph_backend.settings import from_variable
 from graph_backend.vllm_plugin import compat, configuring
 from graph_backend.vllm_plugin.engine_cache.rank import EngineCache
 from graph_backend.vllm_plugin.engine_graphs import EngineGraphs
-from graph_backend.vllm_plugin.graph_layer import GraphLayer
+from graph_backend.vllm_plugin.kernel_workers import Worker, subclasses_of
 from graph_backend.vllm_plugin.kv_budget import KVBudget
 from graph_backend.vllm_plugin.metrics import Counters
 
-Worker = Any if TYPE_CHECKING else object
+if TYPE_CHECKING:
+    from graph_backend.vllm_plugin.graph_layer import GraphLayer
+
 _STAGES = ("imports", "weights", "compile", "profiling", "capture", "cache")
 
 
@@ -36,7 +32,7 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
     Our own names have two underscores, so that they hide none of the platform's worker.
     """
 
-    __graphs: GraphLayer | EngineGraphs
+    __graphs: "GraphLayer | EngineGraphs"
 
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *rest: Any, **more: Any):
         self.__config = config = configuring.config_of(vllm_config)
@@ -47,12 +43,11 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         self.__settings = settings = configuring.settings_of(vllm_config, device)
         self.__cache = cache = Cache.of(settings, writable=not config.warm.check_only)
         self.__counters = Counters(config.metrics_folder, config.batch_sizes, self.__global_rank)
-        self.__logs_steps, self.__is_serving = from_variable("log_step_times"), False
+        self.__logs_steps = from_variable("log_step_times")
+        self.__tokens_per_request = compat.tokens_per_request(vllm_config)
         self.__seconds = dict.fromkeys(_STAGES, 0.0)
-        self.__kv = KVBudget(vllm_config, settings, cache)
-        self.__folders = EngineCache(
-            vllm_config, cache, settings.model, may_compile=not settings.no_compile
-        )
+        self.__kv = KVBudget(settings, cache)
+        self.__folders = EngineCache(vllm_config, cache, settings)
         self.__during_init, self.__until_shutdown = contextlib.ExitStack(), contextlib.ExitStack()
         self.__until_shutdown.callback(self.__folders.close)
         if settings.must_store:
@@ -61,9 +56,10 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
             with self.__timing("cache"):
                 self.__folders.redirect()
         super().__init__(vllm_config, local_rank, rank, *rest, **more)
+        self.__folders.redirect_static_kernels()
 
     def init_device(self) -> None:
-        with self.__during_init, self.__running_kernels():
+        with self.__during_init, self.__folders.running_kernels():
             super().init_device()
             self.__restore_plan()  # for a worker that has no `_init_device`
 
@@ -82,6 +78,8 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         with self.__timing("cache"):
             self.__folders.restore_graphs(compat.models_of(self), self.device)
         if config.own_capture:
+            from graph_backend.vllm_plugin.graph_layer import GraphLayer  # it needs vLLM 0.35
+
             self.__graphs = GraphLayer(self, settings, self.__cache, config.batch_sizes)
             return
         self.__graphs = EngineGraphs(
@@ -113,18 +111,16 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
             with self.__timing("compile"):
                 graphs.check(self.__kv.plan_id)
             return compat.compilation_times(0.0)
-        if isinstance(graphs, GraphLayer):
+        if not isinstance(graphs, EngineGraphs):
             with self.__timing("compile"):
                 graphs.prepare(self.__kv.plan_id)
             self.tuned_kernels = graphs.kernels  # the CPU's worker also calls them outside graphs
         # On Ascend, this captures the platform's ACL graphs. Any of ours run inside them.
         with self.__timing("capture"), self.__folders.starting():
             times = super().compile_or_warm_up_model()
-        self.__is_serving = True
         with self.__timing("cache"):
-            self.__folders.failures.note_success()
             self.__kv.record()
-            self.__publish()
+            self.__folders.started(self.__seconds["compile"], self.__kv.plan_id)
             if isinstance(graphs, EngineGraphs):
                 graphs.started(self.model_runner, self.__cache, self.__seconds["compile"])
         self.__log_start()
@@ -132,22 +128,22 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
 
     def execute_model(self, scheduler_output: Any) -> Any:
         tokens = scheduler_output.num_scheduled_tokens.values()
-        per_request = self.vllm_config.uniform_decode_query_len
+        per_request = self.__tokens_per_request
         is_decode = 0 < max(tokens, default=0) <= per_request
         is_decode &= per_request == 1 or not scheduler_output.scheduled_new_reqs
         graphs, started = self.__graphs, time.perf_counter()
-        if isinstance(graphs, GraphLayer):
-            graphs.is_prefill, graphs.has_run_eagerly = not is_decode, False
-        else:
+        if isinstance(graphs, EngineGraphs):
             graphs.replayed_tokens = None
-        with self.__running_kernels():
+        else:
+            graphs.is_prefill, graphs.has_run_eagerly = not is_decode, False
+        with self.__folders.running_kernels():
             output = super().execute_model(scheduler_output)
-        if isinstance(graphs, GraphLayer):
+        if isinstance(graphs, EngineGraphs):
+            padded = graphs.replayed_tokens
+        else:
             graphs.is_prefill = False  # a capture follows the warm-up's last step
             padded = None if graphs.has_run_eagerly else self.__counters.bucket_for(sum(tokens))
-        else:
-            padded = graphs.replayed_tokens
-        if is_decode and self.__is_serving:
+        if is_decode and self.__folders.is_serving:
             self.__counters.add_step(sum(tokens), padded, per_request)
             if self.__logs_steps:
                 took = (time.perf_counter() - started) * 1000
@@ -155,12 +151,12 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        with self.__running_kernels():
+        with self.__folders.running_kernels():
             return super().sample_tokens(grammar_output)
 
     def graph_report(self) -> dict[str, Any]:
         """Returns this rank's part of what `warm --json` prints."""
-        self.__publish()  # requests may have built kernels
+        self.__folders.publish()  # requests may have built kernels
         rank = {"rank": self.__global_rank}
         return {
             "model": str(self.vllm_config.model_config.model),
@@ -175,28 +171,13 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
     def shutdown(self) -> None:
         with self.__until_shutdown:
             with contextlib.suppress(CacheError):
-                self.__publish()  # first, since vLLM kills a worker that is slow to stop
-            self.__is_serving = False
+                self.__folders.publish()  # first, since vLLM kills a worker that is slow to stop
+            self.__folders.is_serving = False
             super().shutdown()
 
     def __restore_plan(self) -> None:
         with self.__timing("cache"):
             self.__folders.restore_plan(self.__rank)
-
-    def __publish(self) -> None:
-        if self.__is_serving:
-            self.__folders.publish(self.__seconds["compile"], self.__kv.plan_id)
-
-    @contextlib.contextmanager
-    def __running_kernels(self) -> Iterator[None]:
-        """Tells the cache of a failure, which may be a restored kernel's. Stores new kernels."""
-        try:
-            yield
-        except Exception as error:
-            self.__folders.failed(error, is_serving=self.__is_serving)
-            raise
-        if self.__is_serving:  # now, since a server is often killed
-            self.__folders.publish_new_kernels(self.__seconds["compile"], self.__kv.plan_id)
 
     @contextlib.contextmanager
     def __timing(self, stage: str) -> Iterator[None]:
@@ -219,23 +200,12 @@ class GraphWorker(Worker):  # type: ignore[misc,valid-type]
         stages = ", ".join(f"{name} {took:.1f} s" for name, took in seconds.items())
         logger.info(f"graph mode: the start took {sum(seconds.values()):.1f} s: {stages}")
         if current_platform.device_type == "npu":
-            restored = self.__folders.restored_counts()
-            added = {each["kind"]: each["new_files"] for each in self.__folders.report()}
+            restored, added = self.__folders.counts()
             pieces = graphs.compiled_pieces if isinstance(graphs, EngineGraphs) else 0
             logger.info(
-                f"graph mode: restored {_files(restored)}; the engine compiled {pieces} "
-                f"graph pieces, and added {_files(added)}"
+                f"graph mode: restored {restored}; the engine compiled {pieces} graph pieces, "
+                f"and added {added}"
             )
 
 
-def _files(counts: Mapping[str, int]) -> str:
-    listed = [f"{count} of {kind}" for kind, count in counts.items() if count]
-    return ", ".join(listed) or "nothing"
-
-
-@functools.cache
-def __getattr__(name: str) -> type:
-    if ":" not in name:
-        raise AttributeError(name)
-    base = pkgutil.resolve_name(name.replace(":", "."))
-    return type(f"Graph{base.__name__}", (GraphWorker, base), {})
+__getattr__ = subclasses_of(GraphWorker)

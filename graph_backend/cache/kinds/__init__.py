@@ -3,6 +3,7 @@
 import re
 
 from graph_backend.cache import document, old_formats
+from graph_backend.cache.kinds.alias import Alias
 from graph_backend.cache.kinds.direct_start import DirectRecord
 from graph_backend.cache.kinds.folder import FolderRecord
 from graph_backend.cache.kinds.graph import GraphRecord, PieceRecord
@@ -18,6 +19,7 @@ KINDS: tuple[type[Record], ...] = (
     KernelsRecord,
     KVPlan,
     DirectRecord,
+    Alias,
     Usage,
 )
 _BY_NAME = {kind.model_fields["kind"].default: kind for kind in KINDS}

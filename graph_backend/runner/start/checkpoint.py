@@ -28,13 +28,14 @@ class Checkpoint:
     def __init__(self, name: ModelName) -> None:
         self.name, folder, commit = str(name), name.folder, name.commit
         self._is_local = is_local = commit is None
+        self._location = str(folder) if is_local else self.name  # as transformers knows it
         self._source: dict[str, Any] = {"revision": commit or "main"}
         with self._loading("files", "check the checkpoint's files"):
             self.files = CheckpointFiles(folder)
         fix = "check its config.json"
         with self._loading("configuration", fix):
             self.config = transformers.AutoConfig.from_pretrained(
-                self.name, trust_remote_code=False, **self._source
+                self._location, trust_remote_code=False, **self._source
             )
             self.has_adapter = self._has(ADAPTER_CONFIG)
         if self.has_adapter and not transformers.utils.is_peft_available():
@@ -55,7 +56,7 @@ class Checkpoint:
         if not is_local or any((folder / file).exists() for file in _TOKENIZER_FILES):
             with self._loading("tokenizer", "check the tokenizer's files"):
                 self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    self.name, trust_remote_code=False, **self._source
+                    self._location, trust_remote_code=False, **self._source
                 )
 
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
@@ -86,13 +87,13 @@ class Checkpoint:
     def _has(self, file: str) -> bool:
         """Downloads the file, if the checkpoint is on the hub."""
         options = {"_raise_exceptions_for_missing_entries": False, **self._source}
-        return transformers.utils.cached_file(self.name, file, **options) is not None
+        return transformers.utils.cached_file(self._location, file, **options) is not None
 
     def _generation_config(self) -> Any:
         load = transformers.GenerationConfig.from_pretrained
         if self._has("generation_config.json"):
-            return load(self.name, **self._source)
-        return load(self.name, "config.json", _from_model_config=True, **self._source)
+            return load(self._location, **self._source)
+        return load(self._location, "config.json", _from_model_config=True, **self._source)
 
     def _complete_files(self) -> None:
         """Downloads the weights, and makes sure that what has been read so far goes with them."""

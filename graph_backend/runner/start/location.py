@@ -1,4 +1,4 @@
-"""What a model's name stands for: a folder, or a repository on the hub."""
+"""What a model's name stands for: a folder, or a repository on the hub or on ModelScope."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ import uuid
 from pathlib import Path
 
 from graph_backend._errors import ModelError, SettingError, summary
+from graph_backend.runner.start import modelscope_hub
+from graph_backend.settings import from_variable
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_FIX = "merge it into its base model with peft's merge_and_unload, and give the saved result"
@@ -34,19 +36,23 @@ class ModelName:
             raise SettingError(f"{name} is a folder, which has no revisions; leave out revision")
         self._name = os.path.abspath(folder) if is_local else name
         self._revision, self._is_local = revision, is_local
+        self._is_on_hub = not (is_local or from_variable("use_modelscope"))
 
     def __str__(self) -> str:
         return self._name
 
     @property
     def commit(self) -> str | None:
-        return None if self._is_local else self.folder.name
+        """It is None where the folder has all of the checkpoint's files."""
+        return self.folder.name if self._is_on_hub else None
 
     @functools.cached_property
     def folder(self) -> Path:
         """For a name on the hub, it has the files that have been downloaded so far."""
         if self._is_local:
             return Path(self._name)
+        if not self._is_on_hub:
+            return modelscope_hub.download(self._name, self._revision)
         from huggingface_hub import errors
 
         try:

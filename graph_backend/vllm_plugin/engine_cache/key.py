@@ -6,10 +6,14 @@ that depends on it has a key of its own inside its folder; and this package's ve
 
 import functools
 import importlib.util
+import inspect
+import json
 import platform
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +26,7 @@ from graph_backend.vllm_plugin import NAME, factors
 
 _BY_VERSION = ("torch", "transformers", "triton-ascend", "triton")
 _REMOTE_CODE = "transformers_modules"
+_NO_HELPER = re.compile(r"builtins|torch\b|vllm\.config\b|.*\.(configs\.|configuration_)")
 
 
 def of_software() -> dict[str, str]:
@@ -67,7 +72,9 @@ def of_worker(vllm_config: Any, rank: int) -> dict[str, str]:
     }
 
 
-def of_models(models: Iterable[torch.nn.Module], device: torch.device) -> dict[str, str]:
+def of_models(
+    models: Iterable[torch.nn.Module], device: torch.device, vllm_config: Any
+) -> dict[str, str]:
     """What vLLM's key knows only by the checkpoint's path: its quantisation, and its code."""
     modules = [each for model in models for each in model.named_modules()]
     parts = [(name, part) for name, module in modules for part in _with_quant_methods(module)]
@@ -81,6 +88,31 @@ def of_models(models: Iterable[torch.nn.Module], device: torch.device) -> dict[s
         "device": str(device),  # the engine's stored graphs name it
         "layers": digest_json(layers),
         **sources(packages - {*_BY_VERSION, *sys.stdlib_module_names}),
+        **_seldom_read(_with_helpers(owners), vllm_config),
+    }
+
+
+def _with_helpers(modules: set[str]) -> set[str]:
+    """Adds the modules that these import from. Those of configurations only declare settings."""
+    imported = (
+        each.__name__ if inspect.ismodule(each) else each.__module__
+        for name in modules
+        for each in list(getattr(sys.modules.get(name), "__dict__", {}).values())
+        if inspect.ismodule(each) or inspect.isfunction(each) or inspect.isclass(each)
+    )
+    return modules | {name for name in map(str, imported) if not _NO_HELPER.match(name)}
+
+
+def _seldom_read(modules: set[str], vllm_config: Any) -> dict[str, str]:
+    """Returns those of `factors.SELDOM_READ` that the code of these modules names."""
+    files = {getattr(sys.modules.get(name), "__file__", None) or "" for name in modules}
+    code = b"".join(Path(file).read_bytes() for file in files if file.endswith(".py"))
+    models = factors.model_configs(vllm_config)
+    configs = [config for model in models for config in (model.hf_config, model.hf_text_config)]
+    return {
+        f"config.{name}": json.dumps([getattr(config, name, None) for config in configs])
+        for name in factors.SELDOM_READ
+        if re.search(rb"""[.'"]%s\b""" % name.encode(), code)
     }
 
 

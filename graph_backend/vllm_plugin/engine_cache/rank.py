@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ from graph_backend.folders.kernels import KernelFolders
 from graph_backend.folders.restoring import Folders, Provenance
 from graph_backend.folders.table import COMPILE_CACHE, STARTUP_PLAN, STATIC_KERNELS, TRITON_KERNELS
 from graph_backend.folders.toolchain import Toolchain
-from graph_backend.vllm_plugin import compat, factors
+from graph_backend.settings import Settings
+from graph_backend.vllm_plugin import NAME, compat, configuring, factors, flags
 from graph_backend.vllm_plugin.engine_cache import inspection, key
 
 COMPILER = "vllm-ascend"
@@ -35,12 +37,14 @@ _KERNELS = [spec for spec in table.KERNELS if spec.compiler != table.INDUCTOR_KE
 class EngineCache:
     """Graphs are keyed by the model, and kernels by the toolchain alone."""
 
-    def __init__(self, vllm_config: Any, cache: Cache, label: str, *, may_compile: bool) -> None:
-        self._may_compile = may_compile
-        self._vllm_config, self._cache, self._label = vllm_config, cache, label
+    def __init__(self, vllm_config: Any, cache: Cache, settings: Settings) -> None:
+        self._config = configuring.config_of(vllm_config)
+        self._may_compile, self._label = not settings.no_compile, settings.model
+        self._vllm_config, self._cache = vllm_config, cache
         self._stored = Folders(cache)
-        self.failures = self._stored.failures
+        self._failures = self._stored.failures
         self._stack = contextlib.ExitStack()
+        self._private: Workspace | None = None
         self._folders: dict[str, Folder] = {}
         self._toolchain = Toolchain(os.environ, [sys.executable])
         self._kernels = KernelFolders(cache, self._toolchain)
@@ -48,39 +52,52 @@ class EngineCache:
         self._keys: dict[str, GraphKey] = {}
         self.restored: dict[str, FolderRecord] = {}
         self.entries: dict[str, FolderRecord] = {}  # restored, or published since
-        self._has_failed = False
+        self.is_serving = self._has_failed = False
+        self._by = Provenance(self._label, COMPILER)
         self._published_stamp: int | None = None
         self._publishing = threading.RLock()
 
     def redirect(self) -> None:
         """Points the engine at our folders. Those for kernels are filled already."""
+        specs = table.VLLM_FOLDERS if self._config.caches_graphs else ()
         try:
-            factors.named("vllm", factors.of_config(self._vllm_config))
-            self._private = private = Workspace()
+            if specs:
+                factors.named("vllm", factors.of_config(self._vllm_config))
+            private = Workspace()
             self._stack.callback(private.remove)
-            made = {s.kind: Folder(s, private.path / s.place) for s in table.VLLM_FOLDERS}
+            made = {spec.kind: Folder(spec, private.path / spec.place) for spec in specs}
         except (OSError, TypeError, ValueError) as error:
             return self._give_up(summary(error))
         if not private.can_run_code:
             return self._give_up("kernels cannot run from TMPDIR, which is mounted noexec; set it")
-        self._folders = made
-        self._restore_kernels()
-        variables = self._kernels.variables | {"VLLM_CACHE_ROOT": str(private.path)}
+        self._private, self._folders = private, made
+        self._restore_kernels(private.path)
+        variables = self._kernels.variables
         # DeepGEMM takes a list, of which later folders may hold kernels that came with the image.
         in_image = os.environ.get("DG_JIT_CACHE_DIR") or os.environ.get("DJ_JIT_CACHE_DIR")
         if in_image and "DG_JIT_CACHE_DIR" in variables:
             variables["DG_JIT_CACHE_DIR"] += os.pathsep + in_image
-        compilation = self._vllm_config.compilation_config
+        if made:
+            variables["VLLM_CACHE_ROOT"] = str(private.path)
         given = [n for n, v in variables.items() if os.environ.get(n, "") not in ("", v, in_image)]
-        if given := given + ["cache_dir"] * bool(compilation.cache_dir):
-            logger.info(f"graph mode: leaving {' and '.join(given)} untouched, and unused")
-        compilation.cache_dir = ""
-        self._stack.callback(compat.forget_variables)
         for name, value in variables.items():
             self._stack.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
+        if made:
+            given += ["cache_dir"] * bool(self._vllm_config.compilation_config.cache_dir)
+            self._redirect_graphs()
+        if given:
+            logger.info(f"graph mode: leaving {' and '.join(given)} untouched, and unused")
+
+    def _redirect_graphs(self) -> None:
+        def of_config(vllm_config: Any) -> dict[str, Any] | None:
+            # A draft model has a copy of our configuration. A trainer may have another engine.
+            is_ours = getattr(vllm_config.observability_config, NAME, None) is self._config
+            return factors.of_config(vllm_config) if is_ours else None
+
+        self._vllm_config.compilation_config.cache_dir = ""
         compat.forget_variables()
-        self._stack.enter_context(compat.hashing(factors.of_environment, factors.of_config))
+        self._stack.enter_context(compat.hashing(factors.of_environment, of_config))
         self._stack.enter_context(inspection.cached(self._stored, self._label))
 
     def restore_plan(self, rank: int) -> None:
@@ -93,14 +110,22 @@ class EngineCache:
             return self._warn_unkeyed(error)
         self._restore(STARTUP_PLAN, self._ingredients)
 
-    def restore_graphs(self, models: Iterable[torch.nn.Module], device: torch.device) -> None:
+    def redirect_static_kernels(self) -> None:
+        """Call it once the platform's worker exists."""
+        if self._private and STATIC_KERNELS.kind in self._kernels.folders:
+            try:
+                if compat.builds_static_kernels():
+                    self._stack.enter_context(compat.static_kernels_in(self._private.path))
+            except (ImportError, AttributeError) as error:
+                logger.warning("static kernels are not cached in this release: %s", error)
+
+    def restore_graphs(self, models: Sequence[torch.nn.Module], device: torch.device) -> None:
         """Call it once the weights are loaded, and before the first forward pass."""
-        if STATIC_KERNELS.kind in self._kernels.folders and compat.builds_static_kernels():
-            self._stack.enter_context(compat.static_kernels_in(self._private.path))
         if self._ingredients is None:
             return
         try:
-            self._restore(COMPILE_CACHE, self._ingredients | key.of_models(models, device))
+            of_models = key.of_models(models, device, self._vllm_config)
+            self._restore(COMPILE_CACHE, self._ingredients | of_models)
         except (OSError, LookupError, ImportError) as error:
             self._warn_unkeyed(error)
 
@@ -119,34 +144,32 @@ class EngineCache:
         if kind not in self._keys:
             return Explanation(None, [])
         alike = [each for each in self._cache.recent(FolderRecord, limit) if each.subkind == kind]
-        return explain(self._keys[kind].ingredients, {}, alike)
+        return explain(self._keys[kind].ingredients, self._flags, alike)
 
-    def publish(self, compile_seconds: float, kv_plan: str | None) -> None:
+    def started(self, compile_seconds: float = 0, kv_plan: str | None = None) -> None:
+        """Call it once the engine is ready. Nothing is published before."""
+        self.is_serving = True
+        self._by = replace(self._by, compile_seconds=compile_seconds, kv_plan=kv_plan)
+        self._failures.note_success()
+        self.publish()
+
+    def publish(self) -> None:
         with self._publishing:
-            if self._has_failed or not self._folders:
+            if self._has_failed or not (self.is_serving and self._private):
                 return
             self._published_stamp = self._kernels_stamp()
             if self._kernels.folders:  # vllm-ascend may set a variable of Triton's as it runs
                 now = self._toolchain.elsewhere(os.environ, None)
                 self._kernels.leave_if_changed(now, is_starting=False)
             self._kernels.publish(has_ended=self._cache.must_store)
-            by = Provenance(self._label, COMPILER)
             filled = [kind for kind, folder in self._kernels.folders.items() if folder.set.kernels]
             if STARTUP_PLAN.kind in self._keys and self._folders[STARTUP_PLAN.kind].files():
-                self._save(STARTUP_PLAN.kind, by)
+                self._save(STARTUP_PLAN.kind, Provenance(self._label, COMPILER))
                 filled.append(STARTUP_PLAN.kind)
             if COMPILE_CACHE.kind in self._keys:  # last, since it stands for the whole start
-                by = replace(by, compile_seconds=compile_seconds, kv_plan=kv_plan)
-                by = replace(by, built_with=filled, kernel_keys=self._kernel_keys)
-                self._save(COMPILE_CACHE.kind, by)
+                by = replace(self._by, built_with=filled, kernel_keys=self._kernel_keys)
+                self._save(COMPILE_CACHE.kind, replace(by, settings=self._flags))
             self._cache.apply_size_limit()
-
-    def publish_new_kernels(self, compile_seconds: float, kv_plan: str | None) -> None:
-        """It is cheap enough for each step, since Triton makes a folder for each kernel."""
-        if not self._has_failed and (stamp := self._kernels_stamp()) != self._published_stamp:
-            self._published_stamp = stamp
-            given = compile_seconds, kv_plan
-            threading.Thread(target=self.publish, args=given, daemon=True).start()
 
     def report(self) -> list[dict[str, Any]]:
         """A kernel counts as one file."""
@@ -165,22 +188,41 @@ class EngineCache:
             for kind, one, is_hit, count, added in found
         ]
 
-    def restored_counts(self) -> dict[str, int]:
-        of_kernels = {kind: len(each.restored) for kind, each in self._kernels.folders.items()}
-        return {kind: len(each.files) for kind, each in self.restored.items()} | of_kernels
+    def counts(self) -> tuple[str, str]:
+        """Says how many files were restored, and how many the engine has added."""
+        restored = {kind: len(each.files) for kind, each in self.restored.items()}
+        restored |= {kind: len(each.restored) for kind, each in self._kernels.folders.items()}
+        return _files(restored), _files({each["kind"]: each["new_files"] for each in self.report()})
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
         """Surrounds a stage of the start that runs what was restored."""
         try:
-            with self.failures.noting_crashes(list(self._used.values())):
+            with self._failures.noting_crashes(list(self._used.values())):
                 yield
         except Exception as error:
-            self.failed(error, is_serving=False)
+            self._failed(error)
             raise
 
-    def failed(self, error: Exception, *, is_serving: bool) -> None:
+    @contextlib.contextmanager
+    def running_kernels(self) -> Iterator[None]:
+        """Surrounds a step, whose failure may be a restored kernel's, and stores its new kernels.
+
+        They are stored at once, since a server is often killed. Looking for them takes one stat,
+        since Triton makes a folder for each kernel.
+        """
+        try:
+            yield
+        except Exception as error:
+            self._failed(error)
+            raise
+        if self.is_serving and (stamp := self._kernels_stamp()) != self._published_stamp:
+            self._published_stamp = stamp
+            threading.Thread(target=self.publish, daemon=True).start()
+
+    def _failed(self, error: Exception) -> None:
         """Sets aside the folders that the error came from. If none did, it counts against all."""
+        is_serving = self.is_serving
         frames = traceback.walk_tb(error.__traceback__)
         packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames}
         # Once it serves, only Triton still loads files: each kernel at its first launch.
@@ -192,15 +234,22 @@ class EngineCache:
             used = {}
         failure = blame.Failure.of_error(error)
         if guilty := [digest for kind, digest in used.items() if self._came_from(kind, failure)]:
-            self.failures.set_aside(guilty, failure.reason)
+            self._failures.set_aside(guilty, failure.reason)
         else:
-            self.failures.note_failure(list(used.values()), failure, in_service=is_serving)
+            self._failures.note_failure(list(used.values()), failure, in_service=is_serving)
 
     def close(self) -> None:
         with self._publishing:
+            had_graphs, self._private, self.is_serving = bool(self._folders), None, False
             self._keys.clear()
             self._folders.clear()
             self._stack.close()
+            if had_graphs:
+                compat.forget_variables()
+
+    @property
+    def _flags(self) -> dict[str, str]:
+        return flags.in_key(self._config.flags, self._ingredients or {}, self._vllm_config)
 
     @property
     def _used(self) -> dict[str, str]:
@@ -226,7 +275,7 @@ class EngineCache:
             return os.stat(self._kernels.folders[TRITON_KERNELS.kind].path).st_mtime_ns
         return None
 
-    def _restore_kernels(self) -> None:
+    def _restore_kernels(self, working: Path) -> None:
         """Those that a `graph-cache run` above this process keeps are left to it."""
         self._stack.callback(self._kernels.close)
         self._toolchain.prepare()
@@ -235,9 +284,9 @@ class EngineCache:
         sets = [each for each in sets if each.spec.kind not in kernels.kept_by_run(os.environ)]
         for each in sets:
             kind, digest = each.spec.kind, each.key.digest
-            if self.failures.goes_without(digest, kind, may_compile=self._may_compile):
+            if self._failures.goes_without(digest, kind, may_compile=self._may_compile):
                 each.stores = "none"
-        self._kernels.open(sets, self._private.path)
+        self._kernels.open(sets, working)
         self._kernels.restore()
 
     def _restore(self, spec: FolderSpec, ingredients: dict[str, str]) -> None:
@@ -261,6 +310,10 @@ class EngineCache:
         if self._cache.must_store:
             raise CacheError(f"cannot cache what the engine compiles: {cause}")
         logger.warning("the engine compiles its graphs at each start, since %s", cause)
+
+
+def _files(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} of {kind}" for kind, count in counts.items() if count) or "nothing"
 
 
 def _has_another_cause(error: BaseException) -> bool:
