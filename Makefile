@@ -3,8 +3,9 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: setup demo lint test test-core test-ascend test-ascend-all test-vllm test-vllm-ascend \
-	test-vllm-ascend-all test-triton test-triton-all test-npu test-environments test-environments-all test-core-oldest \
-	test-core-newest test-state test-aarch64 families benchmark
+	test-vllm-ascend-all test-vllm-ascend-0.23 test-vllm-ascend-0.30 test-vllm-0.36 \
+	test-vllm-ascend-stable test-triton test-triton-all test-npu test-environments \
+	test-environments-all test-core-oldest test-core-newest test-state test-aarch64 families benchmark
 
 setup: .venv/.ready
 
@@ -73,6 +74,22 @@ test-vllm-ascend: .venv-vllm/.ready
 
 test-vllm-ascend-all: .venv-vllm/.ready
 	tests/ascend/run .venv-vllm/bin/pytest -q -n 2 tests/with_vllm_ascend -m 'long or not long'
+
+# The earlier releases, and vLLM 0.36 as one that graph mode does not know. Needs micromamba.
+.PRECIOUS: .venv-vllm-%/.ready
+.venv-vllm-%/.ready: pyproject.toml tests/environments/create-vllm
+	tests/environments/create-vllm $*
+	touch $@
+
+test-vllm-ascend-0.23 test-vllm-ascend-0.30: test-vllm-ascend-%: .venv-vllm-%/.ready
+	tests/ascend/run .venv-vllm-$*/bin/pytest -q -n 2 tests/with_vllm_ascend -m 'long or not long'
+
+test-vllm-0.36: .venv-vllm-0.36/.ready
+	tests/ascend/run .venv-vllm-0.36/bin/pytest -q tests/with_vllm_ascend/test_untested_release.py
+
+# The commands of docs/vllm.md, on the newest stable release.
+test-vllm-ascend-stable: .venv-vllm-0.23/.ready
+	tests/ascend/run .venv-vllm-0.23/bin/pytest -q -m long tests/with_vllm_ascend/test_docs.py
 
 # Every family of the newest transformers, on the CPU and on the mock NPU. Writes docs/families.md.
 families:

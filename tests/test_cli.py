@@ -81,7 +81,7 @@ def test_list_and_show(warmed, llama):
     assert {e["id"]: e["batch_size"] for e in listed} == {g["id"]: g["batch_size"] for g in built}
     assert all(entry["model"] == str(llama) and entry["bytes"] > 0 for entry in listed)
     assert built[0]["id"][:12] in cli("list").out
-    shown = cli("show", built[0]["id"][:8]).ok().out
+    shown = cli("show", built[0]["id"][:8], "--verbose").ok().out
     assert "kv_cache_bytes" in shown
     assert "torch.ops.ascend_graph.paged_attention" in shown
     assert "no entry 'zz'" in cli("show", "zz").refusal()

@@ -101,7 +101,7 @@ def test_the_commands(stored, cache, tmp_path):
     [listed] = cli("list", "--json").json
     assert (listed["kind"], listed["batch_size"]) == ("kernels", 0)
     assert "kernels: 3 files, rank 0 of 2" in cli("list").ok().out
-    assert "a b/kernel.run" in cli("show", stored.id).ok().out
+    assert "a b/kernel.run" in cli("show", stored.id, "--verbose").ok().out
     assert cli("show", stored.id, "--json").json["files"]["a b/kernel.run"] == 7
     key = {"GRAPH_CACHE_SIGNING_KEY": "key"}
     for send, receive in (("export", "import"), ("push", "pull")):

@@ -173,7 +173,7 @@ def test_the_commands_and_a_read_only_layer(new_pod, tmp_path):
     (pod := new_pod(**alone)).builds("a", "b")
     [entry] = pod.cli("list", "--json").json
     assert (entry["kind"], entry["inputs"]) == ("triton_kernels", "triton_kernels: 2")
-    assert "package:torch" in pod.cli("show", entry["id"]).ok().out
+    assert "package:torch" in pod.cli("show", entry["id"], "--verbose").ok().out
     pod.cli("export", tmp_path / "bundle").ok()
     pod.cli("import", tmp_path / "bundle", "--cache-dir", layer := tmp_path / "layer").ok()
     before = caches.files(layer)

@@ -47,7 +47,9 @@ def assert_whole(root, version):
         ("tiny-llama", 2),
     ]
     assert cli("verify", "--json", "--cache-dir", root).json["sound"] == len(entries)
-    assert "paged_attention" in cli("show", listed[1]["id"], "--cache-dir", root).ok().out
+    assert (
+        "paged_attention" in cli("show", listed[1]["id"], "--verbose", "--cache-dir", root).ok().out
+    )
     [plan] = (each.record for each in caches.stored(root, KVPlan))
     assert (plan.num_blocks, plan.bytes) == (16, 65536)
     graph = graph_of(root, listed[0]["id"])
@@ -117,7 +119,7 @@ def test_an_entry_of_a_kind_that_this_release_lacks_is_kept_whole(cache, tmp_pat
     before, remote = caches.files(cache, "entries", "objects"), tmp_path / "remote"
     listed = cli("list", "--json").json
     assert [entry["kind"] for entry in listed] == ["example"] * 2
-    assert "common.tar.gz" in cli("show", listed[0]["id"]).ok().out
+    assert "common.tar.gz" in cli("show", listed[0]["id"], "--verbose").ok().out
     assert cli("prune", "--json").json["freed_bytes"] == 0
     cli("push", remote).ok()
     cli("pull", remote, "--cache-dir", tmp_path / "again").ok()

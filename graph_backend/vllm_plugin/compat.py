@@ -273,6 +273,15 @@ def hashing(
         yield
 
 
+def is_trace_of_one_process(path: Path) -> bool:
+    """Whether a file of the compile cache is a trace with a Triton kernel in it.
+
+    It has only the kernel's index in a table of its process. In another process the load fails,
+    or finds whichever kernel has that index there.
+    """
+    return "torch_aot_compile" in path.parts and b"triton_kernel_wrapper" in path.read_bytes()
+
+
 def around_inspection(around: Callable[..., Any]) -> AbstractContextManager[Any]:
     """`around` gets the class's name, and a function that inspects it with a given cache folder."""
     from vllm.model_executor.models.registry import _LazyRegisteredModel as Model

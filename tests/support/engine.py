@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from support import processes
@@ -31,6 +32,10 @@ SMALL = {
     "gpu_memory_utilization": 0.1,
 }
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+RELEASE = metadata.version("vllm")[:4]
+if RELEASE == "0.23":  # in its default mode it saves only the trace, which `test_docs` covers
+    SMALL["compilation_config"] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
+    FLAGS.append(f"--compilation-config={json.dumps(SMALL['compilation_config'])}")
 
 
 @dataclass
@@ -89,7 +94,8 @@ def has_several_ranks(options):
 
 
 def generate(model, ours=None, env=None, prelude="", under_run=False, **options):
-    options = {"model": str(model), **SMALL, **options}
+    compilation = SMALL.get("compilation_config", {}) | options.get("compilation_config", {})
+    options = {"model": str(model), **SMALL, **options, "compilation_config": compilation}
     if ours:
         options["additional_config"] = options.get("additional_config", {}) | ours
     given = json.dumps(options), json.dumps(PROMPTS), NEW_TOKENS
@@ -107,8 +113,9 @@ def generate(model, ours=None, env=None, prelude="", under_run=False, **options)
     )
 
 
-def command(name, model, *more, env=None, is_fresh=False):
+def command(name, model, *more, env=None, is_fresh=False, as_json=True):
     """`warm` or `explain`. A forked process has already read CANN's version."""
     run = functools.partial(processes.fresh, *processes.CLI) if is_fresh else processes.cli
-    given = name, "--engine", "vllm", "--model", model, "--json", *more
-    return in_new_pod(run, *given, *([] if "--" in more else ["--"]), *FLAGS, env=env)
+    at = more.index("--") if "--" in more else len(more)
+    given = name, "--engine", "vllm", "--model", model, *["--json"] * as_json, *more[:at]
+    return in_new_pod(run, *given, "--", *FLAGS, *more[at + 1 :], env=env)

@@ -5,19 +5,39 @@ import json
 import sys
 
 import vllm
+from safetensors.torch import load_file
+from vllm.lora.request import LoRARequest
+
+from graph_backend.vllm_plugin import compat
 
 
 def offline(options, prompts, sampling):
+    """With `adapter` or `trained`, which are folders, the prompts are asked a second time."""
+    adapter, trained = options.pop("adapter", None), options.pop("trained", None)
     llm = vllm.LLM(**options)
-    tokens = [list(result.outputs[0].token_ids) for result in llm.generate(prompts, sampling)]
-    return tokens, llm.collective_rpc("graph_report") if is_on(options) else []
+    results = llm.generate(prompts, sampling)
+    if adapter:
+        results += llm.generate(prompts, sampling, lora_request=LoRARequest("mine", 1, adapter))
+    if trained:
+        take_weights(llm, trained)
+        results += llm.generate(prompts, sampling)
+    tokens = [list(result.outputs[0].token_ids) for result in results]
+    return tokens, llm.collective_rpc("graph_report") if has_report(options) else []
+
+
+def take_weights(llm, folder):
+    """As verl and ms-swift do between two steps of training. Level 2 discards the old weights."""
+    llm.sleep(level=2)
+    weights = load_file(f"{folder}/model.safetensors", device="npu")
+    llm.wake_up(tags=["weights"])
+    llm.apply_model(lambda model: model.load_weights(weights.items()))
+    llm.wake_up(tags=["kv_cache"])
+    llm.reset_prefix_cache()
 
 
 async def data_parallel(options, prompts, sampling):
     """Each rank gets each prompt."""
     from vllm.v1.engine.async_llm import AsyncLLM
-
-    from graph_backend.vllm_plugin.compat import call_every_worker
 
     engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**options))
 
@@ -30,13 +50,14 @@ async def data_parallel(options, prompts, sampling):
         tokens = await asyncio.gather(
             *(ask(*p, rank) for rank in ranks for p in enumerate(prompts))
         )
-        return tokens, await call_every_worker(engine, "graph_report") if is_on(options) else []
+        reports = has_report(options) and await compat.call_every_worker(engine, "graph_report")
+        return tokens, reports or []
     finally:
         engine.shutdown()
 
 
-def is_on(options):
-    return "enable_graph_mode" in options.get("additional_config", {})
+def has_report(options):
+    return "enable_graph_mode" in options.get("additional_config", {}) and not compat.why_untested()
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def run_python(page, folder, needs=None, env=None):
     return processes.script(program, env=QUICK | (env or {}), cwd=folder, prelude=OFFLINE).ok()
 
 
-def run_shell(page, folder, needs=None, env=None, vllm=None, bucket=BUCKET):
+def run_shell(page, folder, needs=None, env=None, vllm=None, bucket=BUCKET, is_fresh=False):
     """Runs a page's shell blocks in one shell. `vllm(arguments, env)` stands for that command."""
     script, is_run = _SHELL, False
     for block in blocks(PROJECT / page):
@@ -96,7 +96,11 @@ def run_shell(page, folder, needs=None, env=None, vllm=None, bucket=BUCKET):
         for request in shell.stdout:
             (program, *arguments), variables = json.loads(request)
             if program == "graph-cache":
-                done = processes.cli(*arguments, env=variables, cwd=folder, prelude=OFFLINE).ok()
+                how = {"env": variables, "cwd": folder}
+                if is_fresh:
+                    done = processes.fresh(*processes.CLI, *arguments, **how).ok()
+                else:
+                    done = processes.cli(*arguments, **how, prelude=OFFLINE).ok()
                 printed = done.out + done.err
             elif program == "vllm":
                 vllm(arguments, variables)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 
 import pytest
 from support import engine, processes
@@ -21,3 +22,15 @@ processes.PRELOADED += ["torch_npu", "vllm.entrypoints.llm"]
 @pytest.fixture(scope="session")
 def qwen3(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=32)
+
+
+@pytest.fixture(scope="session")
+def warmed(qwen3, tmp_path_factory):
+    root = tmp_path_factory.mktemp("warmed")
+    engine.command("warm", qwen3, "--cache-dir", root).done.ok()
+    return root
+
+
+@pytest.fixture
+def warm_cache(warmed, cache):
+    shutil.copytree(warmed, cache)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support.engine import ON
+from support.engine import ON, RELEASE
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
 from vllm_ascend.ascend_config import clear_ascend_config
 
-from graph_backend.vllm_plugin import configuring
+from graph_backend.vllm_plugin import compat, configuring, factors
 
 LINES = list(map(json.loads, Path(__file__).with_name("launch_lines.jsonl").open()))
 # The sample names keys without their values. These are not plain switches.
@@ -32,6 +32,7 @@ VALUES = {
     "weight_nz_mode": 2,
     "enable_fused_mc2": 1,
 }
+only_on_the_newest = pytest.mark.skipif(RELEASE != "0.35", reason="it is about 0.35")
 # vllm-ascend 0.35 itself refuses these, which are of earlier releases.
 OUTDATED = """
     c8_enable_reshape_optim enable_dsa_cp
@@ -63,7 +64,9 @@ DRAFTS = {
 def folders(tmp_path_factory):
     found = {}
     for name, (kind, architecture) in ({k: (k, a) for k, a in MODELS.items()} | DRAFTS).items():
-        config = transformers.AutoConfig.for_model(kind, architectures=[architecture])
+        known = kind if kind in transformers.CONFIG_MAPPING else "deepseek_v3"
+        more = {} if known == kind else {"index_topk": 2048, "index_head_dim": 128}
+        config = transformers.AutoConfig.for_model(known, architectures=[architecture], **more)
         text = config.get_text_config()
         text.num_nextn_predict_layers = text.mtp_num_hidden_layers = 1
         text.max_position_embeddings = 4096
@@ -96,7 +99,9 @@ def kind_of(line):
 
 
 def arguments(line, folders):
-    keys = [key for key in line.get("additional_keys", ()) if key not in OUTDATED]
+    keys = [
+        key for key in line.get("additional_keys", ()) if key not in OUTDATED or RELEASE == "0.23"
+    ]
     compilation = {
         "cudagraph_mode": line.get("cudagraph_mode"),
         "cudagraph_capture_sizes": line.get("capture_sizes"),
@@ -139,8 +144,15 @@ def configured(given, ours=None):
 @pytest.mark.parametrize("line", LINES)
 def test_a_line_is_accepted_with_the_same_graphs_and_the_same_hash(line, folders):
     given = arguments(line, folders)
-    without, ours = configured(given), configured(given, ON | {"graph_no_compile": True})
-    assert ours.compile_factors() == without.compile_factors()  # modes, sizes and fusions too
+    try:
+        without = configured(given)
+    except Exception as error:
+        if RELEASE == "0.35":
+            raise
+        pytest.skip(f"this release refuses the line without the switch too: {error}"[:160])
+    ours = configured(given, ON | {"graph_no_compile": True})
+    assert compat.config_factors(ours) == compat.config_factors(without)  # sizes and fusions too
+    assert factors.named("vllm", factors.of_config(ours))  # so the key can describe it
     assert ours.model_config.enforce_eager == without.model_config.enforce_eager
     theirs = without.parallel_config.worker_cls
     assert ours.parallel_config.worker_cls == configuring.WORKERS + theirs.replace(".", ":")
@@ -160,11 +172,13 @@ def test_our_batch_sizes_become_the_decode_sizes_and_change_no_others(line, fold
     config = configured(given, ON | {"graph_batch_sizes": "3,5"})
     config.__post_init__()  # vLLM does this again for copies
     ours = config.compilation_config
-    assert ours.decode_cudagraph_capture_request_sizes == [3, 5, 24]
+    assert configuring.config_of(config).batch_sizes == compat.decode_sizes(config) == (3, 5, 24)
     for name in ("prefill_cudagraph_capture_token_sizes", "cudagraph_mode", "mode"):
-        assert getattr(ours, name) == getattr(without, name)
+        assert getattr(ours, name, None) == getattr(without, name, None)
+    assert max(ours.cudagraph_capture_sizes) >= max(without.cudagraph_capture_sizes)
 
 
+@only_on_the_newest
 @pytest.mark.parametrize(
     ("compilation", "sizes"),
     [
@@ -180,6 +194,7 @@ def test_our_own_capture_takes_the_engines_or_the_users_sizes(compilation, sizes
     assert config.compilation_config.mode.name == "NONE"
 
 
+@only_on_the_newest
 @pytest.mark.parametrize(
     ("line", "compiler", "cause"),
     [
@@ -195,6 +210,7 @@ def test_what_our_own_capture_cannot_serve_names_the_default(line, compiler, cau
         configured(given, ON | {"graph_compiler": compiler})
 
 
+@only_on_the_newest
 @pytest.mark.parametrize("key", OUTDATED)
 def test_the_keys_that_are_left_out_are_refused_without_the_switch_too(key, folders):
     with pytest.raises(ValueError, match=key):

@@ -1,7 +1,7 @@
 """Our graphs inside vllm-ascend's ACL graphs, by choice."""
 
 import pytest
-from support.engine import NEW_TOKENS, ON, PROMPTS, generate, has_several_ranks
+from support.engine import NEW_TOKENS, ON, PROMPTS, RELEASE, generate, has_several_ranks
 from support.models import save_family, save_tiny, stock_tokens
 
 # A prefill of four tokens is as long as a bucket.
@@ -21,6 +21,15 @@ NO_PREFILL_IN_A_GRAPH = """
     """
 
 
+@pytest.mark.skipif(RELEASE == "0.35", reason="this release has it")
+def test_an_earlier_release_says_so_and_caches_the_engines_graphs(qwen3):
+    start = generate(qwen3, ON | {"graph_compiler": "npugraph_ex"})
+    assert start.tokens == stock_tokens(qwen3, PROMPTS, NEW_TOKENS)
+    assert start.log.count("building none with 'npugraph_ex': that needs vLLM 0.35") == 1
+    assert {each["compiler"] for each in start.result["ranks"][0]["graphs"]} == {"vllm-ascend"}
+
+
+@pytest.mark.skipif(RELEASE != "0.35", reason="our own capture needs 0.35")
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -167,6 +167,7 @@ class EngineCache:
                 self._save(STARTUP_PLAN.kind, Provenance(self._label, COMPILER))
                 filled.append(STARTUP_PLAN.kind)
             if COMPILE_CACHE.kind in self._keys:  # last, since it stands for the whole start
+                self._remove_unloadable_traces()
                 by = replace(self._by, built_with=filled, kernel_keys=self._kernel_keys)
                 self._save(COMPILE_CACHE.kind, replace(by, settings=self._flags))
             self._cache.apply_size_limit()
@@ -294,6 +295,13 @@ class EngineCache:
         folder = self._folders[spec.kind]
         if record := self._stored.restore(graph_key, folder, may_compile=self._may_compile):
             self.restored[spec.kind] = self.entries[spec.kind] = record
+
+    def _remove_unloadable_traces(self) -> None:
+        folder, entry = self._folders[COMPILE_CACHE.kind], self.entries.get(COMPILE_CACHE.kind)
+        for name in folder.files().keys() - (entry.files if entry else ()):
+            with contextlib.suppress(FileNotFoundError):
+                if compat.is_trace_of_one_process(folder.path / name):
+                    (folder.path / name).unlink()
 
     def _save(self, kind: str, by: Provenance) -> None:
         extends = self.entries.get(kind)

@@ -4,15 +4,15 @@ import sys
 import types
 from importlib import metadata
 
-import torch
 import torch_npu
 import vllm_ascend
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm_ascend import utils
 from vllm_ascend.compilation import compiler_interface
+from vllm_ascend.device_allocator import camem
 from vllm_ascend.worker import worker
 
-from mock_cann import hccl, record, serving_operators
+from mock_cann import engine_operators, hccl, record, serving_operators, sleep_mode  # noqa: F401
 
 
 def _matmul_add(x, weight, total):
@@ -26,12 +26,8 @@ def _reshape_and_cache(key, value, key_cache, value_cache, slot_indices):
     torch_npu.npu_scatter_pa_kv_cache(*given, cache_mode="Norm")
 
 
-def _add_rms_norm_bias(x, residual, weight, bias=None, epsilon=1e-6):
-    normed, rstd, total = torch_npu.npu_add_rms_norm(x, residual, weight, epsilon)
-    return normed if bias is None else normed + bias, rstd, total
-
-
 hccl.install()
+sleep_mode.install(camem)
 torch_npu._npu_reshape_and_cache = _reshape_and_cache
 serving_operators.holds_packed_limits = False
 torch_npu._npu_matmul_add_fp32 = _matmul_add
@@ -44,12 +40,6 @@ utils.enable_custom_op()  # or 0.23 first tries to import its absent C++ operato
 if metadata.version("vllm") == "0.30.0":  # its norm has no path without the C++ operators
     _name = "vllm_ascend.vllm_ascend_C"
     vllm_ascend.vllm_ascend_C = sys.modules[_name] = types.ModuleType(_name)
-    _library = torch.library.Library("_C_ascend", "FRAGMENT")
-    _library.define(
-        "npu_add_rms_norm_bias(Tensor x, Tensor residual, Tensor weight, Tensor? bias=None,"
-        " float epsilon=1e-6) -> (Tensor, Tensor, Tensor)"
-    )
-    _library.impl("npu_add_rms_norm_bias", _add_rms_norm_bias, "CompositeImplicitAutograd")
 
 if metadata.version("vllm") == "0.36.0":  # vllm-ascend 0.35 was written for a commit near it
     from vllm.v1.kv_cache_interface import KVCacheGroup

@@ -34,6 +34,7 @@ _KEPT = """
 _ND = 2
 _library = torch.library.Library("mock_cann", "DEF")
 _overrides = torch.library.Library("npu", "IMPL")
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def rms_norm(x, gamma, epsilon=1e-6):
@@ -232,6 +233,12 @@ def _format_cast(x, acl_format, *rest, **more):
     return cast
 
 
+def _widening_mm(x, weight, out_dtype):
+    halves(x, weight), alike(x, weight)
+    require(out_dtype in (x.dtype, torch.float32), "a result of the same dtype, or of float32")
+    return (x.float() @ weight.float()).to(out_dtype)
+
+
 def on_host(tensor):
     """The same memory."""
     if tensor.is_cpu or not tensor.numel():
@@ -255,6 +262,7 @@ def _register():
     ctypes.CDLL("libmock_kernels.so").replace_kernels(f" {' '.join(_KEPT.split())} ".encode())
     for name in ("npu_format_cast", "_npu_format_cast"):
         _overrides.impl(name, _format_cast, "PrivateUse1")
+    _aten.impl("mm.dtype", _widening_mm, "CPU")  # torch has it only for devices
 
 
 _register()

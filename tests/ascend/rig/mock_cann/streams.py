@@ -1,10 +1,12 @@
 """Python functions as kernels on the current stream."""
 
 import ctypes
+import functools
 import os
 import traceback
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 _runtime = ctypes.PyDLL("libascendcl.so")
 _Kernel = ctypes.CFUNCTYPE(None)
@@ -25,3 +27,11 @@ def launch(function):
 
     _captured.append(_Kernel(replayed))
     _runtime.mock_launch(ctypes.c_void_p(torch.npu.current_stream().npu_stream), _captured[-1])
+
+
+def on_stream(kernel, *given, **more):
+    """Launches a kernel that takes CPU tensors, on the same memory."""
+    from mock_cann.operators import on_host
+
+    given, more = tree_map_only(torch.Tensor, on_host, (given, more))
+    launch(functools.partial(torch.inference_mode()(kernel), *given, **more))

@@ -60,14 +60,14 @@ def _window(offsets, sizes, strides):
     return tuple(slice(at, at + n * step, step) for at, n, step in zip(*numbers, strict=True))
 
 
-def extract_slice(full, offsets, sizes, strides):
-    return _tensor(full.handle.data[_window(offsets, sizes, strides)].copy(), full.dtype)
+def extract_slice(ful, offsets, sizes, strides):
+    return _tensor(ful.handle.data[_window(offsets, sizes, strides)].copy(), ful.dtype)
 
 
-def insert_slice(full, part, offsets, sizes, strides):
-    values = full.handle.data.copy()
-    values[_window(offsets, sizes, strides)] = part.handle.data
-    return _tensor(values, full.dtype)
+def insert_slice(ful, sub, offsets, sizes, strides):
+    values = ful.handle.data.copy()
+    values[_window(offsets, sizes, strides)] = sub.handle.data
+    return _tensor(values, ful.dtype)
 
 
 def get_element(source, indice):

@@ -10,9 +10,9 @@ import inspect
 import types
 
 import torch
-from triton.runtime import cache, interpreter
+from triton.runtime import JITFunction, cache, interpreter
 
-_run = interpreter.InterpretedFunction.run
+_Interpreted = interpreter.InterpretedFunction
 
 
 @functools.cache
@@ -42,20 +42,30 @@ def _address(value):
     return types.SimpleNamespace(data_ptr=lambda: address, dtype=value.dtype)
 
 
-def run(kernel, *arguments, grid, warmup, **keywords):
-    from mock_cann import streams
+class Kernel(JITFunction):
+    """Dynamo puts a JITFunction into its graph, and would trace into the interpreter's function."""
 
-    _find_or_compile(kernel.fn)
-    if warmup:
-        return
-    if callable(grid):
-        grid = grid(dict(zip(kernel.arg_names, arguments, strict=False)) | keywords)
-    keywords = {name: _address(value) for name, value in keywords.items()}
-    options = {"grid": tuple(grid), "warmup": False, **keywords}
-    streams.launch(functools.partial(_run, kernel, *_address(arguments), **options))
+    def __init__(self, function, **options):
+        super().__init__(function, **options)
+        self.interpreted = _Interpreted(function, **options)
+
+    def __call__(self, *arguments, **keywords):
+        return self.interpreted(*arguments, **keywords)
+
+    def run(self, *arguments, grid, warmup, **keywords):
+        from mock_cann import streams
+
+        _find_or_compile(self.fn)
+        if warmup:
+            return
+        if callable(grid):
+            grid = grid(dict(zip(self.arg_names, arguments, strict=False)) | keywords)
+        keywords = {name: _address(value) for name, value in keywords.items()}
+        options = {"grid": tuple(grid), "warmup": False, **keywords}
+        streams.launch(functools.partial(self.interpreted.run, *_address(arguments), **options))
 
 
 def install():
-    interpreter.InterpretedFunction.run = run
+    interpreter.InterpretedFunction = Kernel
     interpreter.GridExecutor._init_args_hst = lambda self, *given: given
     interpreter.GridExecutor._restore_args_dev = lambda self, *given: None

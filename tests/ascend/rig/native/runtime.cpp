@@ -18,6 +18,7 @@ constexpr size_t kPoisonedBytes = 32 << 20;
 struct Allocation {
   size_t size;
   int device;
+  bool is_mapped = true;
 };
 
 thread_local int device = -1;
@@ -120,8 +121,38 @@ aclError aclrtFree(void* data) {
   auto found = allocations.extract(data);
   if (!found) return fail("this memory is not a device's");
   munmap(data, found.mapped().size);
-  used[found.mapped().device] -= found.mapped().size;
+  if (found.mapped().is_mapped) used[found.mapped().device] -= found.mapped().size;
   return ACL_SUCCESS;
+}
+
+// For sleep_mode.py. torch-npu's pluggable allocator calls the last two.
+extern "C" {
+using Hook = void (*)(int device, size_t size, void* data);
+static Hook note_allocation, note_free;
+
+void mock_set_hooks(Hook allocation, Hook free) { note_allocation = allocation, note_free = free; }
+
+void mock_set_mapped(void* data, bool is_mapped) {
+  std::lock_guard lock(memory_mutex);
+  Allocation& allocation = allocations.at(data);
+  if (std::exchange(allocation.is_mapped, is_mapped) == is_mapped) std::abort();
+  int access = is_mapped ? PROT_READ | PROT_WRITE : PROT_NONE;
+  mmap(data, allocation.size, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+  if (is_mapped) std::memset(data, 0xff, std::min(allocation.size, kPoisonedBytes));
+  used[allocation.device] += is_mapped ? allocation.size : -allocation.size;
+}
+
+void* my_malloc(size_t size, int device, aclrtStream) {
+  void* data = nullptr;
+  if (aclrtMalloc(&data, size, ACL_MEM_MALLOC_HUGE_FIRST)) return nullptr;
+  note_allocation(device, size, data);
+  return data;
+}
+
+void my_free(void* data, size_t size, int device, aclrtStream) {
+  note_free(device, size, data);
+  aclrtFree(data);
+}
 }
 
 aclError aclrtMallocHost(void** data, size_t size) {
