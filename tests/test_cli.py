@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 from support import caches
 from support.models import SMOL, save_tiny, stock_tokens
 from support.processes import CLI, NO_BUILDING, cli, fresh
@@ -62,6 +63,24 @@ def test_a_fine_tune_in_another_folder_hits(tiny, warmed, tmp_path):
     assert served.tokens == stock_tokens(tuned, ["Hi"], 16)
 
 
+def test_a_fine_tune_that_hits_is_listed_and_shipped_under_its_name(tiny, warmed, llama, tmp_path):
+    tuned, remote = save_tiny(tmp_path / "tuned", seed=5), tmp_path / "remote"
+    cli("warm", *tiny, "--model", tuned).ok()
+    ids = {graph["id"] for graph in warmed.graphs}
+    assert {entry["id"] for entry in cli("list", "--model", tuned, "--json").json} == ids
+    assert str(tuned) in cli("show", min(ids)).out
+    hits = {each["model"]: each["hits"] for each in cli("stats", "--json").json["models"]}
+    assert hits[str(tuned)] == 3
+    cli("push", remote, "--model", tuned).ok()
+    cli("pull", remote, "--model", tuned, "--cache-dir", pod := tmp_path / "pod").ok()
+    assert cli("warm", *tiny, "--model", tuned, "--check", "--cache-dir", pod).ok()
+
+    assert cli("prune", "--model", tuned, "--json").json["removed"] == []
+    assert cli("list", "--model", tuned, "--json").json == []
+    cli("prune", "--model", llama, "--cache-dir", pod).ok()
+    assert caches.files(pod, "aliases", "entries") == {}
+
+
 def test_prompts_from_flags_a_file_and_the_chat_template(tiny, llama, tmp_path):
     (tmp_path / "prompts").write_text("two\n\nthree\n")
     prompts = ["--prompt", "one", "--prompts-file", tmp_path / "prompts", "--max-tokens", 5]
@@ -81,6 +100,9 @@ def test_list_and_show(warmed, llama):
     assert {e["id"]: e["batch_size"] for e in listed} == {g["id"]: g["batch_size"] for g in built}
     assert all(entry["model"] == str(llama) and entry["bytes"] > 0 for entry in listed)
     assert built[0]["id"][:12] in cli("list").out
+    assert all("--max-model-len 128 --dtype float32" in entry["flags"] for entry in listed)
+    brief = cli("show", built[0]["id"][:8]).ok().out
+    assert (len(brief.splitlines()) <= 20, f"torch {torch.__version__}" in brief) == (True, True)
     shown = cli("show", built[0]["id"][:8], "--verbose").ok().out
     assert "kv_cache_bytes" in shown
     assert "torch.ops.ascend_graph.paged_attention" in shown

@@ -164,6 +164,12 @@ def test_a_stored_recipe_of_a_model_with_latent_attention():
     assert runs == [((4, 0, 16), True), ((4, 16, 28), False)]
 
 
+def test_an_alias_opens(cache):
+    copy_cache(STORED / "v7/alias-cache", cache)
+    [entry] = cli("list", "--model", "someone/fine-tune", "--json").json
+    assert (entry["model"], entry["flags"]) == ("someone/base", "--dtype float16 --max-num-seqs 4")
+
+
 def test_kernels_open_whole(cache, tmp_path):
     copy_cache(STORED / "v7/kernels-cache", cache)
     assert cli("verify", "--json").json["sound"] == 1

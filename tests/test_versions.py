@@ -104,7 +104,7 @@ def test_only_a_newer_torch_than_was_tested_gets_a_warning(version, warnings, ti
 
 
 VLLM = """
-    import sys, types
+    import dataclasses, sys, types
 
     class Platform:
         device_type = "npu"
@@ -114,6 +114,11 @@ VLLM = """
             return vllm_config.additional_config
 
     __version__ = {version!r}
+    settings = sys.modules["vllm_ascend.ascend_config"] = types.ModuleType("settings")
+    if __version__.startswith(("0.9", "0.11")):
+        settings.TorchairGraphConfig = object
+    if __version__.startswith(("0.3", "1.")):
+        settings.AscendConfig = dataclasses.make_dataclass("AscendConfig", [])
     platforms = sys.modules["vllm.platforms"] = types.SimpleNamespace(current_platform=Platform())
 """
 ENGINE = """
@@ -136,7 +141,6 @@ VENDORS_OWN = {"torchair_graph_config": {"enabled": True}}
         *((version, OFF, OFF, 0) for version in ("0.9.1", "0.13.0", "0.23.0", "dev")),
         *((version, OFF, {}, 0) for version in ("0.30.0", "0.35.0", "1.0.0")),
         ("0.11.0", VENDORS_OWN, VENDORS_OWN, 1),
-        ("0.36.0", {"enable_graph_mode": True, "other": 1}, {"other": 1}, 1),
     ],
 )
 def test_what_vllm_ascend_sees_of_a_configuration(version, given, seen, warnings, tmp_path):
@@ -152,8 +156,8 @@ def test_the_plugin_knows_the_keys_of_the_settings():
 
 
 def test_warming_a_vllm_that_is_not_served(tmp_path, llama):
-    env = installed(tmp_path, "vllm", "0.23.0")
+    env = installed(tmp_path, "vllm", "0.36.0")
     refused = cli("warm", "--engine", "vllm", "--model", llama, env=env).refusal()
-    assert "needs vLLM 0.35, and 0.23.0 is installed" in refused
+    assert "needs vLLM 0.23, 0.30 or 0.35, and 0.36.0 is installed" in refused
     found = findings(cli("doctor", "--json", env=env, prelude=FORKED_PROGRAMS).ok())
-    assert "needs vLLM 0.35" in found["vllm"]["detail"]
+    assert "caches only kernels" in found["vllm"]["detail"]

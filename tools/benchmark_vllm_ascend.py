@@ -1,6 +1,6 @@
 """A new pod of vllm-ascend with our cache, as host time on the mock NPU, and a large restore.
 
-Run it as `tests/ascend/run .venv-vllm/bin/python tools/benchmark_vllm_ascend.py`.
+Run it as `tests/ascend/run .venv-vllm-0.23/bin/python tools/benchmark_vllm_ascend.py`.
 """
 
 import os
@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +26,17 @@ def start(mode: str, *places: str) -> dict[str, Any]:
     return restore(*map(Path, places)) if mode == "restore" else serve(mode, *places)
 
 
-def serve(mode: str, model: str) -> dict[str, Any]:
+def serve(mode: str, model: str, graphs: str) -> dict[str, Any]:
     import vllm
 
-    ours = {"enable_graph_mode": True} if mode == "ours" else {}
+    ours = {"enable_graph_mode": True} if mode in ("ours", "first") else {}
     small = {"max_num_seqs": 4, "max_model_len": 128, "max_num_batched_tokens": 32}
     llm = vllm.LLM(
         model,
         dtype="float16",
         skip_tokenizer_init=True,
         gpu_memory_utilization=0.1,  # the mock's memory is the host's
+        compilation_config={} if graphs == "default" else {"cudagraph_mode": graphs},
         additional_config=ours,
         **small,
     )
@@ -80,7 +82,7 @@ def time_restores(scratch: Path, rounds: int) -> dict[str, Any]:
     return figures | {"cp_seconds": spread(copies)}
 
 
-def time_pods(scratch: Path, rounds: int) -> dict[str, Any]:
+def time_pods(scratch: Path, rounds: int, graphs: str) -> dict[str, Any]:
     import transformers
 
     config = transformers.Qwen3Config(**SHAPE, **HEADS)
@@ -88,34 +90,40 @@ def time_pods(scratch: Path, rounds: int) -> dict[str, Any]:
     os.chdir(scratch)
 
     def pod(mode: str) -> float:
-        home = scratch / "kept" if mode == "kept" else tempfile.mkdtemp(dir=scratch)
+        home = scratch / "kept" if mode == "kept" else Path(tempfile.mkdtemp(dir=scratch))
         homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "TRITON_HOME"), home)
-        env = LOCAL | homes | {"GRAPH_CACHE_DIR": scratch / "cache"}
-        return run(Path(__file__).name, mode, model, env=env)["seconds"]
+        env = LOCAL | homes | {"GRAPH_CACHE_DIR": (home if mode == "first" else scratch) / "cache"}
+        return run(Path(__file__).name, mode, model, graphs, env=env)["seconds"]
 
-    first = pod("ours")
-    for _ in range(2):  # the engine's own cache may miss once more
-        pod("kept")
-    taken = [{mode: pod(mode) for mode in ("ours", "kept", "nothing")} for _ in range(rounds)]
-    figures = {mode: spread(each[mode] for each in taken) for mode in taken[0]}
-    return figures | {"ours_cold": round(first, 1)}
+    for mode in ("ours", "kept", "kept"):  # the engine's own cache may miss once more
+        pod(mode)
+    modes = "ours", "kept", "first", "nothing"
+    taken = [{mode: pod(mode) for mode in modes} for _ in range(rounds)]
+    return {mode: spread(each[mode] for each in taken) for mode in modes}
 
 
 def main() -> None:
     given = arguments_or_start(__doc__, start)
-    output = given.output and given.output.absolute()
+    output, pods, targets = given.output and given.output.absolute(), {}, []
     with tempfile.TemporaryDirectory() as scratch:
         # First, since a child's peak memory starts from its parent's, which torch would raise.
         large = time_restores(Path(scratch), 2 * given.rounds + 1)
-        pods = time_pods(Path(scratch), given.rounds)
-    against_kept = pods["ours"]["median"] / pods["kept"]["median"]
+        for graphs in ("default", "FULL_DECODE_ONLY"):
+            pods[graphs] = time_pods(Path(scratch, graphs), given.rounds, graphs)
+    for graphs, seconds in pods.items():
+        for what, ours, peer in (
+            ("a new pod, against one that kept the engine's folders", "ours", "kept"),
+            ("a first start, against the engine alone", "first", "nothing"),
+        ):
+            ratio = seconds[ours]["median"] / seconds[peer]["median"]
+            targets.append(Target(f"{what} ({graphs})", ratio, at_most=1.1))
     against_cp = large["seconds"]["median"] / large["cp_seconds"]["median"]
-    targets = [
-        Target("a new pod, against one that kept the engine's folders", against_kept, at_most=1.1),
+    targets += [
         Target("restoring 1 GB in 5,000 files, against cp -r", against_cp, at_most=2),
         Target("its peak memory, against 200 MB", large["peak_mb"]["max"] / 200, at_most=1),
     ]
-    report({"pod_seconds": pods, "restore": large}, targets, output)
+    release = metadata.version("vllm-ascend")
+    report({"vllm_ascend": release, "pod_seconds": pods, "restore": large}, targets, output)
 
 
 if __name__ == "__main__":

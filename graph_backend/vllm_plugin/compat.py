@@ -42,14 +42,19 @@ def _why_not_among(releases: Sequence[str], version: str | None) -> str | None:
 
 def has_own_graph_mode() -> bool:
     """Whether vllm-ascend acts on our keys itself, as its releases with torchair did."""
-    settings = sys.modules.get("vllm_ascend.ascend_config")
+    settings = _ascend_config_module()
     return settings is None or hasattr(settings, "TorchairGraphConfig")
 
 
 def refuses_unknown_keys() -> bool:
     """Whether vllm-ascend checks `additional_config` against a schema."""
-    settings = sys.modules.get("vllm_ascend.ascend_config")
-    return dataclasses.is_dataclass(getattr(settings, "AscendConfig", None))
+    return dataclasses.is_dataclass(getattr(_ascend_config_module(), "AscendConfig", None))
+
+
+def _ascend_config_module() -> Any:
+    with contextlib.suppress(ImportError):  # the first releases have none
+        return importlib.import_module("vllm_ascend.ascend_config")
+    return None
 
 
 def server_argument_parser(program: str) -> Any:
@@ -204,7 +209,9 @@ def decode_sizes(vllm_config: Any) -> tuple[int, ...]:
     # One list has the tokens of decode steps and of prefills.
     each, most = tokens_per_request(vllm_config), vllm_config.scheduler_config.max_num_seqs
     sizes = compilation.cudagraph_capture_sizes or ()
-    return tuple(sorted({min(-(-tokens // each), most) for tokens in sizes}))
+    # The engine rounds each up to whole requests, and drops those that then exceed the largest.
+    rounded = (-(-tokens // each) for tokens in sizes)
+    return tuple(sorted({min(count, most) for count in rounded if count * each <= max(sizes)}))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from graph_backend.cache import harmless
 from graph_backend.folders.toolchain import SERVICE_VARIABLES, TRITON_VARIABLES
-from graph_backend.settings.schema import ProcessSettings
+from graph_backend.settings.schema import TOLERANCE_VARIABLE
 from graph_backend.vllm_plugin import compat
 
 # vLLM hashes these variables, or their names look like vllm-ascend's. None can reach a graph.
@@ -26,7 +26,9 @@ _LEFT_OUT_VARIABLES = {
     ),
     "They choose what is logged and reported": (
         r"VLLM_(LOG_\w+|DISABLE_LOG_LOGO|CONFIGURE_LOGGING|USAGE_SOURCE|PROCESS_NAME_PREFIX)"
+        r"|VLLM_ASCEND_(TRACE_RECOMPILES|MODEL_EXECUTE_TIME_OBSERVE)"
     ),
+    "It only sizes the KV cache": TOLERANCE_VARIABLE,
     "They say how long to wait": r"VLLM_\w+_TIMEOUT(_S|_SECONDS)?",
     "Only the API server reads them": (
         r"VLLM_(API_KEY|MAX_N_SEQUENCES|ALLOW_RUNTIME_LORA_UPDATING|LORA_RESOLVER_\w+"
@@ -68,12 +70,10 @@ _GROUP = re.compile(
 
 def of_environment() -> dict[str, Any]:
     """Returns the variables that may shape a graph or a kernel."""
-    ours = {source.variable for source in ProcessSettings.sources().values()}
     of_ascend = {
         name: value
         for name, value in os.environ.items()
-        if name in (*_ASCEND_VARIABLES, *TRITON_VARIABLES)
-        or (name.startswith("VLLM_ASCEND_") and name not in ours)
+        if name in (*_ASCEND_VARIABLES, *TRITON_VARIABLES) or name.startswith("VLLM_ASCEND_")
     }
     found = compat.environment_factors() | of_ascend
     return {n: value for n, value in found.items() if not _LEFT_OUT_VARIABLE.fullmatch(n)}

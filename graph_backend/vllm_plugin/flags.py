@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from graph_backend._errors import summary
+from graph_backend._log import logger
 from graph_backend.cache import harmless
 from graph_backend.vllm_plugin import factors
 
@@ -13,8 +15,15 @@ _RENAMED = {"kv_cache_dtype", "enable_lora", "method", "graph_batch_sizes"}
 
 def given(engine_args: Any) -> dict[str, str]:
     """Returns the arguments that are not at their defaults, named as ingredients are."""
-    changed = _changed(engine_args, type(engine_args)(model=engine_args.model))
-    return harmless.values(factors.named("vllm", changed))
+    try:
+        changed = _changed(engine_args, type(engine_args)(model=engine_args.model))
+        found = harmless.values(factors.named("vllm", changed))
+    except (TypeError, ValueError) as error:  # a program may pass any object
+        logger.info("graph mode: entries will not list this start's flags: %s", summary(error))
+        return {}
+    # Further down, only these two have keys that are settings, and not a user's own text.
+    groups = "vllm.additional_config.", "vllm.compilation_config."
+    return {n: value for n, value in found.items() if n.count(".") <= 2 or n.startswith(groups)}
 
 
 def in_key(

@@ -22,7 +22,9 @@ def offline(options, prompts, sampling):
         take_weights(llm, trained)
         results += llm.generate(prompts, sampling)
     tokens = [list(result.outputs[0].token_ids) for result in results]
-    return tokens, llm.collective_rpc("graph_report") if has_report(options) else []
+    reports = llm.collective_rpc("graph_report") if has_report(options) else []
+    llm.llm_engine.engine_core.shutdown()  # 0.23 leaves this to atexit, which a forked start skips
+    return tokens, reports
 
 
 def take_weights(llm, folder):

@@ -1,17 +1,25 @@
-"""A model hub on loopback, whose branch `main` moves while it is being read."""
+"""Model hubs on loopback: Hugging Face's, whose `main` moves as it is read, and ModelScope."""
 
 import contextlib
 import hashlib
 import http.server
+import json
 import threading
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 
-@contextlib.contextmanager
+class _Quiet(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
 def serving(commits, mains):
     """`commits` maps each to its folder. Each file asked of `main` takes the next of `mains`."""
 
-    class Handler(http.server.BaseHTTPRequestHandler):
+    class Handler(_Quiet):
         def do_HEAD(self):
             path = urlsplit(self.path).path
             revision, _, name = path.partition("/resolve/")[2].partition("/")
@@ -27,13 +35,51 @@ def serving(commits, mains):
             self.end_headers()
             return content
 
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+    return _served(Handler)
 
-        def log_message(self, *arguments):
-            pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+@contextlib.contextmanager
+def modelscope(folders, home, refused=()):
+    """`folders` maps each model's name to its files. Gives the variables that a client needs."""
+
+    class Handler(_Quiet):
+        def do_HEAD(self):
+            url = urlsplit(self.path)
+            name, _, asked = url.path.removeprefix("/api/v1/models/").partition("/re")
+            [file], files = parse_qs(url.query).get("FilePath", [""]), {}
+            for path in folders[name].iterdir() if name in folders else ():
+                files[path.name] = path.read_bytes()
+            listed = [
+                {"Name": each, "Path": each, "Type": "blob", "Size": len(content), "Revision": "1"}
+                | {"Sha256": hashlib.sha256(content).hexdigest()}
+                for each, content in files.items()
+            ]
+            branches = {"Branches": [{"Revision": "master", "CreatedAt": 0}], "Tags": []}
+            data = {"RevisionMap": branches} if asked == "visions" else {"Files": listed}
+            reply = {"Code": 200, "Success": True, "Message": "success", "Data": data}
+            content = files.get(file) or json.dumps(reply).encode()
+            self.send_response(200 if files and file not in refused else 404)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            return content
+
+    with _served(Handler) as address:
+        yield {
+            "VLLM_USE_MODELSCOPE": "true",
+            **dict.fromkeys(("MODELSCOPE_ENDPOINT", "MODELSCOPE_DOMAIN"), address),
+            **dict.fromkeys(("MODELSCOPE_CACHE", "MODELSCOPE_HOME", "HOME"), home),
+            # Otherwise the client asks which cloud it is in.
+            **dict.fromkeys(
+                ("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "INTRA_CLOUD_ACCELERATION"), "false"
+            ),
+            "MODELSCOPE_API_MAX_RETRIES": 0,
+            "HF_ENDPOINT": address,
+        }
+
+
+@contextlib.contextmanager
+def _served(handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

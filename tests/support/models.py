@@ -54,8 +54,8 @@ def save_tiny(folder, model_type="llama", seed=0, **changes):
     return folder
 
 
-def stock_tokens(model, prompts, max_tokens, dtype=torch.float32):
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+def stock_tokens(model, prompts, max_tokens, dtype=torch.float32, kind=None):
+    loaded = (kind or transformers.AutoModelForCausalLM).from_pretrained(model, dtype=dtype)
     results = []
     for prompt in prompts:
         if isinstance(prompt, str):

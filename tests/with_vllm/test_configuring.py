@@ -85,7 +85,7 @@ def test_with_the_switch_off_no_setting_is_read(llama, monkeypatch, caplog, vers
 
 
 @pytest.mark.parametrize("version", ["0.23.0", "0.36.0"])
-def test_another_vllm_starts_as_it_would_without_us(llama, monkeypatch, caplog, version):
+def test_on_a_cpu_another_vllm_starts_as_it_would_without_us(llama, monkeypatch, caplog, version):
     monkeypatch.setattr(vllm, "__version__", version)
     config = configured(llama, ON | {"other": 1})
     assert (config.parallel_config.worker_cls, config.additional_config) == (HOST, {"other": 1})

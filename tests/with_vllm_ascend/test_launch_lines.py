@@ -6,7 +6,9 @@ Here each gets a model of its kind with no weights, since no worker starts.
 
 import copy
 import json
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import transformers
@@ -84,6 +86,8 @@ def in_this_process(monkeypatch, tmp_path, tmp_path_factory):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.getbasetemp() / "vllm"))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
+    with patch.dict(os.environ):  # the platform sets variables, which later starts would inherit
+        yield
 
 
 def kind_of(line):

@@ -7,7 +7,7 @@ from collections import Counter
 import openai
 import pytest
 from support import caches, jobs, server
-from support.engine import FLAGS, NEW_TOKENS, ON, PROMPTS, command, generate, in_new_pod
+from support.engine import FLAGS, NEW_TOKENS, ON, PROMPTS, RELEASE, command, generate, in_new_pod
 from support.engine_models import edit_config, save_w8a8, save_with_mtp
 from support.models import save_family, save_tiny, stock_tokens
 from support.processes import cli
@@ -137,7 +137,9 @@ def test_a_server_after_warm_with_data_parallel_ranks(tmp_path):
     )
 
 
-MTP = {"method": "mtp", "num_speculative_tokens": 2}
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+if RELEASE == "0.23":  # its own sizes end at two requests
+    MTP["compilation_config"] = {"cudagraph_capture_sizes": [3, 6, 12]}
 EP = {"enable_expert_parallel": True}
 BREAKABLE = {"env": {"VLLM_USE_BREAKABLE_CUDAGRAPH": 1}}
 NO_GRAPHS = {"inspection", "triton"}
@@ -149,13 +151,15 @@ NO_GRAPHS = {"inspection", "triton"}
     [
         pytest.param(save_experts, EP | {"tensor_parallel_size": 2}, EVERYTHING, id="experts"),
         pytest.param(save_experts, EP | {"data_parallel_size": 2}, EVERYTHING, id="data parallel"),
-        pytest.param(save_with_mtp, {"speculative_config": MTP}, EVERYTHING, id="MTP"),
+        pytest.param(save_with_mtp, MTP, EVERYTHING, id="MTP"),
         pytest.param(save_w8a8, {"quantization": "ascend"}, EVERYTHING, id="W8A8"),
         pytest.param(save_dense, BREAKABLE, NO_GRAPHS, id="breakable ACL graphs"),
         pytest.param(save_dense, {"enforce_eager": True}, NO_GRAPHS, id="enforce_eager"),
     ],
 )
 def test_cold_and_then_warm_from_a_moved_cache(save, options, compiled, tmp_path, cache):
+    if options is BREAKABLE and RELEASE == "0.23":
+        pytest.skip("this release has no breakable graphs")
     model = save(tmp_path / "model")
     without, cold = generate(model, **options), generate(model, ON, **options)
     assert (cold.tokens, cold.kinds) == (without.tokens, compiled)

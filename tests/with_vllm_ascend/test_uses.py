@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+import transformers
 from support.engine import NEW_TOKENS, ON, PROMPTS, RELEASE, generate
 from support.engine_models import save_adapter, save_hybrid
 from support.models import save_family, save_tiny, stock_tokens
@@ -27,7 +28,9 @@ def tokens_of(*models):
 
 def test_a_hybrid_model(tmp_path):
     model = save_hybrid(tmp_path / "model")
-    _, warm = cold_and_warm(model, tokens_of(model), dtype="bfloat16", language_model_only=True)
+    kind = transformers.Qwen3_5ForConditionalGeneration  # vLLM changes what the Auto classes find
+    expected = stock_tokens(model, PROMPTS, NEW_TOKENS, kind=kind)
+    _, warm = cold_and_warm(model, expected, dtype="bfloat16", language_model_only=True)
     # Before 0.35 the graph holds a Triton kernel, with which the engine cannot load its trace.
     assert warm.kinds == (set() if RELEASE == "0.35" else {"trace", "graph"})
     assert "load failure" not in warm.log
