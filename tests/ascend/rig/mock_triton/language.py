@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 _cast, _binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
-_unary_op = InterpreterBuilder.unary_op
+_unary_op, _dot = InterpreterBuilder.unary_op, InterpreterBuilder.create_dot
 
 
 def _widened(handle):
@@ -42,6 +42,10 @@ def binary_op(builder, left, right, operator):
 def unary_op(builder, operand, operator):
     result = _unary_op(builder, _widened(operand), operator)
     return _narrowed(result.data) if operand.dtype.scalar == tl.bfloat16 else result
+
+
+def dot(builder, left, right, *rest):
+    return _dot(builder, _widened(left), _widened(right), *rest)
 
 
 def arange(semantic, start, end, *, ret_ty=None):
@@ -75,7 +79,7 @@ def get_element(source, indice):
 
 
 def install():
-    InterpreterBuilder.cast_impl = cast
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     InterpreterBuilder.binary_op, InterpreterBuilder.unary_op = binary_op, unary_op
     type(interpreter.interpreter_semantic).arange = arange
     _utils.is_power_of_two = lambda size: True
