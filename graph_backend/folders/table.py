@@ -122,7 +122,10 @@ KERNELS = (
 COMPILE_CACHE = FolderSpec(
     "compile_cache",
     "torch_compile_cache",
-    left_out=("*/cache_key_factors.json", "*/computation_graph.py"),  # written for people to read
+    left_out=(
+        *("*/cache_key_factors.json", "*/computation_graph.py"),  # written for people to read
+        "*/inductor_cache/*",  # vllm-ascend has no use for it, but a trainer in its process has
+    ),
     indexes=("*/vllm_compile_cache.py",),
 )
 STARTUP_PLAN = FolderSpec("startup_plan", "startup_plan")

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
 import sys
+import tempfile
 
 import vllm
 from safetensors.torch import load_file
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from vllm.lora.request import LoRARequest
 
 from graph_backend.vllm_plugin import compat
@@ -30,6 +33,7 @@ def offline(options, prompts, sampling):
 def take_weights(llm, folder):
     """As verl and ms-swift do between two steps of training. Level 2 discards the old weights."""
     llm.sleep(level=2)
+    os.close(tempfile.mkstemp(dir=cache_dir())[0])  # as the trainer's own torch.compile does
     weights = load_file(f"{folder}/model.safetensors", device="npu")
     llm.wake_up(tags=["weights"])
     llm.apply_model(lambda model: model.load_weights(weights.items()))

@@ -92,10 +92,12 @@ class EngineCache:
     def _redirect_graphs(self) -> None:
         def of_config(vllm_config: Any) -> dict[str, Any] | None:
             # A draft model has a copy of our configuration. A trainer may have another engine.
-            is_ours = getattr(vllm_config.observability_config, NAME, None) is self._config
+            is_ours = getattr(vllm_config.observability_config, NAME, None) == self._config
             return factors.of_config(vllm_config) if is_ours else None
 
         self._vllm_config.compilation_config.cache_dir = ""
+        inductor = table.INDUCTOR_KERNELS.variable  # vLLM will point it into our folder
+        self._stack.callback(_set_variable, inductor, os.environ.get(inductor))
         compat.forget_variables()
         self._stack.enter_context(compat.hashing(factors.of_environment, of_config))
         self._stack.enter_context(inspection.cached(self._stored, self._label))
