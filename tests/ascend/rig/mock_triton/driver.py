@@ -2,11 +2,17 @@
 
 import types
 
-import torch
 from triton.backends import driver
 from triton.backends.compiler import GPUTarget
 
 _PROPERTIES = {"num_aicore": 1, "num_vectorcore": 2}
+
+
+def _torch():
+    """This module loads in the middle of `import triton`, and torch-npu needs all of Triton."""
+    import torch
+
+    return torch
 
 
 class Driver(driver.DriverBase):
@@ -17,13 +23,13 @@ class Driver(driver.DriverBase):
         return True
 
     def get_current_target(self):
-        return GPUTarget("npu", torch.npu.get_device_name(), 0)
+        return GPUTarget("npu", _torch().npu.get_device_name(), 0)
 
     def get_current_device(self):
-        return torch.npu.current_device()
+        return _torch().npu.current_device()
 
     def get_active_torch_device(self):
-        return torch.device("npu", self.get_current_device())
+        return _torch().device("npu", self.get_current_device())
 
     def get_benchmarker(self):
         return lambda kernel, quantiles: [1.0] * len(quantiles)
