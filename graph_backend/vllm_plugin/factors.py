@@ -82,6 +82,9 @@ def of_environment() -> dict[str, Any]:
 def of_config(vllm_config: Any) -> dict[str, Any]:
     """Returns the settings that may shape a graph or a kernel."""
     found = compat.config_factors(vllm_config)
+    if not vllm_config.parallel_config.enable_eplb:
+        # Nothing reads it then, and its default depends on whether vllm-ascend has patched it yet.
+        found["parallel"].pop("eplb_config", None)
     if isinstance(vllm_config.additional_config, dict):
         found["additional"] = vllm_config.additional_config
     models = model_configs(vllm_config)

@@ -33,9 +33,10 @@ SMALL = {
 }
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
 RELEASE = metadata.version("vllm")[:4]
-if RELEASE == "0.23":  # in its default mode it saves only the trace, which `test_docs` covers
+SAVES_ONLY_THE_TRACE = RELEASE in ("0.23", "0.30")  # in the default mode, which `test_docs` covers
+if SAVES_ONLY_THE_TRACE:
     SMALL["compilation_config"] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
-    FLAGS.append(f"--compilation-config={json.dumps(SMALL['compilation_config'])}")
+    FLAGS.append("-cc.cudagraph_mode=FULL_DECODE_ONLY")
 
 
 @dataclass

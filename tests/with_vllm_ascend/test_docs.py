@@ -3,7 +3,7 @@
 import openai
 import pytest
 from support import manual, server
-from support.engine import NEW_TOKENS, PROMPTS, RELEASE, in_new_pod
+from support.engine import NEW_TOKENS, PROMPTS, SAVES_ONLY_THE_TRACE, in_new_pod
 from support.engine_models import edit_config
 from support.models import save_tiny, stock_tokens
 
@@ -32,7 +32,5 @@ def test_a_first_start_and_then_a_new_pod(tmp_path):
     first, again = served[0][2], served[-1][2]
     [expected] = stock_tokens(model, PROMPTS[:1], NEW_TOKENS)
     assert (first.done, again.done) == ((expected, 0), (expected, 4))
-    # In its default mode, 0.23 saves no compiled piece.
-    assert {line.split()[0] for line in again.compiles} == (
-        {"graph"} if RELEASE == "0.23" else set()
-    )
+    compiled = {line.split()[0] for line in again.compiles}
+    assert compiled == ({"graph"} if SAVES_ONLY_THE_TRACE else set())
