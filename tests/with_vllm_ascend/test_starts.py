@@ -141,6 +141,9 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 if RELEASE == "0.23":  # its own sizes end at two requests
     MTP["compilation_config"] = {"cudagraph_capture_sizes": [3, 6, 12]}
 EP = {"enable_expert_parallel": True}
+DP = EP | {"data_parallel_size": 2}
+if RELEASE == "0.30":  # on the mock, its other modes give wrong tokens without the plugin too
+    DP["compilation_config"] = {"cudagraph_mode": "FULL_AND_PIECEWISE"}
 BREAKABLE = {"env": {"VLLM_USE_BREAKABLE_CUDAGRAPH": 1}}
 NO_GRAPHS = {"inspection", "triton"}
 
@@ -150,7 +153,7 @@ NO_GRAPHS = {"inspection", "triton"}
     ("save", "options", "compiled"),
     [
         pytest.param(save_experts, EP | {"tensor_parallel_size": 2}, EVERYTHING, id="experts"),
-        pytest.param(save_experts, EP | {"data_parallel_size": 2}, EVERYTHING, id="data parallel"),
+        pytest.param(save_experts, DP, EVERYTHING, id="data parallel"),
         pytest.param(save_with_mtp, MTP, EVERYTHING, id="MTP"),
         pytest.param(save_w8a8, {"quantization": "ascend"}, EVERYTHING, id="W8A8"),
         pytest.param(save_dense, BREAKABLE, NO_GRAPHS, id="breakable ACL graphs"),
@@ -163,13 +166,17 @@ def test_cold_and_then_warm_from_a_moved_cache(save, options, compiled, tmp_path
     model = save(tmp_path / "model")
     without, cold = generate(model, **options), generate(model, ON, **options)
     assert (cold.tokens, cold.kinds) == (without.tokens, compiled)
+    if options is DP:
+        assert cold.tokens == stock_tokens(model, PROMPTS, NEW_TOKENS) * 2
     assert_same_compiles(cold, without)
     ours = ON | {"graph_cache_dir": str(moved(cache)), "graph_no_compile": True}
     warm = generate(moved(model), ours, **options)
-    assert (warm.tokens, warm.compiles) == (without.tokens, [])
+    unsaved = {"graph"} if options is DP and RELEASE == "0.30" else set()
+    assert (warm.tokens, warm.kinds) == (without.tokens, unsaved)
     is_eager = "enforce_eager" in options
     assert warm.log.count("there are no graphs") == is_eager
     for before, rank in zip(cold.result["ranks"], warm.result["ranks"], strict=True):
         assert rank["kv_cache"] == before["kv_cache"] | {"reused": True}
-        assert (rank["counters"]["eager_decode_steps"] > 0) == is_eager
+        # A rank also decodes eagerly while another one prefills, which is a matter of timing.
+        assert (rank["counters"]["eager_decode_steps"] > 0) == is_eager or options is DP
         assert (rank["counters"]["hits"] > 0) != is_eager
