@@ -43,10 +43,9 @@ def start(
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     started = time.perf_counter()
     with _output_to_stderr():
-        engine_args = _engine_args(values, arguments)
         warm = configuring.WarmOptions(check_only, not check_only, values.get("kv_budget"))
         try:
-            reports = asyncio.run(_run(engine_args, warm))
+            reports = asyncio.run(_run(_engine_args(values, arguments), warm))
         except GraphError:
             raise
         except Exception as error:

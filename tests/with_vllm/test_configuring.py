@@ -132,6 +132,15 @@ def test_an_allowlist_that_drops_plugins(with_vllm_ascend, llama):
     assert "VLLM_PLUGINS=ascend,ascend_graph" in refused.refusal(2)
 
 
+def test_warm_names_a_library_that_vllm_lacks(llama):
+    absent = "import runpy, sys; sys.modules['modelscope'] = None; "
+    program = absent + "runpy.run_module('graph_backend.cli', run_name='__main__')"
+    command = "-c", program, "warm", "--engine", "vllm", "--model", llama
+    done = fresh(*command, env={"VLLM_USE_MODELSCOPE": "true"})
+    assert "install modelscope" in done.err.splitlines()[-1]
+    assert "Traceback" not in done.err
+
+
 def test_names_of_vllms_whose_loss_would_raise_nothing():
     from vllm.model_executor.layers.attention import Attention
     from vllm.platforms.interface import Platform
