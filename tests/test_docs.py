@@ -96,7 +96,7 @@ def options_of(command):
 
 def test_each_command_that_is_shown_exists():
     """This also covers the blocks that are left out, and commands inside sentences."""
-    targets = re.findall(r"(?m)^([\w./-]+):", (PROJECT / "Makefile").read_text())
+    targets = " ".join(re.findall(r"(?m)^([\w./ -]+):", (PROJECT / "Makefile").read_text())).split()
     for page in PAGES:
         text = page.read_text(encoding="utf-8").replace("\\\n", "")
         for name, rest in re.findall(r"graph-cache ([a-z]+)([^`#\n]*)", text):

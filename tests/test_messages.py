@@ -38,7 +38,7 @@ def test_entries_of_torch_compile_have_the_models_name_and_their_shapes():
         ("BertModel", "[2, 3]"),
         ("BertModel", "[2, 5]"),
     ]
-    shown = cli("show", rows[0].split()[0]).ok().out.partition("# program")[0]
+    shown = cli("show", "--verbose", rows[0].split()[0]).ok().out.partition("# program")[0]
     assert not re.search(r"builtins\.method|training|Value\n\n", shown)
     refused = cli("explain", "--model", "BertModel", env={"HF_HUB_OFFLINE": 1}).refusal()
     assert "BertModel is not a checkpoint" in refused

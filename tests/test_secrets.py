@@ -80,7 +80,7 @@ def test_no_secret_is_stored_shipped_or_logged(route, compiler, cache, tmp_path)
     if route == "capture":
         assert "model.password changed" in changed.err
         assert "model.options.width 3 -> 4" in changed.err
-    shown = cli("show", cli("list", "--json").json[0]["id"]).ok().out
+    shown = cli("show", "--verbose", cli("list", "--json").json[0]["id"]).ok().out
     assert "float32[" in shown
     assert "approximate='tanh'" in shown
     printed = {"logs": cold.err + warm.err + changed.err, "show": shown}
