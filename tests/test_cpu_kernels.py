@@ -13,18 +13,19 @@ from torch.testing import assert_close
 from graph_backend import kernels
 from graph_backend.compilers.cpu import pieces, toolchain
 from graph_backend.devices import cpu
-from graph_backend.kernels.cpu import CPU_KERNELS, DTYPES
+from graph_backend.kernels.cpu import CPU_KERNELS, DTYPES, MATMUL_DTYPES
 
-# The second has the 128-bit vectors, and so the tiles, of an Arm processor.
-NARROW = ("-mno-avx",) if platform.machine() == "x86_64" else ()
-builds = pytest.mark.parametrize("flags", [(), NARROW])
+# On x86 also AVX2, and the 128-bit vectors, and so the tiles, of an Arm processor.
+NARROWER = [("-mno-avx512f",), ("-mno-avx",)] if platform.machine() == "x86_64" else []
+builds = pytest.mark.parametrize("flags", [(), *NARROWER])
+of_input_and_weights = st.sampled_from(list(MATMUL_DTYPES))
 dtypes = st.sampled_from(DTYPES)
 
 
 @pytest.fixture(autouse=True, scope="module")
-def without_bfloat16_instructions():
+def without_matrix_instructions():
     """With them, some of these calls would go to torch."""
-    with mock.patch.object(cpu, "has_bfloat16", lambda: False):
+    with mock.patch.object(cpu, "has_bfloat16_matrices", lambda: False):
         yield
 
 
@@ -52,32 +53,42 @@ def assert_like_reference(operator, *arguments, flags):
 
 @builds
 @given(
-    dtypes,
-    st.integers(1, 13) | st.integers(1, 140),
-    st.integers(1, 200),
+    of_input_and_weights,
+    st.integers(1, 13) | st.integers(1, 400),
+    st.integers(1, 200) | st.integers(2000, 4200),  # which is multiplied in slices
     st.lists(st.tuples(st.integers(1, 300), st.booleans()), min_size=1, max_size=3),
 )
-def test_linear(flags, dtype, rows, depth, layers):
+def test_linear(flags, both, rows, depth, layers):
     torch.manual_seed(0)
-    weights = [torch.randn(columns, depth).to(dtype) for columns, _ in layers]
+    dtype, of_weights = both
+    weights = [(torch.randn(columns, depth) / depth**0.5).to(of_weights) for columns, _ in layers]
     biases = [torch.randn(columns).to(dtype) if biased else None for columns, biased in layers]
     x = torch.randn(depth, rows).to(dtype).T
     assert_like_reference(kernels.linear, x, weights, biases, flags=flags)
 
 
 @builds
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_narrow_value_is_widened_exactly(flags, dtype, rows):
+    weights = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    [got] = tuned(kernels.linear, torch.ones(rows, 1), [weights], [None], flags=flags)
+    assert_close(got, weights.float().T.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+
+
+@builds
 @given(
-    dtypes,
+    of_input_and_weights,
     st.lists(st.integers(0, 4), min_size=1),
     st.sampled_from([1, 7]),
     st.integers(1, 150),
     st.integers(1, 150),
 )
-def test_expert_linear(flags, dtype, experts, repeats, columns, depth):
+def test_expert_linear(flags, both, experts, repeats, columns, depth):
     torch.manual_seed(0)
     experts = experts * repeats  # so that some experts get many rows, and others few
     x, weights = torch.randn(len(experts), depth), torch.randn(5, columns, depth)
-    given = x.to(dtype), weights.to(dtype), torch.tensor(experts)
+    given = x.to(both[0]), weights.to(both[1]), torch.tensor(experts)
     assert_like_reference(kernels.expert_linear, *given, flags=flags)
 
 
@@ -86,7 +97,8 @@ def test_expert_linear(flags, dtype, experts, repeats, columns, depth):
 @given(
     dtypes,
     st.lists(st.integers(1, 70), min_size=1, max_size=5),
-    st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 40)] * 3),
+    st.tuples(*[st.integers(1, 3)] * 2, *[st.integers(1, 40)] * 3)
+    | st.tuples(*[st.integers(1, 3)] * 2, *[st.sampled_from([16, 64, 80])] * 3),  # whole vectors
     st.integers(0, 20),
 )
 def test_attention(flags, dtype, lengths, shape, window):
@@ -136,8 +148,9 @@ def test_head_linear(flags, dtype, rows, heads, columns, depth):
     assert_like_reference(kernels.head_linear, x.to(dtype), weights.to(dtype), flags=flags)
 
 
-def test_attention_passes_an_overflow_on():
-    (query, keys, values, *paging), _ = attention_case([40, 3])
+@pytest.mark.parametrize("size", [7, 16])
+def test_attention_passes_an_overflow_on(size):
+    (query, keys, values, *paging), _ = attention_case([40, 3], 2, 2, size, size)
     query[0, 0, 0], query[0, 1, 0] = torch.nan, torch.inf
     output = tuned(kernels.paged_attention, query, keys, values, *paging, 1.0)
     assert output[0, :2].isnan().all() and output[1].isfinite().all()

@@ -54,9 +54,9 @@ def identity() -> dict[str, str]:
 
 
 @functools.cache
-def has_bfloat16() -> bool:
-    """Whether the processor can multiply in bfloat16."""
-    return any("bf16" in feature for feature in _processor.features())
+def has_bfloat16_matrices() -> bool:
+    """Whether one instruction multiplies bfloat16 matrices, as with AMX and on newer Arm cores."""
+    return not {"amx_bf16", "bf16"}.isdisjoint(_processor.features())
 
 
 @functools.cache

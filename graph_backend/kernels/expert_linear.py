@@ -4,12 +4,13 @@ from torch import Tensor
 
 from graph_backend.kernels.grouped_matmul import grouped_matmul
 from graph_backend.kernels.library import define
+from graph_backend.kernels.linear import one_layer
 from graph_backend.kernels.routing import init_routing
 
 
 def reference(
     x: Tensor,  # [rows, depth]
-    weights: Tensor,  # [experts, columns, depth]
+    weights: Tensor,  # [experts, columns, depth]; on a CPU, they may be narrower than `x`
     experts: Tensor,  # [rows]
 ) -> Tensor:  # [rows, columns]
     output = _shape(x, weights, experts)
@@ -19,7 +20,7 @@ def reference(
         return product.index_select(0, places)
     for expert in experts.unique().tolist():
         rows = (experts == expert).nonzero().flatten()
-        output.index_copy_(0, rows, x.index_select(0, rows) @ weights[expert].T)
+        output.index_copy_(0, rows, one_layer(x.index_select(0, rows), weights[expert]))
     return output
 
 

@@ -12,6 +12,10 @@ static std::mt19937 generator(0);
 static Index between(Index low, Index high) { return low + generator() % (high - low + 1); }
 static Index checked = 0, wrong = 0;
 
+static float widen(float16 value) { return bits_as<__fp16>(value); }
+static void store(float value, float16* to) { *to = bits_as<float16>(__fp16(value)); }
+template <typename T> constexpr Dtype kDtype = sizeof(T) == 4 ? kFloat32 : std::is_same_v<T, bfloat16> ? kBfloat16 : kFloat16;
+
 template <typename T> static std::vector<T> random_values(Index count) {
   std::vector<T> values(count);
   for (T& value : values) store(between(-1000, 1000) / 500.f, &value);
@@ -19,17 +23,19 @@ template <typename T> static std::vector<T> random_values(Index count) {
 }
 
 template <typename T> static void expect(T got, double expected) {
-  double allowed = 1e-4 + std::abs(expected) * (sizeof(T) == 4 ? 1e-5 : 1. / 256);
+  double allowed = 3e-4 + std::abs(expected) * (sizeof(T) == 4 ? 1e-5 : 1. / 256);
   checked++, wrong += !(std::abs(widen(got) - expected) <= allowed);
 }
 
-template <typename T> static void check_linear(bool has_experts) {
+template <typename T, typename W> static void check_linear(bool has_experts) {
   Index rows = between(1, 60), depth = between(1, 200), columns = between(1, 150), experts = 3;
-  auto x = random_values<T>(rows * depth), weights = random_values<T>(experts * columns * depth);
+  if (between(0, 30) == 0) depth += kDeepest, columns = between(1, 20);
+  auto x = random_values<T>(rows * depth);
+  auto weights = random_values<W>(experts * columns * depth);
   auto bias = random_values<T>(columns), output = random_values<T>(rows * columns);
   std::vector<Index> chosen(rows);
   for (Index& expert : chosen) expert = has_experts ? between(0, experts - 1) : 0;
-  Index words[] = {sizeof(T), 2, Index(x.data()), rows, depth, has_experts ? experts : 1,
+  Index words[] = {kDtype<T>, kDtype<W>, 2, Index(x.data()), rows, depth, has_experts ? experts : 1,
                    has_experts ? Index(chosen.data()) : 0,
                    Index(weights.data()), Index(bias.data()), Index(output.data()), columns};
   std::vector<Index> tape = {0, Index(std::size(words))};
@@ -39,7 +45,7 @@ template <typename T> static void check_linear(bool has_experts) {
   wrong += replay(tape.data(), tape.size(), &function, &zero, &last) != nullptr;
   for (Index row = 0; row < rows; row++)
     for (Index column = 0; column < columns; column++) {
-      const T* weight = &weights[(chosen[row] * columns + column) * depth];
+      const W* weight = &weights[(chosen[row] * columns + column) * depth];
       double sum = widen(bias[column]);
       for (Index k = 0; k < depth; k++) sum += double(widen(x[row * depth + k])) * widen(weight[k]);
       expect(output[row * columns + column], sum);
@@ -89,7 +95,8 @@ template <typename T> static void check_attention(bool is_prefill, bool is_laten
 
 int main() {
   for (int round = 0; round < 200; round++) {
-    check_linear<float>(round % 2), check_linear<bfloat16>(round % 2);
+    check_linear<float, float>(round % 2), check_linear<bfloat16, bfloat16>(round % 2);
+    check_linear<float, bfloat16>(round % 2), check_linear<float, float16>(round % 2);
     check_attention<float>(round % 2), check_attention<bfloat16>(round % 2);
     check_attention<float>(false, true), check_attention<bfloat16>(false, true);
   }

@@ -17,6 +17,7 @@ from graph_backend.kernels.cpu import DTYPES, is_faster_than_torch
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_LEFT_OVER = (aten.t.default, kernels.linear, *_RESHAPES)
 
 
 def fuse_projections(graph: fx.Graph) -> None:
@@ -24,13 +25,13 @@ def fuse_projections(graph: fx.Graph) -> None:
     written = private.written_storages(graph)
     groups: dict[Any, list[tuple[fx.Node, fx.Node, fx.Node, fx.Node | None]]] = defaultdict(list)
     for node in graph.nodes:
-        if node.target in (aten.mm.default, aten.addmm.default) and (parts := _parts(node)):
+        if parts := _parts(node):
             x = source = parts[0]
             while source.target in _RESHAPES:
                 source = source.args[0]  # type: ignore[assignment]
             read = (storage for part in parts if part for storage in part.meta["storages"])
-            group = (source, x.meta["spec"]) if written.isdisjoint(read) else node
-            groups[group].append((node, *parts))
+            group = source, x.meta["spec"], parts[1].meta["spec"].dtype
+            groups[group if written.isdisjoint(read) else node].append((node, *parts))
     replaced: dict[Any, Any] = {}
     for members in groups.values():
         matmuls, inputs, weights, biases = zip(*members, strict=True)
@@ -44,13 +45,20 @@ def fuse_projections(graph: fx.Graph) -> None:
                 replaced[matmul].meta = matmul.meta
                 matmul.replace_all_uses_with(replaced[matmul])
     for node in reversed(graph.nodes):
-        if not node.users and (node in replaced or node.target in (aten.t.default, *_RESHAPES)):
+        if not node.users and (node in replaced or node.target in _LEFT_OVER):
             graph.erase_node(node)
 
 
 def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
     """Returns a matmul's input, weight and bias, or None if our `linear` should not take it."""
     given: Any = (None, *node.args)
+    if node.target is operator.getitem and given[1].target is kernels.linear:
+        x, weights, biases = given[1].args  # of a layer with narrow weights
+        layer = x, weights[given[2]], biases[given[2]]
+        are_inputs = all(each is None or each.op == "placeholder" for each in layer[1:])
+        return layer if are_inputs and node.meta["static"] else None
+    if node.target not in (aten.mm.default, aten.addmm.default):
+        return None
     bias, x, transposed = given[-3:]
     if node.kwargs or not node.meta["static"] or transposed.target is not aten.t.default:
         return None
@@ -58,8 +66,8 @@ def _parts(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node | None] | None:
     rows, columns = spec.shape
     if weight.op != "placeholder" or spec.dtype not in DTYPES:
         return None
-    depth = weight.meta["spec"].shape[1]
-    if not (is_symbolic(rows) or (rows and is_faster_than_torch(rows, depth, spec.dtype))):
+    depth, dtypes = weight.meta["spec"].shape[1], (spec.dtype, weight.meta["spec"].dtype)
+    if not (is_symbolic(rows) or (rows and is_faster_than_torch(rows, depth, *dtypes))):
         return None
     if bias and (bias.op != "placeholder" or bias.meta["spec"].shape != (columns,)):
         return None

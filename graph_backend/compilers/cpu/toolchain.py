@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graph_backend._errors import CompileError
-from graph_backend.devices import openmp
+from graph_backend.devices import cpu, openmp
 from graph_backend.settings import from_variable
 
 # No fast-math and no contraction: rounding must stay that of the eager operators.
@@ -41,12 +41,18 @@ def why_unavailable() -> str | None:
     return f"no C++ compiler was found (tried {tried}); install g++ or set CXX_COMPILER"
 
 
+def _target() -> list[str]:
+    """`ATEN_CPU_CAPABILITY=avx2` limits torch's kernels, and so it limits ours."""
+    if platform.machine() == "aarch64":
+        return ["-mcpu=native"]
+    return ["-march=native", *["-mno-avx512f"] * (cpu.identity()["cpu.capability"] == "AVX2")]
+
+
 def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
     compiler = find_compiler()
     if compiler is None:
         raise CompileError(why_unavailable())
-    target = "-mcpu=native" if platform.machine() == "aarch64" else "-march=native"
-    command = [*compiler, "kernels.cpp", "-o", "kernels.so", *_FLAGS.split(), target, *flags]
+    command = [*compiler, "kernels.cpp", "-o", "kernels.so", *_FLAGS.split(), *_target(), *flags]
     try:
         with tempfile.TemporaryDirectory(prefix="ascend-graph-") as folder:
             Path(folder, "kernels.cpp").write_text(source)

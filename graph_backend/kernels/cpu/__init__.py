@@ -19,12 +19,23 @@ from graph_backend.devices import cpu
 from graph_backend.kernels.cpu.native import THREADS, Native
 
 DTYPES = (torch.float32, torch.bfloat16)
+# The dtypes of an input and its weights that the matmuls take, as linear.cpp numbers them.
+MATMUL_DTYPES = {
+    (torch.float32, torch.float32): (0, 0),
+    (torch.float32, torch.bfloat16): (0, 1),
+    (torch.float32, torch.float16): (0, 2),
+    (torch.bfloat16, torch.bfloat16): (1, 1),
+}
 
 
-def is_faster_than_torch(rows: int, depth: int, dtype: torch.dtype) -> bool:
-    """With more rows, arithmetic is the cost, and torch's blocked matmul is as good or better."""
+def is_faster_than_torch(
+    rows: int, depth: int, dtype: torch.dtype, of_weights: torch.dtype
+) -> bool:
+    """With many rows, arithmetic is the cost, and torch may have better instructions for it."""
+    if dtype != of_weights:
+        return True  # torch would first copy the weights
     if dtype == torch.bfloat16:
-        return rows <= 32 or not cpu.has_bfloat16()
+        return rows <= 32 or not cpu.has_bfloat16_matrices()
     return rows <= (128 if depth <= 2048 else 64)
 
 
@@ -52,14 +63,24 @@ def _are_plain(*tensors: Tensor) -> bool:
     return kinds in ({(dtype, True, True)} for dtype in DTYPES)
 
 
+def _takes_weights(x: Tensor, *weights: Tensor, biases: Sequence[Tensor] = ()) -> bool:
+    kinds = {(x.dtype, each.dtype, each.is_contiguous(), each.numel() > 0) for each in weights}
+    is_known = kinds in ({(*dtypes, True, True)} for dtypes in MATMUL_DTYPES)
+    return is_known and _are_plain(x.contiguous(), *biases)
+
+
+def _matmul_words(x: Tensor, weights: Tensor) -> list[Any]:
+    return [*MATMUL_DTYPES[x.dtype, weights.dtype], THREADS, x]
+
+
 def _linear(
     native: Native, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> list[Tensor]:
     x = x.contiguous()
     rows, depth = x.shape
-    if not is_faster_than_torch(rows, depth, x.dtype):
+    if not is_faster_than_torch(rows, depth, x.dtype, weights[0].dtype):
         return [_many_rows(x, *layer) for layer in zip(weights, biases, strict=True)]
-    call: list[Any] = [x.itemsize, THREADS, x, rows, depth, len(weights), 0]
+    call = [*_matmul_words(x, weights[0]), rows, depth, len(weights), 0]
     outputs = []
     for weight, bias in zip(weights, biases, strict=True):
         outputs.append(output := x.new_empty((rows, columns := weight.size(0))))
@@ -78,26 +99,27 @@ def _many_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _takes_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> bool:
-    return _are_plain(x.contiguous(), *weights, *(bias for bias in biases if bias is not None))
+    return _takes_weights(x, *weights, biases=[bias for bias in biases if bias is not None])
 
 
 def _expert_linear(native: Native, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     x, experts = x.contiguous(), experts.long().contiguous()
     (count, columns, depth), rows = weights.shape, x.size(0)
     output = x.new_empty((rows, columns))
-    native(x.itemsize, THREADS, x, rows, depth, count, experts, weights, 0, output, columns)
+    native(*_matmul_words(x, weights), rows, depth, count, experts, weights, 0, output, columns)
     return output
 
 
 def _head_linear(native: Native, x: Tensor, weights: Tensor) -> Tensor:
     x, (heads, columns, depth) = x.contiguous(), weights.shape
     output = x.new_empty((x.size(0), heads, columns))
-    native(x.itemsize, THREADS, x, x.size(0) * heads, depth, heads, weights, 0, output, columns)
+    rows = x.size(0) * heads
+    native(*_matmul_words(x, weights), rows, depth, heads, 0, weights, 0, output, columns)
     return output
 
 
 def _takes_head_linear(x: Tensor, weights: Tensor) -> bool:
-    return _are_plain(x.contiguous(), weights) and x.shape[1:] == weights.shape[::2]
+    return _takes_weights(x, weights) and x.shape[1:] == weights.shape[::2]
 
 
 def _width(cache: Tensor) -> int:
@@ -172,7 +194,7 @@ def _takes_decode(query: Tensor, *given: Any) -> bool:
 
 
 def _takes_prefill(query: Tensor, *given: Any) -> bool:
-    if query.dtype == torch.bfloat16 and cpu.has_bfloat16():
+    if query.dtype == torch.bfloat16 and cpu.has_bfloat16_matrices():
         return False  # torch's attention uses those instructions, and ours does not
     query_ends = given[4]
     return query_ends.ndim == 1 and _takes_attention(len(query_ends), query, *given[:4])
@@ -195,7 +217,7 @@ CPU_KERNELS = {
     kernels.expert_linear: CpuKernel(
         "linear.cpp",
         "linear",
-        lambda x, weights, _: _are_plain(x.contiguous(), weights),
+        lambda x, weights, _: _takes_weights(x, weights),
         _expert_linear,
     ),
     kernels.head_linear: CpuKernel("linear.cpp", "head_linear", _takes_head_linear, _head_linear),

@@ -201,6 +201,99 @@ template <typename T> void run_tasks(const Attention& a, const std::vector<Task>
     finish<T>(a, tasks[at], (Floats*)results.data + at * result_size);
 }
 
+// A decode step may have too few queries for each key to fill the lanes. A vector then runs along
+// a head. One call takes `count` KV heads of one sequence.
+bool has_few_queries(const Attention& a) {
+  const bool has_whole_vectors = a.key_size % kLanes == 0 && a.value_size % kLanes == 0;
+  return !a.query_ends && !a.latent_query && has_whole_vectors && a.heads / a.kv_heads <= kLanes / 2;
+}
+
+// Turns scores into weights that add up to one.
+void softmax(float* scores, Index padded) {
+  Floats highest = Floats{} - 3e38f, total = {};
+  for (Index at = 0; at < padded; at += kLanes) highest = load(scores + at) > highest ? load(scores + at) : highest;
+  float top = highest[0];
+  for (int lane = 1; lane < kLanes; lane++) top = std::max<float>(top, highest[lane]);
+  for (Index at = 0; at < padded; at += kLanes) {
+    const Floats weights = exponential(load(scores + at) - top);
+    store(weights, scores + at), total += weights;
+  }
+  add_lanes<1>(&total);
+  const float share = 1 / total[0];
+  for (Index at = 0; at < padded; at += kLanes) store(load(scores + at) * share, scores + at);
+}
+
+template <int N, typename T>
+inline void add_rows(float* sums, const float* weights, const T* values, const Index* places, Index count, Index size) {
+  Floats parts[N];
+#pragma GCC unroll 4
+  for (int n = 0; n < N; n++) parts[n] = load(sums + n * kLanes);
+  for (Index key = 0; key < count; key++)
+#pragma GCC unroll 4
+    for (int n = 0; n < N; n++) parts[n] += weights[key] * load(values + places[key] * size + n * kLanes);
+#pragma GCC unroll 4
+  for (int n = 0; n < N; n++) store(parts[n], sums + n * kLanes);
+}
+
+template <typename T> void attend_along_heads(const Attention a, Index row, Index first_head, Index count) {
+  const Index group = a.heads / a.kv_heads, queries = count * group, first_query = row * a.heads + first_head * group;
+  const Index start = a.first_seen(a.lengths[row] - 1), length = a.lengths[row] - start, padded = rounded_up(length, kLanes);
+  // Where each token's first head lies. The last token also stands in for those after it.
+  std::vector<Index> places(padded + kLanes);
+  for (Index at = 0, block = start / a.block_size, offset = start % a.block_size; at < padded + kLanes; at++) {
+    places[at] = at < length ? (a.tables[row * a.table_width + block] * a.block_size + offset) * a.kv_heads + first_head
+                             : places[at - 1];
+    if (++offset == a.block_size) offset = 0, block++;
+  }
+  Buffer memory(queries * (padded + a.value_size + a.key_size));
+  float *scores = memory.data, *sums = scores + queries * padded;
+  const float* query = as_floats((const T*)a.query + first_query * a.key_size, queries * a.key_size, sums + queries * a.value_size);
+  const T *keys = (const T*)a.keys, *values = (const T*)a.values;
+  // Each query fetches its share of the tokens that come next.
+  auto fetch = [&](const T* cache, Index size, Index next, Index q) {
+    for (Index at = next + kLanes * q / queries; at < next + kLanes * (q + 1) / queries; at++)
+      for (Index d = 0; d < count * size; d += 64 / sizeof(T)) prefetch(cache + places[at] * size + d);
+  };
+
+  for (Index at = 0; at < padded; at += kLanes)
+    for (Index q = 0; q < queries; q++) {
+      at + kLanes < padded ? fetch(keys, a.key_size, at + kLanes, q) : fetch(values, a.value_size, 0, q);
+      Floats dots[kLanes] = {};
+      for (Index d = 0; d < a.key_size; d += kLanes) {
+        const T* part = keys + q / group * a.key_size + d;
+        const Floats asked = load(query + q * a.key_size + d);
+#pragma GCC unroll 16
+        for (int key = 0; key < kLanes; key++) dots[key] += asked * load(part + places[at + key] * a.key_size);
+      }
+      add_lanes<kLanes>(dots);
+      store(dots[0] * float(a.scale), scores + q * padded + at);
+    }
+  for (Index q = 0; q < queries; q++) {
+    std::fill(scores + q * padded + length, scores + (q + 1) * padded, -INFINITY);
+    softmax(scores + q * padded, padded);
+  }
+  std::fill(sums, sums + queries * a.value_size, 0.f);
+  for (Index at = 0; at < padded; at += kLanes)
+    for (Index q = 0; q < queries; q++) {
+      fetch(values, a.value_size, at + kLanes, q);
+      for (Index d = 0, step; d < a.value_size; d += step) {
+        step = (a.value_size - d >= 4 * kLanes ? 4 : 1) * kLanes;
+        (step > kLanes ? add_rows<4, T> : add_rows<1, T>)(sums + q * a.value_size + d, scores + q * padded + at,
+            values + q / group * a.value_size + d, &places[at], std::min<Index>(kLanes, length - at), a.value_size);
+      }
+    }
+  for (Index at = 0; at < queries * a.value_size; at += kLanes)
+    store(load(sums + at), (T*)a.output + first_query * a.value_size + at);
+}
+
+template <typename T> void run_along_heads(const Attention& a) {
+  // A token's heads lie side by side, so one thread takes them all where there are many rows.
+  const Index together = a.batch >= 2 * a.threads ? a.kv_heads : 1;
+#pragma omp parallel for schedule(dynamic) num_threads(a.threads)
+  for (Index head = 0; head < a.batch * a.kv_heads; head += together)
+    attend_along_heads<T>(a, head / a.kv_heads, head % a.kv_heads, together);
+}
+
 }  // namespace
 
 extern "C" const char* paged_attention(const Attention* given) {
@@ -214,6 +307,7 @@ extern "C" const char* paged_attention(const Attention* given) {
     for (Index at = a.first_seen(length - tokens) / a.block_size; at * a.block_size < length; at++)
       if (Index block = a.tables[row * a.table_width + at]; block < 0 || block >= a.blocks)
         return "a KV block is out of range";
+    if (has_few_queries(a)) continue;
     // All heads share a latent, so a few rows would leave threads idle.
     const Index wanted = a.latent_query ? kEnoughTasks / (a.batch * ((a.heads + kLanes - 1) / kLanes)) : 1;
     const Index parts = std::max<Index>(std::min(wanted, (length - a.first_seen(length - 1)) / kShortestPart), 1);
@@ -221,7 +315,8 @@ extern "C" const char* paged_attention(const Attention* given) {
       for (Index query = 0; query < tokens * a.heads / a.kv_heads; query += kLanes)
         for (Index part = 0; part < parts; part++) tasks.push_back({row, kv_head, query, part, parts});
   }
-  (a.item_size == 4 ? run_tasks<float> : run_tasks<bfloat16>)(a, tasks);
+  if (has_few_queries(a)) (a.item_size == 4 ? run_along_heads<float> : run_along_heads<bfloat16>)(a);
+  else (a.item_size == 4 ? run_tasks<float> : run_tasks<bfloat16>)(a, tasks);
   return nullptr;
 }
 
