@@ -4,6 +4,7 @@ The tracer's and the compiler's modules take seconds to import, so each function
 """
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -282,6 +283,7 @@ class FakeTracer:
 
         shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.mode: Any = FakeTensorMode(shape_env=shapes)
+        self._known_sizes: dict[Any, Any] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -298,9 +300,31 @@ class FakeTracer:
             torch.no_grad(),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),
+            self._remembering_sizes(),
             self.mode,
         ):
             yield
+
+    def _remembering_sizes(self) -> contextlib.AbstractContextManager[Any]:
+        """Each new tensor has sympy work out its bytes again, which is a third of a trace."""
+        from unittest.mock import patch
+
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+        from torch.fx.experimental.sym_node import SymNode
+
+        def remembering(compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+            def method(left: Any, right: Any) -> Any:
+                is_ours = left.shape_env is self.mode.shape_env and type(right) is SymNode
+                if not (is_ours and left.pytype is right.pytype is int) or get_proxy_mode():
+                    return compute(left, right)  # with a proxy mode, it joins the graph
+                if (key := (compute, left.expr, right.expr)) not in self._known_sizes:
+                    self._known_sizes[key] = compute(left, right)
+                return copy.copy(self._known_sizes[key])
+
+            return method
+
+        methods: Any = {n: remembering(getattr(SymNode, n)) for n in ("add", "sub", "mul")}
+        return patch.multiple(SymNode, **methods)
 
     def correct_results(self, correct: Callable[[Any, Any, Any], Any]) -> None:
         """Replaces each operator's fake result by `correct(operator, arguments, result)`."""
@@ -381,6 +405,7 @@ def inductor_source(
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.fx_passes import joint_graph
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
     from torch.fx.experimental import _config as shapes_config
@@ -395,6 +420,8 @@ def inductor_source(
             autograd_config.patch(enable_autograd_cache=False),
             shapes_config.patch(backed_size_oblivious=size_oblivious),  # type: ignore[attr-defined]
             tracing(TracingContext(mode)),
+            # It sets up patterns even where the settings rule out their use.
+            patch.object(joint_graph, "lazy_init", lambda *device: None),
             patch.object(GraphLowering, "save_output_code", stop),
             torch.inference_mode(False),
             torch.no_grad(),

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -22,6 +23,15 @@ def test_the_main_job_on_a_real_model(tmp_path):
     assert served.json["kv_cache"]["reused"]
     assert not list(tmp_path.glob("inductor/*"))
     assert cli("prune", "--max-size", "1GB", "--json").json["removed"] == []
+
+
+def test_generate_replies_before_it_builds_the_graphs_that_it_does_not_need(llama):
+    options = "--model", llama, "--compiler", "fx", "--batch-sizes", "1,2,4"
+    together = "import os; os.dup2(1, 2)"
+    done = cli("generate", *options, "--prompt=a", "--prompt=b", prelude=together).ok()
+    events = re.findall(r"(?m)^(?:compiled the graph for (.*)|\[2\] )", done.out)
+    assert events == ["batch size 2", "batch size 1", "prefill", "", "batch size 4"]
+    assert cli("warm", *options, "--check", "--json").ok().statuses == ["hit"] * 3
 
 
 def test_check_builds_nothing(tiny, cache):

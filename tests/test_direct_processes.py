@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 from support.direct import Runner, command, direct_start, first_start, start
-from support.models import stock_tokens
+from support.models import save_tiny, stock_tokens
 from support.processes import CLI, cli, fresh, write
 
 PROGRAM = """
@@ -66,13 +66,43 @@ def test_converted_weights_go_into_memory_that_was_made_ready(llama):
     full = start(llama, dtype="bfloat16")
     note_threads = """
         import threading
-        from graph_backend.runner.start.direct import host_memory
-        threads, mapped = [], host_memory._mapped
-        host_memory._mapped = lambda size: threads.append(threading.get_ident()) or mapped(size)
+        from graph_backend.runner.start.direct import read_ahead
+        threads, mapped = [], read_ahead._mapped
+        read_ahead._mapped = lambda size: threads.append(threading.get_ident()) or mapped(size)
     """
     direct = direct_start(llama, note_threads, dtype="bfloat16")
     assert hello(direct) == hello(full)
     assert direct.program.value("[each == threading.get_ident() for each in threads]") == [False]
+
+
+# A slow import of torch. Before it goes on, the weights have been read and `{}` has run.
+WHILE_TORCH_IS_IMPORTED = """
+    import pathlib, sys, threading
+    from graph_backend.runner.start.safetensors_file import StoredTensor
+
+    class Waiting:
+        def find_spec(self, name, *rest):
+            if name == "torch":
+                sys.meta_path.remove(self)
+                [each.join() for each in threading.enumerate() if each.daemon]
+                {}
+
+    sys.meta_path.insert(0, Waiting())
+    weights, other = (pathlib.Path(each, "model.safetensors") for each in sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_the_weights_are_read_while_torch_is_imported(is_overwritten, llama, expected, tmp_path):
+    own, other = shutil.copytree(llama, tmp_path / "own"), save_tiny(tmp_path / "other", seed=1)
+    fresh(write(tmp_path / "program.py", PROGRAM), own).ok()
+    then = "StoredTensor.read_into = None"
+    if is_overwritten:
+        then, expected = "weights.write_bytes(other.read_bytes())", None
+    slow = write(tmp_path / "slow.py", WHILE_TORCH_IS_IMPORTED.format(then) + PROGRAM)
+    tokens, heavy = fresh(slow, own, other).json
+    assert tokens == (expected or stock_tokens(other, ["hello"], 8)[0])
+    assert ("transformers" in heavy) == is_overwritten
 
 
 def test_a_patched_model_class_is_served_and_leaves_no_record(model, expected):

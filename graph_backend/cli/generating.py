@@ -1,9 +1,10 @@
 """The command `generate`."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,7 +14,11 @@ from graph_backend.cli.options import CacheDir, Json, text, with_model_options
 from graph_backend.cli.prompts import GivenPrompt, read_prompts
 from graph_backend.runner.serve.request import Completion, Sampling
 from graph_backend.runner.serve.text import Text
+from graph_backend.runner.start.start import FirstUse
 from graph_backend.settings import load, parse_options
+
+if TYPE_CHECKING:
+    from graph_backend.runner.engine import Engine
 
 
 @with_model_options
@@ -73,30 +78,44 @@ def generate(
             _encode(tokenizer, each, at, system, chat) for at, each in enumerate(asked, 1)
         )
 
-    engine = serving.start_engine(settings, encode=encode)
+    completions: list[Completion] = []
+
+    def serve(engine: "Engine") -> None:
+        reply = engine.generate if json else functools.partial(_print_replies, engine, asked)
+        completions.extend(reply(prompts, samplings))
+
+    engine = serving.start_engine(settings, encode=encode, first=FirstUse(len(asked), serve))
     report = serving.report_of(engine) | serving.start_report(engine)
     output.tell(serving.summary_of(report))
-    is_labelled = len(asked) > 1 or asked[0].id is not None
     if json:
-        completions = engine.generate(prompts, samplings)
         pairs = zip(asked, completions, strict=True)
         outputs = [{"id": each.id} | dataclasses.asdict(completion) for each, completion in pairs]
         counts = {"steps": engine.serving.step_counts, "prefills": engine.serving.prefill_counts}
         output.as_json(report | {"outputs": outputs} | counts)
-    elif not is_labelled and logprobs is None and sys.stdout.isatty():
+    _tell_cut_short(completions, samplings)
+
+
+def _print_replies(
+    engine: "Engine",
+    asked: Sequence[GivenPrompt],
+    prompts: Sequence[Sequence[int]],
+    samplings: Sequence[Sampling],
+) -> list[Completion]:
+    is_labelled = len(asked) > 1 or asked[0].id is not None
+    if not is_labelled and samplings[0].logprobs is None and sys.stdout.isatty():
         tokens = []
         for part in engine.stream(prompts[0], samplings[0]):
             output.say(part.text, end="")
             tokens += part.token_ids
         output.say()
-        completions = [dataclasses.replace(part, token_ids=tokens)]
-    else:
-        completions = engine.generate(prompts, samplings)
-        for number, (each, completion) in enumerate(zip(asked, completions, strict=True), 1):
-            label = str(number if each.id is None else each.id).replace("\n", "\\n")
-            output.say(f"[{label}] {completion.text}" if is_labelled else completion.text)
-            _show_logprobs(completion)
-    _tell_cut_short(completions, samplings)
+        return [dataclasses.replace(part, token_ids=tokens)]
+    completions = engine.generate(prompts, samplings)
+    for number, (each, completion) in enumerate(zip(asked, completions, strict=True), 1):
+        label = str(number if each.id is None else each.id).replace("\n", "\\n")
+        output.say(f"[{label}] {completion.text}" if is_labelled else completion.text)
+        _show_logprobs(completion)
+    sys.stdout.flush()  # other graphs may be built before the process ends
+    return completions
 
 
 def _encode(

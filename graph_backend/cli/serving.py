@@ -127,7 +127,11 @@ def _start(
 
 
 def start_engine(
-    settings: Settings, *, direct: bool = True, encode: Callable[[Text], None] = lambda text: None
+    settings: Settings,
+    *,
+    direct: bool = True,
+    encode: Callable[[Text], None] = lambda text: None,
+    first: runner.FirstUse | None = None,
 ) -> "Engine":
     """Starts the runner with a progress bar. `encode` is called before any weight is read."""
 
@@ -135,9 +139,11 @@ def start_engine(
         _hide_transformers_progress()
         encode(text)
 
-    bar = functools.partial(_progress_bar, len(settings.buckets()) + 1)
+    bar = functools.partial(_progress_bar, len(settings.buckets()) + 1, set())
     with _refusing_entry_names(settings):
-        return runner.start(settings, direct=direct, before_weights=before_weights, progress=bar)
+        return runner.start(
+            settings, direct=direct, before_weights=before_weights, progress=bar, first=first
+        )
 
 
 def _hide_transformers_progress() -> None:
@@ -173,17 +179,18 @@ def _distinct_misses(report: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
 
 
 @contextlib.contextmanager
-def _progress_bar(graphs: int) -> Iterator["Progress"]:
+def _progress_bar(graphs: int, ready: set[int]) -> Iterator["Progress"]:
     columns = ("Graphs", progress.BarColumn(), progress.MofNCompleteColumn())
     bar = progress.Progress(
         *columns, progress.TimeElapsedColumn(), console=output.errors, transient=True
     )
     # Not by its `disable`, with which an older rich still prints an empty line.
     with bar if output.errors.is_terminal else contextlib.nullcontext():
-        task = bar.add_task("", total=graphs)
+        task = bar.add_task("", total=graphs, completed=len(ready))
 
         def advance(report: Any) -> None:
-            bar.advance(task)
+            ready.add(report.batch_size)
+            bar.update(task, completed=len(ready))
             if report.status == "compiled":
                 output.tell(f"compiled the graph for {batch_sizes_text([report.batch_size])}")
 

@@ -2,6 +2,7 @@
 
 from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
+from graph_backend._gc import without_full_collections
 from graph_backend.cache.layered import Cache
 from graph_backend.graphs import locking
 from graph_backend.graphs.load import LoadedGraphs, ModelLoader, Progress
@@ -41,7 +42,7 @@ def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> L
 
         from graph_backend.graphs.build.builder import Builder  # a warm start never imports it
 
-        with Builder(lookup, len(missing)) as builder:
+        with without_full_collections(), Builder(lookup, len(missing)) as builder:
             for size in sorted(missing, reverse=True):  # size 1 can share a trace, but not give one
                 trace = lookup.traces.for_size(size)
                 program = builder.partition(trace, size)

@@ -167,7 +167,7 @@ class GraphSpec:
     `validate_trace` is given each trace, and raises if its graphs must not be served.
     `context` surrounds each trace and dummy run of a batch size.
     `opaque_namespace` holds an engine's operators, at which every graph is split.
-    `kernels` are operators of ours that the engine calls, whose tuned versions entries should hold.
+    `kernels` are operators of ours whose tuned versions entries should hold, called or not.
     `exemptions` are attributes of an engine's classes that stay out of the key.
     `is_generated` is for Dynamo's graph as the model, whose attributes mean nothing to a user.
     `unseen` says what `ingredients` should hold and cannot; each start then traces.

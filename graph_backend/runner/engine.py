@@ -1,8 +1,10 @@
 """A started model: its weights, its KV cache, its graphs and the loop that serves from them."""
 
+import bisect
 import functools
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from graph_backend.graphs.dispatch import Dispatcher
 from graph_backend.graphs.load import Progress
 from graph_backend.graphs.lookup import GraphReport, Lookup
 from graph_backend.graphs.spec import DYNAMIC, Call, GraphSpec
+from graph_backend.kernels.library import KERNELS
 from graph_backend.runner.model.kv_cache import KVLayout
 from graph_backend.runner.model.npu_decode import NpuDecode
 from graph_backend.runner.serve.batching import Scheduler
@@ -34,6 +37,7 @@ class Engine:
         self.why_not_direct: str | None = None
         self._reports: list[GraphReport] = []
         self.batch_sizes = settings.buckets()
+        self.deferred_sizes: Sequence[int] = ()
         self.max_rows = self.batch_sizes[-1]
         wanted = settings.max_num_batched_tokens or device.max_num_batched_tokens
         self.max_prefill_tokens = min(wanted, self.max_rows * (self.text.max_model_len - 1))
@@ -62,10 +66,12 @@ class Engine:
         return [each for each in self._reports if each.batch_size == DYNAMIC]
 
     @torch.inference_mode(False)
-    def load_graphs(self, progress: Progress | None = None) -> None:
-        """Makes every graph ready, and has all steps run through them."""
+    def load_graphs(self, progress: Progress | None = None, rows: int | None = None) -> None:
+        """Makes the graphs ready for steps of up to `rows`, and has all steps run through them."""
         load = functools.partial(self.source.load_graphs, self.dummy_runs)
-        self.loaded = load(self.spec(), progress)
+        needed = bisect.bisect_left(self.batch_sizes, rows or self.max_rows) + 1
+        self.deferred_sizes = self.batch_sizes[needed:]
+        self.loaded = load(replace(self.spec(), batch_sizes=self.batch_sizes[:needed]), progress)
         dispatcher = Dispatcher(self.loaded, watch="nothing", load=load)
         with refusing(self.settings.model):
             dispatcher.require_padding()
@@ -77,6 +83,14 @@ class Engine:
             self.serving.decode = NpuDecode(self.steps, dispatcher, self.max_prefill_tokens)
         self._reports = dispatcher.reports
         self.seconds["graphs"] = time.perf_counter() - self._weights_ready
+
+    @torch.inference_mode(False)
+    def load_deferred(self, progress: Progress | None = None) -> None:
+        """Builds the larger batch sizes for later starts. This engine does not serve from them."""
+        started = time.perf_counter()
+        spec = replace(self.spec(), batch_sizes=self.deferred_sizes, dynamic=None)
+        self._reports += self.source.load_graphs(self.dummy_runs, spec, progress).reports
+        self.seconds["graphs"] += time.perf_counter() - started
 
     def find_graphs(self) -> list[dict[str, Any]]:
         """Finds out what `load_graphs` would load. Returns the reason for each miss."""
@@ -111,6 +125,7 @@ class Engine:
             kv_plan=plan.id,
             scratch=dummy_runs.scratch,
             validate=functools.partial(self.source.validate, dummy_runs),
+            kernels=list(KERNELS),  # so that no other model has to build one
             dynamic=dummy_runs.prefill(),
         )
 

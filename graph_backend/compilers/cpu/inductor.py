@@ -1,6 +1,6 @@
 """Native CPU code. Inductor writes it; we build it, and load it without Inductor."""
 
-import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ class InductorCompiler(Compiler):
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         super().__init__(name, options)
         self._takes: dict[str, bool] = {}
+        self._libraries: dict[str, bytes] = {}
+        self._locks: dict[str, threading.Lock] = {}
 
     def identity(self) -> dict[str, str]:
         # The C++ compiler's version stays out: a serving machine may have none.
@@ -70,16 +72,21 @@ class InductorCompiler(Compiler):
             source = codegen.library_source(kernels)
             library = {LIBRARY: toolchain.build_library(source, flags)} if kernels else {}
             wrappers = (each.files | (library if each.kernels else {}) for each in generated)
-            # Several operators share a source file.
-            tuned = functools.cache(lambda code: toolchain.build_library(code, _TUNED_FLAGS))
             return [
-                {LIBRARY: tuned(CPU_KERNELS[piece.operator].source())}
+                {LIBRARY: self._tuned(CPU_KERNELS[piece.operator].source())}
                 if piece.operator
                 else next(wrappers)
                 for piece in pieces
             ]
 
         return build
+
+    def _tuned(self, source: str) -> bytes:
+        """Several operators share a source file, and may be in different jobs."""
+        with self._locks.setdefault(source, threading.Lock()):
+            if source not in self._libraries:
+                self._libraries[source] = toolchain.build_library(source, _TUNED_FLAGS)
+            return self._libraries[source]
 
     def link(
         self, program: fx.Graph, compiled: Sequence[Files], sizes: Mapping[Any, int]

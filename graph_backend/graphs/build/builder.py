@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 from typing_extensions import Self
 
+from graph_backend import kernels
 from graph_backend._errors import CompileError, GraphError, TraceError, is_out_of_resources, summary
 from graph_backend.cache import harmless
 from graph_backend.cache.key import digest, digest_json
@@ -25,7 +27,12 @@ from graph_backend.compilers.base import NewRefusalsError, Piece
 from graph_backend.compilers.sizes import CONDITIONS
 from graph_backend.compilers.source import render
 from graph_backend.graphs import strings
-from graph_backend.graphs.build.partition import partition, refused_calls, written_inputs
+from graph_backend.graphs.build.partition import (
+    own_kernels,
+    partition,
+    refused_calls,
+    written_inputs,
+)
 from graph_backend.graphs.build.piece_pool import Job, PiecePool
 from graph_backend.graphs.build.rounding import TOLERANCES
 from graph_backend.graphs.build.specialize import graph_digest, specialize
@@ -70,6 +77,9 @@ class Builder:
         self._clock = time.monotonic()
 
     def __enter__(self) -> Self:
+        """The other cores would have nothing to do during the first trace."""
+        with self._compiler_faults():
+            self._pool.start(own_kernels(self._compiler, self._spec), self._threads_each)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -234,6 +244,19 @@ class Builder:
 
 
 def _lowest_precision(graph: fx.Graph) -> str:
-    specs = (node.meta.get("spec") for node in graph.nodes)
+    """Narrow weights round nothing by being looked up or widened, so only results count."""
+    specs = (node.meta.get("spec") for node in graph.nodes if not _is_stored_value(node))
     used = {str(spec.dtype).removeprefix("torch.") for spec in specs if spec}
     return max(used & TOLERANCES.keys(), key=TOLERANCES.__getitem__, default="float32")
+
+
+def _is_stored_value(node: fx.Node) -> bool:
+    aten = torch.ops.aten
+    is_read = node.op == "placeholder" and all(
+        user.target in (aten.embedding.default, kernels.linear, kernels.expert_linear)
+        for user in node.users
+    )
+    is_widened = node.target is aten.embedding.default and all(
+        user.target is aten._to_copy.default for user in node.users
+    )
+    return is_read or is_widened

@@ -58,14 +58,18 @@ def partition(
             results = call(piece.with_sizes(sizes), inputs)
             for position, node in enumerate(outputs):
                 values[node] = program.call_function(operator.getitem, (results, position))
-    for extra in (Piece(fx.Graph(), kernel) for kernel in spec.kernels):
-        if extra.operator in compiler.own_kernels:
-            pieces.setdefault(extra.source, (len(pieces), extra))
+    for extra in own_kernels(compiler, spec):
+        pieces.setdefault(extra.source, (len(pieces), extra))
     for node, value in values.items():
         value.meta = node.meta
     program.node_copy(graph.output_node(), values.__getitem__)
     strings.conceal(program)
     return program, [piece for _, piece in pieces.values()]
+
+
+def own_kernels(compiler: Compiler, spec: GraphSpec) -> list[Piece]:
+    """Returns the tuned kernels that each entry holds, whether or not its graph calls them."""
+    return [Piece(fx.Graph(), each) for each in spec.kernels if each in compiler.own_kernels]
 
 
 def refused_calls(graph: fx.Graph, compiler: Compiler) -> list[str]:

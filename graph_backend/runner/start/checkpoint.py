@@ -1,7 +1,9 @@
 """A model on the hub or in a folder: its configuration, its tokenizer and its weights."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -67,10 +69,12 @@ class Checkpoint:
         with self._loading("weights", "check the checkpoint's files"):
             generation_config = self._generation_config()
             self._complete_files()
+            tensors = self._state_dict(self.files.weights)
+            self.stored_dtype = _commonest_dtype(tensors.values())
             model, report = kind.from_pretrained(
                 None,
                 config=config,
-                state_dict=self._state_dict(self.files.weights),
+                state_dict=tensors,
                 generation_config=generation_config,
                 dtype=dtype,
                 output_loading_info=True,
@@ -148,11 +152,19 @@ class Checkpoint:
             raise ModelError(f"cannot load the {what} of {self.name} ({cause}); {fix}") from error
 
 
+def _commonest_dtype(tensors: Iterable[Any]) -> torch.dtype | None:
+    """A config.json may state another dtype than the files have, or none."""
+    counts = Counter[torch.dtype]()
+    for tensor in tensors:
+        counts[tensor.dtype] += math.prod(tensor.shape)
+    return max(counts, key=counts.__getitem__, default=None)
+
+
 class _Unpickled:
     """Lets go of a tensor when transformers takes it, so that it is not kept beside its cast."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._held = [tensor]
+        self._held, self.dtype, self.shape = [tensor], tensor.dtype, tensor.shape
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         return self._held.pop()[index]

@@ -2,12 +2,15 @@
 
 import functools
 
+import torch
+
 from graph_backend.cache.kinds.kv_plan import KVPlan
 from graph_backend.compilers import registry
 from graph_backend.graphs.load import LoadedGraphs, Progress
 from graph_backend.graphs.pipeline import load_or_build
 from graph_backend.graphs.spec import GraphSpec
-from graph_backend.runner.model import architecture
+from graph_backend.kernels.library import HALVES
+from graph_backend.runner.model import architecture, narrow_weights
 from graph_backend.runner.model.kv_cache import LayerCache
 from graph_backend.runner.model.model_steps import ModelSteps
 from graph_backend.runner.serve.text import Text
@@ -35,17 +38,20 @@ class FullSource(Source):
     def facts(self) -> ModelFacts:
         model, settings = self._model, self._settings
         # Outside the vendor's graphs, each part of a merged layer would compute all of it.
-        for_vendor_graphs = settings.graph_mode and self._builds_vendor_graphs()
+        for_vendor_graphs = settings.graph_mode and bool(self._compiler().npu_graph)
         self._probe, self._stock_logits = architecture.adapt(
             model,
             self.checkpoint.name,
             self.text.max_model_len,
             for_vendor_graphs=for_vendor_graphs,
         )
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        if self._keeps_weights_narrow():
+            narrow_weights.keep(model, self.checkpoint.stored_dtype)
         stops = getattr(model.generation_config, "eos_token_id", None)
         return ModelFacts(
             architecture=type(model).__name__,
-            parameters=sum(parameter.numel() for parameter in model.parameters()),
+            parameters=parameters,
             dtype=str(self._dtype).removeprefix("torch."),
             layers=self._probe.shapes,
             end_tokens=[stops] if isinstance(stops, int) else stops or [],
@@ -72,6 +78,12 @@ class FullSource(Source):
         self.loaded.append(load_or_build(spec, self._settings, self.setup.cache, progress))
         return self.loaded[-1]
 
-    def _builds_vendor_graphs(self) -> bool:
+    def _compiler(self) -> registry.Registration:
         name = registry.resolve(self._settings.compiler, self._device.torch_device.type)
-        return bool(registry.COMPILERS[name].npu_graph)
+        return registry.COMPILERS[name]
+
+    def _keeps_weights_narrow(self) -> bool:
+        """Only our CPU kernels gain from it. peft reads the weights of the layers that it wraps."""
+        has_kernels = self._settings.graph_mode and self._compiler().device == "cpu"
+        is_wider = self._dtype == torch.float32 and self.checkpoint.stored_dtype in HALVES
+        return has_kernels and is_wider and not self.checkpoint.has_adapter

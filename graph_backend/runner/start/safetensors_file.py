@@ -1,7 +1,8 @@
 """Reads a safetensors file into memory of our own, and hashes what it reads.
 
 The safetensors library maps the file. Its tensors then change when the file is overwritten, and
-reading them kills the process when the file is cut short.
+reading them kills the process when the file is cut short. Only tensors need torch, so bytes can be
+read during its import.
 """
 
 import json
@@ -9,23 +10,26 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from graph_backend._errors import ModelError
 from graph_backend.cache.key import digest, digest_json, hasher
 
+if TYPE_CHECKING:
+    import torch
+
+# By the format's name: torch's name, and the size of a value.
 _DTYPES = {
-    "BOOL": torch.bool,
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
+    "BOOL": ("bool", 1),
+    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (f"float{bits}", bits // 8) for bits in (16, 32, 64)},
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "C64": ("complex64", 8),
 }
+ITEM_BYTES = dict(_DTYPES.values()) | {"complex128": 16}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _CHUNK_BYTES = 2**20  # so that it is still in the CPU's cache when it is hashed and cast
 
@@ -41,50 +45,67 @@ class StoredTensor:
 
     path: Path
     offset: int
-    dtype: torch.dtype
+    dtype_name: str
     shape: tuple[int, ...]
     _digests: set[str] = field(default_factory=set)
+
+    @property
+    def dtype(self) -> Any:
+        import torch
+
+        return getattr(torch, self.dtype_name)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * ITEM_BYTES[self.dtype_name]
 
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def read(self) -> Tensor:
-        flat = torch.empty(self.numel(), dtype=self.dtype, device="cpu")
+    def read(self) -> "torch.Tensor":
+        flat = self._empty(self.numel())
         self.read_into(flat)
         return flat.view(self.shape)
 
-    def __getitem__(self, index: object) -> Tensor:
+    def __getitem__(self, index: object) -> "torch.Tensor":
         """transformers reads each of safetensors' slices in this way, when it needs the values."""
         return self.read()[index]  # type: ignore[index]
 
-    def read_into(self, flat: Tensor | None) -> None:
+    def read_into(self, flat: "torch.Tensor | None") -> None:
         """Casts the values to the dtype of `flat`. With None, they are only hashed."""
         count, step, hashed = self.numel(), _CHUNK_BYTES // self.dtype.itemsize, hasher()
         is_cast = flat is None or flat.dtype != self.dtype
-        chunk = torch.empty(min(step, count) if is_cast else 0, dtype=self.dtype, device="cpu")
+        chunk = self._empty(min(step, count) if is_cast else 0)
         with open(self.path, "rb") as file:
             file.seek(self.offset)
             for start in range(0, count, step):
                 place = chunk[: count - start] if flat is None else flat[start : start + step]
                 target = chunk[: len(place)] if is_cast else place
-                content = target.view(torch.uint8).numpy().data
+                content = _bytes_of(target)
                 if file.readinto(content) != len(content):
                     raise ChangedError(self.path)
                 hashed.update(content)
                 if is_cast and flat is not None:
                     place.copy_(target)
-        self._digests.add(hashed.hexdigest())
-        if len(self._digests) > 1:
-            raise ChangedError(self.path)
+        self._note(hashed.hexdigest())
 
-    def peek(self, start: int, count: int) -> Tensor:
-        """Returns a few values to search by. They are not hashed, so they must not be served."""
-        size = min(count, self.numel() - start) * self.dtype.itemsize
+    def read_bytes(self, place: memoryview) -> None:
+        """Reads in one call, since after each a busy thread may keep Python's lock for long."""
         with open(self.path, "rb") as file:
-            content = os.pread(file.fileno(), size, self.offset + start * self.dtype.itemsize)
-        if len(content) != size:
-            raise ChangedError(self.path)
-        return torch.frombuffer(bytearray(content), dtype=self.dtype)
+            file.seek(self.offset)
+            if file.readinto(place) != self.nbytes:
+                raise ChangedError(self.path)
+        (hashed := hasher()).update(place)  # unlike `digest`, it lets go of that lock
+        self._note(hashed.hexdigest())
+
+    def peek(self, start: int, count: int) -> "torch.Tensor":
+        """Returns a few values to search by. They are not hashed, so they must not be served."""
+        values = self._empty(min(count, self.numel() - start))
+        with open(self.path, "rb") as file:
+            at = self.offset + start * values.itemsize
+            if os.preadv(file.fileno(), [_bytes_of(values)], at) != values.nbytes:
+                raise ChangedError(self.path)
+        return values
 
     def digest(self) -> str:
         """Returns the digest of what was read. A tensor that nothing has read is read now."""
@@ -93,6 +114,22 @@ class StoredTensor:
         if len(self._digests) > 1:
             raise ChangedError(self.path)
         return next(iter(self._digests))
+
+    def _note(self, of_bytes: str) -> None:
+        self._digests.add(of_bytes)
+        if len(self._digests) > 1:
+            raise ChangedError(self.path)
+
+    def _empty(self, count: int) -> "torch.Tensor":
+        import torch
+
+        return torch.empty(count, dtype=self.dtype, device="cpu")
+
+
+def _bytes_of(tensor: "torch.Tensor") -> memoryview:
+    import torch
+
+    return tensor.view(torch.uint8).numpy().data
 
 
 class SafetensorsFile:
@@ -111,8 +148,8 @@ class SafetensorsFile:
         for name, entry in sorted(entries.items(), key=lambda each: each[1]["data_offsets"]):
             if (dtype := _DTYPES.get(entry["dtype"])) is None:
                 raise ModelError(f"{path.name} has a tensor of the unknown type {entry['dtype']!r}")
-            tensor = StoredTensor(path, 8 + length + end, dtype, tuple(entry["shape"]))
-            start, end = end, end + tensor.numel() * dtype.itemsize
+            tensor = StoredTensor(path, 8 + length + end, dtype[0], tuple(entry["shape"]))
+            start, end = end, end + tensor.nbytes
             if entry["data_offsets"] != [start, end] or end < start:
                 raise ModelError(f"the header of {path.name} is damaged")
             self.tensors[name] = tensor

@@ -33,9 +33,12 @@ class Setup(NamedTuple):
     cache: Cache
 
     @classmethod
-    def of(cls, settings: Settings, *, writable: bool = True) -> "Setup":
+    def of(
+        cls, settings: Settings, name: ModelName | None = None, *, writable: bool = True
+    ) -> "Setup":
         kv_sizing.tolerance_bytes()  # a bad value is refused before any weight is read
-        device, name = devices.choose(settings.device), ModelName(settings.model, settings.revision)
+        device = devices.choose(settings.device)
+        name = name or ModelName(settings.model, settings.revision)
         settings = settings.model_copy(update={"model": str(name)})
         if device.torch_device.type == "npu":
             from_variable("nz_level")  # a bad one is refused now, and not blamed on the model

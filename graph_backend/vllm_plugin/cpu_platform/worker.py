@@ -114,7 +114,7 @@ def _use_for_logits(model: Any, linear: Callable[..., Any]) -> None:
     def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         given = x, [layer.weight], [bias]
         fits = x.ndim == 2 and x.size(1) == layer.weight.size(1)
-        fits = fits and is_faster_than_torch(len(x), x.size(1), x.dtype)
+        fits = fits and is_faster_than_torch(len(x), x.size(1), x.dtype, x.dtype)
         return linear(*given)[0] if fits and takes(*given) else stock(layer, x, bias)
 
     head.quant_method = copy.copy(head.quant_method)

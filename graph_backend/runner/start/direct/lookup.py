@@ -24,7 +24,8 @@ from graph_backend.graphs.key import ingredients
 from graph_backend.graphs.modes import Modes
 from graph_backend.runner.start.checkpoint_files import CheckpointFiles
 from graph_backend.runner.start.direct import installation
-from graph_backend.runner.start.direct.recipe import RECIPE, TENSORS, Contents, Recipe
+from graph_backend.runner.start.direct.layout import RECIPE
+from graph_backend.runner.start.direct.recipe import TENSORS, Contents, Recipe
 from graph_backend.runner.start.source import NotDirectError, Setup
 from graph_backend.settings import from_variable
 
@@ -65,8 +66,8 @@ class FoundRecord:
 class DirectLookup:
     """It is made before the start uses transformers, to see whether anything has patched that."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self._cache = setup, setup.cache
+    def __init__(self, setup: Setup, opened: CheckpointFiles | None = None) -> None:
+        self.setup, self._cache, self._opened = setup, setup.cache, opened
         self._read = functools.cache(installation.read)
         self._why_never: str | None = None  # this start can neither use nor make a record
         self._why_passed_over: str | None = None
@@ -82,7 +83,7 @@ class DirectLookup:
 
     @functools.cached_property
     def files(self) -> CheckpointFiles:
-        return CheckpointFiles(self.setup.name.folder)
+        return self._opened or CheckpointFiles(self.setup.name.folder)
 
     @functools.cached_property
     def compiler(self) -> Compiler:

@@ -4,16 +4,15 @@ from typing import NamedTuple
 
 import torch
 
-from graph_backend.cache.document import Digest, Document, Frozen
+from graph_backend.cache.document import Digest, Frozen
 from graph_backend.cache.record import Files
 from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.load import LoadedGraphs
+from graph_backend.runner.start.direct.layout import Layout
 from graph_backend.runner.start.direct.tokenizer import TokenizerFacts
-from graph_backend.runner.start.direct.weights import Weight
 from graph_backend.runner.start.dummy_runs import DummyRuns
 from graph_backend.runner.start.source import ModelFacts
 
-RECIPE = "start.json"
 TENSORS = "tensors.safetensors"  # the model's own buffers by path, and the probe by entry id
 TOKENIZER = "tokenizer.json"
 _LOGITS_KEPT = 64  # of each row; each of them depends on all layers
@@ -30,14 +29,13 @@ class RecordedGraph(Frozen):
     sizes: tuple[int, ...]  # of a prefill graph's example
 
 
-class Recipe(Document):
+class Recipe(Layout):
     facts: ModelFacts
     max_model_len: int
     vocab_size: int
     has_tokenizer: bool
     tokenizer: TokenizerFacts | None  # None for one that needs transformers
     step_bytes: int | None  # None where the KV size was given, and nothing was measured
-    weights: list[Weight]
     caches: dict[str, int]  # by path, the place among all layers' keys and values
     graphs: list[RecordedGraph]
 

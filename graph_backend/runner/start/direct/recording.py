@@ -15,9 +15,9 @@ from graph_backend.graphs.graph import Graph
 from graph_backend.graphs.spec import DYNAMIC
 from graph_backend.runner.engine import Engine
 from graph_backend.runner.start.direct import installation, tokenizer, weights
+from graph_backend.runner.start.direct.layout import RECIPE, HeadRows, Part, Weight, host_bytes
 from graph_backend.runner.start.direct.lookup import DirectLookup, full_start_if
 from graph_backend.runner.start.direct.recipe import (
-    RECIPE,
     TENSORS,
     TOKENIZER,
     Contents,
@@ -25,7 +25,7 @@ from graph_backend.runner.start.direct.recipe import (
     RecordedGraph,
     probe,
 )
-from graph_backend.runner.start.direct.weights import HeadRows, Part, Stored
+from graph_backend.runner.start.direct.weights import Stored
 from graph_backend.runner.start.full import FullSource
 from graph_backend.runner.start.source import NotDirectError
 
@@ -114,12 +114,12 @@ def _contents(
     files |= {TOKENIZER: plain[0]} if plain else {}
     of_entries = {name for graph in graphs for name in graph.record.reads}
     reads = installation.reads(of_entries, lookup.process.since)
-    return Contents(files, reads, weights.host_bytes(described, device))
+    return Contents(files, reads, host_bytes(described, device.type))
 
 
 def _describe_weights(
     tensors: Mapping[str, Tensor], finder: "_PartFinder", device: torch.device
-) -> tuple[list[weights.Weight], dict[str, Tensor]]:
+) -> tuple[list[Weight], dict[str, Tensor]]:
     """Also returns the buffers that the checkpoint lacks. No parameter ever enters the cache."""
     tied = defaultdict(list)
     for path, tensor in tensors.items():
@@ -139,7 +139,7 @@ def _describe_weights(
             buffers[paths[0]] = tensor.cpu().clone()
         dtype = str(tensor.dtype).removeprefix("torch.")
         described.append(
-            weights.Weight(
+            Weight(
                 paths=paths,
                 shape=list(tensor.shape),
                 dtype=dtype,

@@ -23,8 +23,8 @@ from graph_backend.runner.model.kv_cache import LayerCache
 from graph_backend.runner.model.steps import Steps
 from graph_backend.runner.serve.text import Text
 from graph_backend.runner.start.direct import installation, tokenizer, weights
-from graph_backend.runner.start.direct.host_memory import HostMemory
 from graph_backend.runner.start.direct.lookup import DirectLookup, FoundRecord, full_start_if
+from graph_backend.runner.start.direct.read_ahead import ReadAhead
 from graph_backend.runner.start.direct.recipe import TOKENIZER, probe
 from graph_backend.runner.start.dummy_runs import DummyRuns
 from graph_backend.runner.start.source import ModelFacts, NotDirectError, Source
@@ -37,8 +37,8 @@ class DirectSource(Source):
     them, and moves to the right one as those become known.
     """
 
-    def __init__(self, lookup: DirectLookup, memory: HostMemory) -> None:
-        self.setup, self.lookup, self._memory = lookup.setup, lookup, memory
+    def __init__(self, lookup: DirectLookup, ahead: ReadAhead) -> None:
+        self.setup, self.lookup, self._ahead = lookup.setup, lookup, ahead
         self._device = self.setup.device.torch_device
         self.record = lookup.first_record()
         name, recipe = self.setup.settings.model, self.record.recipe
@@ -48,14 +48,14 @@ class DirectSource(Source):
     def load_weights(self) -> None:
         files, expected = self.lookup.files, self.record.recipe.weights
         with full_start_if("the weights cannot be loaded"):
-            self.tensors = weights.load(expected, files.tensors(), self._device, self._memory)
-            self._memory.release()
+            self.tensors = weights.load(expected, files.tensors(), self._device, self._ahead)
+            self._ahead.release()
             self._use_record_of_weights()
             if self.record.recipe.weights != expected:
                 # Parts are matched by value, so equal tensors in one checkpoint change the recipe.
                 self.tensors.clear()
                 expected = self.record.recipe.weights
-                self.tensors = weights.load(expected, files.tensors(), self._device, self._memory)
+                self.tensors = weights.load(expected, files.tensors(), self._device, self._ahead)
             files.require_unchanged()
             for buffer in (each for each in expected if not each.parts):
                 values = self.record.tensors[buffer.paths[0]].clone()

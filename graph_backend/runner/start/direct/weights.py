@@ -9,49 +9,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from graph_backend.cache.document import Frozen
 from graph_backend.devices import npu
-from graph_backend.runner.start.direct.host_memory import HostMemory
+from graph_backend.runner.start.direct.layout import HeadRows, Weight, host_bytes
+from graph_backend.runner.start.direct.read_ahead import ReadAhead
 from graph_backend.runner.start.safetensors_file import StoredTensor
 from graph_backend.settings import from_variable
 
 Stored = Mapping[str, StoredTensor]
-Part = tuple[str, bool]  # a tensor of the checkpoint, and whether it is transposed
-HeadRows = tuple[int, int, int]  # a number of heads, and the start and end of each one's rows
-_CACHE_LINE = 64
 _MAX_READERS = 8  # each may start a team of OpenMP threads for its casts
 _READ_AHEAD = 1 / 16  # of all weights may wait on the host for their turn to go to a device
 
 
-class Weight(Frozen):
-    """Its values are those of its parts, one after another, in its dtype."""
-
-    paths: list[str]
-    shape: list[int]
-    dtype: str
-    is_parameter: bool
-    parts: list[Part]  # none for a buffer that the record holds
-    head_rows: HeadRows | None = None  # what it takes of its only part, if not all
-    is_transposed: bool = False  # the parts make its transpose
-    is_nz: bool = False
-
-    @property
-    def bytes(self) -> int:
-        """Its size, rounded up to whole cache lines."""
-        size = math.prod(self.shape) * int(getattr(torch, self.dtype).itemsize)
-        return size + -size % _CACHE_LINE
-
-
-def host_bytes(weights: Sequence[Weight], device: torch.device) -> int:
-    return sum(each.bytes for each in weights if _stays_as_filled(each, device))
-
-
 def load(
-    weights: Sequence[Weight], stored: Stored, device: torch.device, memory: HostMemory
+    weights: Sequence[Weight], stored: Stored, device: torch.device, ahead: ReadAhead
 ) -> dict[str, Tensor]:
     """Returns the weights that are made from the checkpoint, by path. None maps a file."""
-    size = host_bytes(weights, device)
-    pages, taken = memory.take(size) if size else None, 0
+    size, taken = host_bytes(weights, device.type), 0
+    pages, read = ahead.take(size) if size else (None, {})
     room = _READ_AHEAD * sum(each.bytes for each in weights)
     waiting: deque[tuple[Weight, Future[Tensor]]] = deque()
     tensors: dict[str, Tensor] = {}
@@ -60,9 +34,12 @@ def load(
     try:
         for weight in (each for each in weights if each.parts):
             dtype, count = getattr(torch, weight.dtype), math.prod(weight.shape)
-            if pages and _stays_as_filled(weight, device):
+            if pages and weight.stays_as_filled(device.type):
                 flat = torch.frombuffer(pages, dtype=dtype, count=count, offset=taken)
-                taken += weight.bytes
+                is_there, taken = read.get(taken) == weight.parts, taken + weight.bytes
+                if is_there and weight.is_copy_of([stored[name] for name, _ in weight.parts]):
+                    tensors |= placed(weight, flat, device)
+                    continue
             else:
                 flat = torch.empty(count, dtype=dtype, device="cpu")
                 room -= weight.bytes
@@ -70,7 +47,7 @@ def load(
             while room < 0:
                 first, filled = waiting.popleft()
                 tensors |= placed(first, filled.result(), device)
-                room += 0 if _stays_as_filled(first, device) else first.bytes
+                room += 0 if first.stays_as_filled(device.type) else first.bytes
         for weight, filled in waiting:
             tensors |= placed(weight, filled.result(), device)
     finally:
@@ -109,10 +86,6 @@ def _fill(flat: Tensor, weight: Weight, stored: Stored) -> Tensor:
         else:
             stored[name].read_into(place)
     return flat
-
-
-def _stays_as_filled(weight: Weight, device: torch.device) -> bool:
-    return device.type == "cpu" and bool(weight.parts) and not weight.is_transposed
 
 
 def head_rows(matrix: Tensor, rows: HeadRows) -> Tensor:
