@@ -129,6 +129,6 @@ test-aarch64:
 benchmark: setup
 	$(BIN)/pip install --quiet --editable '.[benchmark]'
 	$(BIN)/python -m compileall -q graph_backend
-	$(BIN)/python tools/benchmark.py --model '$(MODEL)' --output docs/benchmark.json
-	$(BIN)/python tools/chart.py docs/benchmark.json docs/benchmark.svg
-	$(BIN)/python tools/benchmark_tables.py
+	$(BIN)/python tools/benchmark runner --model '$(MODEL)' --output docs/benchmark.json
+	$(BIN)/python tools/benchmark/chart.py docs/benchmark.json docs/benchmark.svg
+	$(BIN)/python tools/benchmark/tables.py

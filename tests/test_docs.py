@@ -105,6 +105,8 @@ def test_each_command_that_is_shown_exists():
         assert set(re.findall(r"(?m)(?:^|`)make ([\w./-]+)(?:`|  |$)", text)) <= set(targets), page
         for tool in re.findall(r"tools/\w+\.py", text):
             assert (PROJECT / tool).exists(), page
+        benchmarks = runpy.run_path(str(PROJECT / "tools/benchmark/__main__.py"))["NAMES"]
+        assert set(re.findall(r"tools/benchmark (\w+)", text)) <= set(benchmarks), page
 
 
 def test_the_reference_has_every_command_and_setting():
@@ -148,8 +150,8 @@ def test_the_links_resolve():
 
 
 def test_the_tables_have_the_benchmarks_figures():
-    tool = runpy.run_path(str(PROJECT / "tools/benchmark_tables.py"))
+    tool = runpy.run_path(str(PROJECT / "tools/benchmark/tables.py"))
     for page in tool["PAGES"]:
         text = page.read_text(encoding="utf-8")
         assert "<!-- table: " in text
-        assert tool["refreshed"](text) == text, "run tools/benchmark_tables.py"
+        assert tool["refreshed"](text) == text, "run tools/benchmark/tables.py"

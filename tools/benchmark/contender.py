@@ -6,6 +6,7 @@ from typing import Any
 
 from measuring import SMOL, in_turns, process_seconds
 from workload import (
+    COMPARED_TOKENS,
     CONTEXT,
     PREFILL_TURNS,
     PREFILLS,
@@ -84,6 +85,7 @@ def measure(given: argparse.Namespace) -> dict[str, Any]:
     def prefill_ms(length: int) -> float:
         return median_ms(lambda _: runner.generate(prompts(1, length), 1), PREFILL_TURNS)
 
+    figures["reply"] = runner.generate([PROMPT], COMPARED_TOKENS)[0].text
     figures["prefills"] = {length: prefill_ms(length) for length in PREFILLS if given.all_sizes}
     figures["steps"] = {size: median_ms(stepper(engine, size)) for size in engine.batch_sizes}
     if given.name == "ours":

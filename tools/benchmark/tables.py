@@ -8,10 +8,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-PROJECT = Path(__file__).parents[1]
+PROJECT = Path(__file__).parents[2]
 PAGES = (PROJECT / "README.md", PROJECT / "docs/benchmarks.md")
 NAMES = {
     "ours": "ascend-graph",
+    "llama": "llama.cpp",
     "onnx": "ONNX Runtime GenAI",
     "compile": "`torch.compile`",
     "aot_compile": "`aot_compile`",
@@ -22,7 +23,7 @@ Spread = dict[str, float]
 
 
 def number(value: float) -> str:
-    return f"{value:.1f}" if value < 10 else f"{value:.0f}"
+    return f"{value:.{2 if value < 1 else 1 if value < 10 else 0}f}"
 
 
 def with_range(spread: Spread | None) -> str:
@@ -45,11 +46,11 @@ def headline(figures: dict[str, Any]) -> str:
     def row(title: str, results: dict[str, Spread], unit: str) -> list[str]:
         medians = {name: spread["median"] for name, spread in results.items()}
         best_of_torch = min(medians[name] for name in ("compile", "aot_compile") if name in medians)
-        shown = medians["ours"], best_of_torch, medians["onnx"]
+        shown = medians["ours"], medians["llama"], medians["onnx"], best_of_torch
         return [title, *(f"{number(value)} {unit}" for value in shown)]
 
     return table(
-        ["", NAMES["ours"], "torch's compiler, at its best", NAMES["onnx"]],
+        ["", NAMES["ours"], NAMES["llama"], NAMES["onnx"], "torch's compiler, at its best"],
         [
             row("Cold start, to the first token", figures["cold_process_seconds"], "s"),
             row("Warm start, to the first token", figures["warm_process_seconds"], "s"),

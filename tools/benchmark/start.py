@@ -8,7 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOL, TOOLS, Target, arguments, report, run, spread
+from measuring import PROJECT, SMOL, Target, arguments, report, run, spread
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--against", type=Path, help="the root of the other checkout")
     given = parser.parse_args()
-    checkouts = {"this": TOOLS.parent} | ({"other": given.against} if given.against else {})
+    checkouts = {"this": PROJECT} | ({"other": given.against} if given.against else {})
     starts: dict[str, list[Any]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
 

@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-TOOLS = Path(__file__).parent
+PROJECT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -43,7 +43,7 @@ def arguments_or_start(
 
 def run(tool: str, *given: object, env: Mapping[str, object] | None = None) -> Any:
     """Run a tool in a new process, and return the JSON on the last line that it prints."""
-    command = [sys.executable, str(TOOLS / tool), *map(str, given)]
+    command = [sys.executable, str(Path(__file__).with_name(tool)), *map(str, given)]
     variables = os.environ | {name: str(value) for name, value in (env or {}).items()}
     variables["BENCHMARK_STARTED"] = str(time.monotonic())
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)

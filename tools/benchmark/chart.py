@@ -1,4 +1,4 @@
-"""Draws the JSON of benchmark.py as one SVG."""
+"""Draws the JSON of runner.py as one SVG."""
 
 import json
 import sys
@@ -7,9 +7,11 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from tables import at_size, number
 
 NAMES = {
     "ours": "ascend-graph",
+    "llama": "llama.cpp",
     "onnx": "ONNX Runtime GenAI",
     "compile": "torch.compile",
     "aot_compile": "aot_compile",
@@ -22,13 +24,17 @@ def draw(figures: dict[str, Any], path: Path) -> None:
     panels = {
         "Cold start to first token, s": figures["cold_process_seconds"],
         "Warm start to first token, s": figures["warm_process_seconds"],
-        "Decode step of 1, ms": {name: steps[name]["1"] for name in steps},
+        "Decode step of 1, ms": at_size(steps, "1"),
+        "Decode step of 32, ms": at_size(steps, "32"),
+        "Prefill of 128 tokens, ms": at_size(figures["prefill_ms"], "128"),
+        "Peak memory, MiB": figures["peak_mib"],
     }
-    chart = Figure(figsize=(12, 2.4), layout="constrained")
-    for axes, (title, results) in zip(chart.subplots(1, 3), panels.items(), strict=True):
+    chart = Figure(figsize=(12, 4.4), layout="constrained")
+    for axes, (title, results) in zip(chart.subplots(2, 3).flat, panels.items(), strict=True):
         shown = {NAMES[name]: results[name]["median"] for name in NAMES if name in results}
         colours = ["#0b6bcb"] + ["#a9b1ba"] * (len(shown) - 1)
-        axes.bar_label(axes.barh(*zip(*shown.items(), strict=True), color=colours), fmt=" %.3g")
+        bars = axes.barh(*zip(*shown.items(), strict=True), color=colours)
+        axes.bar_label(bars, [f" {number(value)}" for value in shown.values()])
         axes.set_title(title, loc="left", fontweight="bold", fontsize=10)
         axes.set(xticks=[], xlim=(0, max(shown.values()) * 1.2), frame_on=False)
         axes.tick_params(length=0)

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import TOOLS, Target, arguments, in_turns, report, spread
+from measuring import PROJECT, Target, arguments, in_turns, report, spread
 
 CALLS = 12  # in a turn
 
@@ -43,7 +43,7 @@ def main() -> None:
     given = parser.parse_args()
     if given.folder:
         return serve(given.folder)
-    checkouts = {"this": TOOLS.parent} | ({"other": given.against} if given.against else {})
+    checkouts = {"this": PROJECT} | ({"other": given.against} if given.against else {})
     times: dict[str, list[float]] = {name: [] for name in checkouts}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         servers = {}

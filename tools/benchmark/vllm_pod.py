@@ -1,6 +1,6 @@
 """A new pod of vllm-ascend with our cache, as host time on the mock NPU, and a large restore.
 
-Run it as `tests/ascend/run .venv-vllm-0.23/bin/python tools/benchmark_vllm_ascend.py`.
+Run it as `tests/ascend/run .venv-vllm-0.23/bin/python tools/benchmark vllm_pod`.
 """
 
 import os
@@ -13,8 +13,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmark_vllm import LOCAL
 from measuring import Target, arguments_or_start, process_seconds, report, run, spread
+from vllm_cpu import LOCAL
 
 FILES, FILE_BYTES = 5000, 200_000
 # Qwen3-0.6B's depth. It is narrow, since the mock computes on the CPU.

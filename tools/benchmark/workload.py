@@ -1,4 +1,4 @@
-"""The work that every contender of benchmark.py does. Imports no torch, since one needs none."""
+"""The work that every contender of runner.py does. Imports no torch, since one needs none."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ PROMPT = "The capital of France is"
 START_SIZES = (1, 8)  # the batch sizes that a start makes ready
 STEP_SIZES = (1, 8, 32, 64)
 PREFILLS = (16, 128, 512)
+COMPARED_TOKENS = 8  # of the reply to PROMPT
 CONTEXT = 100
 STEPS = 24
 PREFILL_TURNS = 7

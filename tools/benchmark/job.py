@@ -1,6 +1,6 @@
 """`graph-cache run` on the vendor's real Triton: a new pod, its own cost, and a fleet's restore.
 
-Run it as `tests/ascend/run --real-triton .venv/bin/python tools/benchmark_run.py`.
+Run it as `tests/ascend/run --real-triton .venv/bin/python tools/benchmark job`.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import slow_s3
 import zstandard
-from measuring import TOOLS, Target, arguments, in_turns, report, spread
+from measuring import PROJECT, Target, arguments, in_turns, report, spread
 
 from graph_backend.cache.layered import Cache
 from graph_backend.folders import kernels
@@ -27,7 +27,7 @@ RUN = [str(Path(sys.executable).with_name("graph-cache")), "run", "--"]
 SIZES = [64 * each for each in range(1, 7)]  # four kernels each
 JOB = [
     sys.executable,
-    str(TOOLS.parent / "tests/support/triton_job.py"),
+    str(PROJECT / "tests/support/triton_job.py"),
     "launch",
     *map(str, SIZES),
 ]
@@ -60,7 +60,7 @@ class Pods:
         own = {"HOME": home, "TMPDIR": home, "GRAPH_CACHE_DIR": f"{home}/cache"}
         own |= variables
         env = os.environ | {name: str(value) for name, value in own.items()}
-        env["PYTHONPATH"] += f":{TOOLS.parent / 'tests'}"
+        env["PYTHONPATH"] += f":{PROJECT / 'tests'}"
         os.sync()
         self.started = time.monotonic()
         return subprocess.Popen(command, env=env, cwd=home, text=True, stdin=-1, stdout=-1)
