@@ -4,7 +4,6 @@ The tracer's and the compiler's modules take seconds to import, so each function
 """
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -283,7 +282,6 @@ class FakeTracer:
 
         shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.mode: Any = FakeTensorMode(shape_env=shapes)
-        self._known_sizes: dict[Any, Any] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -300,31 +298,9 @@ class FakeTracer:
             torch.no_grad(),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),
-            self._remembering_sizes(),
             self.mode,
         ):
             yield
-
-    def _remembering_sizes(self) -> contextlib.AbstractContextManager[Any]:
-        """Each new tensor has sympy work out its bytes again, which is a third of a trace."""
-        from unittest.mock import patch
-
-        from torch.fx.experimental.proxy_tensor import get_proxy_mode
-        from torch.fx.experimental.sym_node import SymNode
-
-        def remembering(compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-            def method(left: Any, right: Any) -> Any:
-                is_ours = left.shape_env is self.mode.shape_env and type(right) is SymNode
-                if not (is_ours and left.pytype is right.pytype is int) or get_proxy_mode():
-                    return compute(left, right)  # with a proxy mode, it joins the graph
-                if (key := (compute, left.expr, right.expr)) not in self._known_sizes:
-                    self._known_sizes[key] = compute(left, right)
-                return copy.copy(self._known_sizes[key])
-
-            return method
-
-        methods: Any = {n: remembering(getattr(SymNode, n)) for n in ("add", "sub", "mul")}
-        return patch.multiple(SymNode, **methods)
 
     def correct_results(self, correct: Callable[[Any, Any, Any], Any]) -> None:
         """Replaces each operator's fake result by `correct(operator, arguments, result)`."""
@@ -366,9 +342,13 @@ class FakeTracer:
         inputs: Sequence[Any],
         decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> fx.GraphModule:
-        from torch.fx.experimental.proxy_tensor import make_fx
+        from unittest.mock import patch
 
-        return make_fx(lambda *given: function(*given), decompositions)(*inputs)
+        from torch.fx.experimental import proxy_tensor
+
+        # Each node's `tensor_meta` would take a tenth of the trace, and `val` tells the same.
+        with patch.object(proxy_tensor, "_extract_tensor_metadata", lambda value: None):
+            return proxy_tensor.make_fx(lambda *given: function(*given), decompositions)(*inputs)
 
     def add_input(self, like: torch.Tensor) -> tuple[torch.Tensor, fx.Node]:
         """Gives the graph that is being recorded one more input."""

@@ -3,11 +3,12 @@
 from graph_backend import _requirements, devices
 from graph_backend._errors import CacheMissError
 from graph_backend._gc import without_full_collections
+from graph_backend._stack import with_large_stack
 from graph_backend.cache.layered import Cache
 from graph_backend.graphs import locking
 from graph_backend.graphs.load import LoadedGraphs, ModelLoader, Progress
 from graph_backend.graphs.lookup import Lookup
-from graph_backend.graphs.spec import GraphSpec
+from graph_backend.graphs.spec import DYNAMIC, GraphSpec
 from graph_backend.settings import Settings
 
 
@@ -22,6 +23,7 @@ def load_or_build(
         return _load_or_build(lookup, ModelLoader(lookup, progress), settings)
 
 
+@with_large_stack
 def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> LoadedGraphs:
     spec, cache = lookup.spec, lookup.cache
     missing = loader.load_cached()
@@ -43,12 +45,14 @@ def _load_or_build(lookup: Lookup, loader: ModelLoader, settings: Settings) -> L
         from graph_backend.graphs.build.builder import Builder  # a warm start never imports it
 
         with without_full_collections(), Builder(lookup, len(missing)) as builder:
-            for size in sorted(missing, reverse=True):  # size 1 can share a trace, but not give one
+            # A dynamic graph takes longest to check. Size 1 can share a trace, but not give one.
+            order = sorted(missing, key=lambda size: (size != DYNAMIC, -size))
+            for size in order:
                 trace = lookup.traces.for_size(size)
                 program = builder.partition(trace, size)
                 builder.start_compiling(program)
                 # Each is published as soon as it is ready, so that an interrupted run keeps it.
-                for compiled in builder.take_compiled(wait=size == min(missing)):
+                for compiled in builder.take_compiled(wait=size == order[-1]):
                     entry, output_tree = builder.verify(compiled)
                     stored = cache.publish(entry.record, entry.files)
                     loader.load_built(stored, entry, output_tree)

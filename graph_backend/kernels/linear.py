@@ -11,7 +11,7 @@ _BLOCK_VALUES = 2**18  # so that widened weights are used from the processor's c
 
 
 def reference(
-    x: Tensor,  # [rows, depth]
+    x: Tensor,  # [..., depth]
     weights: Sequence[Tensor],  # [columns, depth] each, in the dtype of `x` or a narrower one
     biases: Sequence[Tensor | None],
 ) -> list[Tensor]:
@@ -22,14 +22,14 @@ def one_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype == x.dtype:
         return torch.nn.functional.linear(x, weight, bias)
     blocks = weight.split(max(_BLOCK_VALUES // max(weight.size(1), 1), 1))
-    output = torch.cat([x @ block.to(x.dtype).T for block in blocks], dim=1)
+    output = torch.cat([x @ block.to(x.dtype).T for block in blocks], dim=-1)
     return output if bias is None else output + bias
 
 
 def _shape(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    if any(weight.size(1) != x.size(1) for weight in weights):
+    if any(weight.size(1) != x.size(-1) for weight in weights):
         raise ValueError(f"rows {[*x.shape]} do not fit {[[*each.shape] for each in weights]}")
-    return [x.new_empty(x.size(0), weight.size(0)) for weight in weights]
+    return [x.new_empty(*x.shape[:-1], weight.size(0)) for weight in weights]
 
 
 linear = define(

@@ -138,5 +138,6 @@ def mixed_dimensions(node: fx.Node, source: fx.Node) -> Collection[int]:
         return every[1:]
     shared = ("weights", "key_cache", "value_cache", "rope_cache", "latent_cache")
     if node.target in KERNELS and not is_argument(*shared):
-        return every[-1:] if name in ("rms_norm", "add_rms_norm", "rotary", "swiglu") else every[1:]
+        by_vector = ("linear", "rms_norm", "add_rms_norm", "rotary", "swiglu")
+        return every[-1:] if name in by_vector else every[1:]
     return every

@@ -77,13 +77,14 @@ def _linear(
     native: Native, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> list[Tensor]:
     x = x.contiguous()
-    rows, depth = x.shape
+    *leading, depth = x.shape
+    rows = math.prod(leading)
     if not is_faster_than_torch(rows, depth, x.dtype, weights[0].dtype):
         return [_many_rows(x, *layer) for layer in zip(weights, biases, strict=True)]
     call = [*_matmul_words(x, weights[0]), rows, depth, len(weights), 0]
     outputs = []
     for weight, bias in zip(weights, biases, strict=True):
-        outputs.append(output := x.new_empty((rows, columns := weight.size(0))))
+        outputs.append(output := x.new_empty((*leading, columns := weight.size(0))))
         call += (weight, 0 if bias is None else bias, output, columns)
     native(*call)
     return outputs

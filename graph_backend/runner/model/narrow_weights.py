@@ -26,9 +26,8 @@ class _Narrow(nn.Module):
 
 class NarrowLinear(_Narrow, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, self.in_features)
-        output: Tensor = kernels.linear(rows, [self.narrow_weight], [self.bias])[0]
-        return output.view(*input.shape[:-1], self.out_features)
+        output: Tensor = kernels.linear(input.contiguous(), [self.narrow_weight], [self.bias])[0]
+        return output
 
 
 class NarrowEmbedding(_Narrow, nn.Embedding):  # type: ignore[override]

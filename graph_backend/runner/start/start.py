@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from graph_backend import _requirements
 from graph_backend._gc import without_full_collections, without_garbage_collection
 from graph_backend._log import logger
+from graph_backend._stack import with_large_stack
 from graph_backend.runner.serve.text import Text
 from graph_backend.runner.start.direct.read_ahead import ReadAhead
 from graph_backend.runner.start.location import ModelName
@@ -29,6 +30,7 @@ class FirstUse(NamedTuple):
     serve: Callable[["Engine"], None]
 
 
+@with_large_stack
 @_requirements.naming_the_tested_version()
 def start(
     settings: Settings,
