@@ -273,6 +273,15 @@ def _as_compiling() -> contextlib.AbstractContextManager[Any]:
     return session() if session else patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
+def without_tensor_meta() -> contextlib.AbstractContextManager[Any]:
+    """Each node's `tensor_meta` would take a tenth of a trace, and its `val` tells the same."""
+    from unittest.mock import patch
+
+    from torch.fx.experimental import proxy_tensor
+
+    return patch.object(proxy_tensor, "_extract_tensor_metadata", lambda value: None)
+
+
 class FakeTracer:
     """Records the ATen operators that a function runs on tensors without data."""
 
@@ -342,13 +351,9 @@ class FakeTracer:
         inputs: Sequence[Any],
         decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> fx.GraphModule:
-        from unittest.mock import patch
+        from torch.fx.experimental.proxy_tensor import make_fx
 
-        from torch.fx.experimental import proxy_tensor
-
-        # Each node's `tensor_meta` would take a tenth of the trace, and `val` tells the same.
-        with patch.object(proxy_tensor, "_extract_tensor_metadata", lambda value: None):
-            return proxy_tensor.make_fx(lambda *given: function(*given), decompositions)(*inputs)
+        return make_fx(lambda *given: function(*given), decompositions)(*inputs)
 
     def add_input(self, like: torch.Tensor) -> tuple[torch.Tensor, fx.Node]:
         """Gives the graph that is being recorded one more input."""

@@ -164,6 +164,7 @@ def _trace(
             devices.fork_rng(example.tensors),
             snapshot.preserved() as written,
             tracer.active(),
+            private.without_tensor_meta(),
         ):
             inputs = FakeInputs(tracer, spec, batch_size, example, symbolic=symbolic)
             if device == "npu":
