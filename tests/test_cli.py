@@ -30,7 +30,7 @@ def test_generate_replies_before_it_builds_the_graphs_that_it_does_not_need(llam
     together = "import os; os.dup2(1, 2)"
     done = cli("generate", *options, "--prompt=a", "--prompt=b", prelude=together).ok()
     events = re.findall(r"(?m)^(?:compiled the graph for (.*)|\[2\] )", done.out)
-    assert events == ["batch size 2", "batch size 1", "prefill", "", "batch size 4"]
+    assert events == ["prefill", "batch size 2", "batch size 1", "", "batch size 4"]
     assert cli("warm", *options, "--check", "--json").ok().statuses == ["hit"] * 3
 
 

@@ -142,7 +142,8 @@ def test_a_killed_warm_keeps_its_finished_graphs(tiny, serve, cache):
     warm.kill()
     assert warm.wait().code < 0
     rebuilt = serve()
-    assert (rebuilt.statuses, rebuilt.warnings) == (["compiled", "hit"], [])
+    assert [graph["status"] for graph in rebuilt.graphs] == ["compiled", "compiled", "hit"]
+    assert rebuilt.warnings == []
 
 
 def test_a_read_only_warm_cache_of_another_user(serve, warmed):

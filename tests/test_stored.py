@@ -21,7 +21,8 @@ from graph_backend.folders.kernel_set import KernelSet
 from graph_backend.folders.restoring import Folders
 from graph_backend.folders.table import TRITON_KERNELS
 from graph_backend.graphs.graph import Graph
-from graph_backend.runner.start.direct.recipe import RECIPE, Recipe
+from graph_backend.runner.start.direct.layout import RECIPE
+from graph_backend.runner.start.direct.recipe import Recipe
 
 STORED = Path(__file__).with_name("stored")
 versions = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

@@ -46,6 +46,11 @@ class ModelName:
         """It is None where the folder has all of the checkpoint's files."""
         return self.folder.name if self._is_on_hub else None
 
+    def import_client(self) -> None:
+        """It shares modules with torch, and two threads that import the same ones can fail."""
+        if self._is_on_hub:
+            import huggingface_hub.file_download  # noqa: F401
+
     @functools.cached_property
     def folder(self) -> Path:
         """For a name on the hub, it has the files that have been downloaded so far."""

@@ -43,6 +43,7 @@ class ReadAhead:
             if (record.model, record.ingredients.get("dtype")) == (str(name), settings.dtype):
                 # ModelScope's library imports torch itself.
                 may_read = "torch" not in sys.modules and not from_variable("use_modelscope")
+                name.import_client()
                 given = cache, record, name if may_read else None
                 self._thread = threading.Thread(target=self._run, args=given, daemon=True)
                 self._thread.start()
