@@ -3,7 +3,14 @@
 import pytest
 import safetensors.torch
 import torch
-from support.models import save_family, shared_cache, stock_tokens, token_prompts
+from support.models import (
+    FAMILIES,
+    save_family,
+    save_tiny,
+    shared_cache,
+    stock_tokens,
+    token_prompts,
+)
 from support.processes import cli, write
 
 import graph_backend
@@ -11,8 +18,8 @@ import graph_backend
 PROMPTS = token_prompts(40, 3, 9)
 
 
-def saved_in(dtype, folder, family="llama", but=()):
-    save_family(folder, family)
+def saved_in(dtype, folder, family="llama", but=(), **config):
+    save_tiny(folder, family, **FAMILIES.get(family, {}) | config)
     tensors = safetensors.torch.load_file(path := folder / "model.safetensors")
     cast = {name: each if name in but else each.to(dtype) for name, each in tensors.items()}
     safetensors.torch.save_file(cast, path, {"format": "pt"})
@@ -44,6 +51,11 @@ def test_the_tokens_are_those_of_float32(dtype, tmp_path):
 def test_experts_are_narrow_too(tmp_path):
     dtypes = served(saved_in(torch.bfloat16, tmp_path / "model", "qwen3_moe"))
     assert dtypes.count(torch.float32) == 2  # each layer's router
+
+
+def test_a_model_that_asks_for_a_weights_dtype_is_still_checked_as_float32(tmp_path):
+    model = saved_in(torch.bfloat16, tmp_path / "model", "hunyuan_v1_moe", head_dim=16)
+    assert set(served(model)) == {torch.bfloat16}
 
 
 def test_what_is_stored_in_float32_is_never_narrowed(tmp_path):

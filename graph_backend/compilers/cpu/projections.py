@@ -17,7 +17,8 @@ from graph_backend.kernels.cpu import DTYPES, is_faster_than_torch
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_LEFT_OVER = (aten.t.default, kernels.linear, *_RESHAPES)
+# A model that asks for a narrow weight's dtype or device leaves an unused cast behind.
+_LEFT_OVER = (aten.t.default, aten._to_copy.default, kernels.linear, *_RESHAPES)
 
 
 def fuse_projections(graph: fx.Graph) -> None:
