@@ -14,6 +14,7 @@ import torch
 from pydantic import BaseModel
 
 from graph_backend import _torch_private as private
+from graph_backend._stack import with_large_stack
 from graph_backend.compilers.base import Files, Function
 from graph_backend.compilers.cpu import toolchain
 from graph_backend.compilers.cpu.pieces import load_piece
@@ -59,7 +60,7 @@ class Linked:
         holds = " and ".join(f"({each})" for each in plan.conditions) or "True"
         source = f"lambda {', '.join(plan.symbols)}: {_source(parts)} if {holds} else None"
         self._for_sizes = eval(source, {"math": math})
-        self._one_by_one = _unlinked(files) if plan.symbols else None
+        self._one_by_one = with_large_stack(_unlinked(files)) if plan.symbols else None
         self._length = ctypes.c_int64(len(self._tape) // 8)
         self._replay = toolchain.load_library(files[plan.replay_library])["replay"]
         self._replay.restype = ctypes.c_char_p

@@ -35,7 +35,8 @@ def is_faster_than_torch(
     if dtype != of_weights:
         return True  # torch would first copy the weights
     if dtype == torch.bfloat16:
-        return rows <= 32 or not cpu.has_bfloat16_matrices()
+        # In this order, since asking about a symbolic `rows` puts a condition on the tape.
+        return not cpu.has_bfloat16_matrices() or rows <= 32
     return rows <= (128 if depth <= 2048 else 64)
 
 
