@@ -56,7 +56,8 @@ template <typename T, typename W> static void check_linear(bool has_experts) {
 template <typename T> static void check_attention(bool is_prefill, bool is_latent = false) {
   Index length = between(1, is_latent ? 800 : 70), block_size = between(1, 20), window = is_latent ? 0 : between(0, 20);
   Index kv_heads = is_latent ? 1 : between(1, 3), group = between(1, 3), heads = kv_heads * group;
-  Index key_size = between(1, 40), value_size = between(1, 40), blocks = length / block_size + 1;
+  Index step = between(0, 1) ? 4 : 1;  // whole vectors take another path
+  Index key_size = step * between(1, 40 / step), value_size = step * between(1, 40 / step), blocks = length / block_size + 1;
   Index key_row = kv_heads * key_size, value_row = kv_heads * value_size, item = sizeof(T);
   auto keys = random_values<T>(length * key_row), values = random_values<T>(length * value_row);
   Index tokens = is_prefill ? between(1, length) : 1;

@@ -164,4 +164,7 @@ static inline Floats in_register(Floats values) {
 }
 
 // Into the second-level cache, which can wait for more lines at once than the first.
-static inline void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+static inline void prefetch(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");  // or GCC drops a function that only prefetches
+}

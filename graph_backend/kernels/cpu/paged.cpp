@@ -223,6 +223,18 @@ void softmax(float* scores, Index padded) {
   for (Index at = 0; at < padded; at += kLanes) store(load(scores + at) * share, scores + at);
 }
 
+// N vectors at a time share the work of finding their key.
+template <int N, typename T> __attribute__((always_inline))
+inline void add_dots(Floats* dots, const float* query, const T* keys, const Index* places, Index size) {
+  Floats asked[N];
+#pragma GCC unroll 4
+  for (int n = 0; n < N; n++) asked[n] = load(query + n * kLanes);
+#pragma GCC unroll 16
+  for (int key = 0; key < kLanes; key++)
+#pragma GCC unroll 4
+    for (int n = 0; n < N; n++) dots[key] += asked[n] * load(keys + places[key] * size + n * kLanes);
+}
+
 template <int N, typename T>
 inline void add_rows(float* sums, const float* weights, const T* values, const Index* places, Index count, Index size) {
   Floats parts[N];
@@ -259,12 +271,11 @@ template <typename T> void attend_along_heads(const Attention a, Index row, Inde
     for (Index q = 0; q < queries; q++) {
       at + kLanes < padded ? fetch(keys, a.key_size, at + kLanes, q) : fetch(values, a.value_size, 0, q);
       Floats dots[kLanes] = {};
-      for (Index d = 0; d < a.key_size; d += kLanes) {
-        const T* part = keys + q / group * a.key_size + d;
-        const Floats asked = load(query + q * a.key_size + d);
-#pragma GCC unroll 16
-        for (int key = 0; key < kLanes; key++) dots[key] += asked * load(part + places[at + key] * a.key_size);
-      }
+      const T* head = keys + q / group * a.key_size;
+      const float* asked = query + q * a.key_size;
+      Index d = 0;
+      for (; d + 4 * kLanes <= a.key_size; d += 4 * kLanes) add_dots<4>(dots, asked + d, head + d, &places[at], a.key_size);
+      for (; d < a.key_size; d += kLanes) add_dots<1>(dots, asked + d, head + d, &places[at], a.key_size);
       add_lanes<kLanes>(dots);
       store(dots[0] * float(a.scale), scores + q * padded + at);
     }
