@@ -78,16 +78,17 @@ def test_converted_weights_go_into_memory_that_was_made_ready(llama):
 # A slow import of torch. Before it goes on, the weights have been read and `{}` has run.
 WHILE_TORCH_IS_IMPORTED = """
     import pathlib, sys, threading
+    from graph_backend import _requirements
     from graph_backend.runner.start.safetensors_file import StoredTensor
 
-    class Waiting:
-        def find_spec(self, name, *rest):
-            if name == "torch":
-                sys.meta_path.remove(self)
-                [each.join() for each in threading.enumerate() if each.daemon]
-                {}
+    def slow_import(import_torch=_requirements.import_torch):
+        _requirements.import_torch = import_torch
+        assert "torch" not in sys.modules
+        [each.join() for each in threading.enumerate() if each.daemon]
+        {}
+        return import_torch()
 
-    sys.meta_path.insert(0, Waiting())
+    _requirements.import_torch = slow_import
     weights, other = (pathlib.Path(each, "model.safetensors") for each in sys.argv[1:])
 """
 
