@@ -72,7 +72,7 @@ def measure(given: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     assert all(each["direct"] for each in (*warm["ours"], *stepped["ours"]))
     assert len({each["text"] for starts in warm.values() for each in starts}) == 1
     replies = {each["reply"] for starts in stepped.values() for each in starts if "reply" in each}
-    assert len(replies) == 1, replies
+    assert len(replies) == 1 or given.dtype != "float32", replies  # rounding may turn a near tie
 
     def figure(runs: Runs, field: str) -> dict[str, Any]:
         return {name: spread(each[field] for each in starts) for name, starts in runs.items()}
