@@ -66,7 +66,7 @@ input()
     [
         ({"TRITON_ALL_BLOCKS_PARALLEL": 1}, "variable TRITON_ALL_BLOCKS_PARALLEL absent -> 1"),
         ({"TRITON_OF_A_LATER_RELEASE": "s3cret"}, "variable TRITON_OF_A_LATER_RELEASE changed"),
-        ({"CC": "gcc"}, "the C++ compiler changed"),
+        ({"CC": "gcc"}, "the C++ compiler "),  # with versions, where the default is clang
         ({"TRITON_PORT_8000_TCP": "tcp://a", "TRITON_SERVICE_HOST": "a", "RANK": 3}, None),
         ({"TRITON_PRINT_AUTOTUNING": 1, "TRITON_HOME": "/nowhere"}, None),
     ],
@@ -76,7 +76,7 @@ def test_only_the_toolchain_makes_a_miss_and_it_is_explained(change, reason, new
     explained = (pod := new_pod(**change)).cli("explain").ok().out
     done = pod.python(KERNELS, "a")
     if reason:
-        assert lines(done)[0] == f"restored nothing; missed triton_kernels: {reason}"
+        assert lines(done)[0].startswith(f"restored nothing; missed triton_kernels: {reason}")
     assert (done.json, (reason or "triton_kernels: 1") in explained) == (["a"] * bool(reason), True)
     assert "s3cret" not in done.err + json.dumps(jobs.records(remote))
 
