@@ -10,23 +10,24 @@ import torch
 from torch import Tensor
 
 from graph_backend.devices import npu
-from graph_backend.runner.start.direct.layout import HeadRows, Weight, host_bytes
+from graph_backend.runner.start.direct.layout import HeadRows, Weight, host_bytes, on_host
 from graph_backend.runner.start.direct.read_ahead import ReadAhead
 from graph_backend.runner.start.safetensors_file import StoredTensor
 from graph_backend.settings import from_variable
 
 Stored = Mapping[str, StoredTensor]
 _MAX_READERS = 8  # each may start a team of OpenMP threads for its casts
-_READ_AHEAD = 1 / 16  # of all weights may wait on the host for their turn to go to a device
+_WAITING_SHARE = 1 / 16  # of all weights may wait on the host for their turn to go to a device
 
 
 def load(
     weights: Sequence[Weight], stored: Stored, device: torch.device, ahead: ReadAhead
 ) -> dict[str, Tensor]:
     """Returns the weights that are made from the checkpoint, by path. None maps a file."""
-    size, taken = host_bytes(weights, device.type), 0
+    size = host_bytes(weights, device.type)
+    offsets = {id(weight): offset for weight, offset in on_host(weights, device.type)}
     pages, read = ahead.take(size) if size else (None, {})
-    room = _READ_AHEAD * sum(each.bytes for each in weights)
+    room = _WAITING_SHARE * sum(each.bytes for each in weights)
     waiting: deque[tuple[Weight, Future[Tensor]]] = deque()
     tensors: dict[str, Tensor] = {}
     readers = min(from_variable("max_jobs"), _MAX_READERS)
@@ -34,9 +35,9 @@ def load(
     try:
         for weight in (each for each in weights if each.parts):
             dtype, count = getattr(torch, weight.dtype), math.prod(weight.shape)
-            if pages and weight.stays_as_filled(device.type):
-                flat = torch.frombuffer(pages, dtype=dtype, count=count, offset=taken)
-                is_there, taken = read.get(taken) == weight.parts, taken + weight.bytes
+            if pages and (offset := offsets.get(id(weight))) is not None:
+                flat = torch.frombuffer(pages, dtype=dtype, count=count, offset=offset)
+                is_there = read.get(offset) == weight.parts
                 if is_there and weight.is_copy_of([stored[name] for name, _ in weight.parts]):
                     tensors |= placed(weight, flat, device)
                     continue
